@@ -1,0 +1,139 @@
+//! Views of matrices. Their constructors check bounds once, so that kernels need not.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use crate::threads;
+
+/// A matrix that is stored by rows or by columns.
+#[derive(Debug, Clone, Copy)]
+pub struct Matrix<'a, T> {
+    /// Reaches at least to the last element, if there is one.
+    pub(super) data: &'a [T],
+    rows: usize,
+    cols: usize,
+    pub(super) row_stride: usize,
+    pub(super) col_stride: usize,
+}
+
+impl<'a, T: Copy> Matrix<'a, T> {
+    /// The row-major matrix at the start of `data`.
+    pub fn new(data: &'a [T], rows: usize, cols: usize) -> Self {
+        assert!(rows.checked_mul(cols).is_some_and(|len| len <= data.len()));
+        Self { data, rows, cols, row_stride: cols, col_stride: 1 }
+    }
+
+    /// The transpose, which moves nothing.
+    pub fn transposed(self) -> Self {
+        Self {
+            data: self.data,
+            rows: self.cols,
+            cols: self.rows,
+            row_stride: self.col_stride,
+            col_stride: self.row_stride,
+        }
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The number of columns.
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    #[inline(always)]
+    pub(super) fn at(&self, row: usize, col: usize) -> T {
+        self.data[row * self.row_stride + col * self.col_stride]
+    }
+
+    #[inline(always)]
+    pub(super) fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
+        assert!(rows.end <= self.rows && cols.end <= self.cols);
+        let data = if rows.is_empty() || cols.is_empty() {
+            &[]
+        } else {
+            &self.data[rows.start * self.row_stride + cols.start * self.col_stride..]
+        };
+        Self { data, rows: rows.len(), cols: cols.len(), ..self }
+    }
+}
+
+/// A block of a row-major matrix, borrowed exclusively. Blocks side by side interleave in memory,
+/// which a slice cannot express.
+pub struct MatrixMut<'a, T> {
+    start: *mut T,
+    rows: usize,
+    cols: usize,
+    row_stride: usize,
+    _borrow: PhantomData<&'a mut [T]>,
+}
+
+/// How an axis is cut: the number of parts, and each part's range.
+type Cut<'a> = (usize, &'a (dyn Fn(usize) -> Range<usize> + Sync));
+type BlockTask<'a, T> = dyn Fn(Range<usize>, Range<usize>, MatrixMut<T>) + Sync + 'a;
+
+// SAFETY: like `&mut [T]`, a block is the only way to its elements, and sharing it gives no access.
+unsafe impl<T: Send> Sync for MatrixMut<'_, T> {}
+
+impl<'a, T: Send> MatrixMut<'a, T> {
+    pub(crate) fn new(data: &'a mut [T], rows: usize, cols: usize) -> Self {
+        assert_eq!(rows.checked_mul(cols), Some(data.len()));
+        Self { start: data.as_mut_ptr(), rows, cols, row_stride: cols, _borrow: PhantomData }
+    }
+
+    pub(super) fn shape(&self) -> (usize, usize) {
+        (self.rows, self.cols)
+    }
+
+    /// Row number `index`.
+    #[inline(always)]
+    pub(super) fn row(&mut self, index: usize) -> &mut [T] {
+        assert!(index < self.rows);
+        let start = self.start.wrapping_add(index * self.row_stride);
+        // SAFETY: the row lies within the block, which `self` borrows exclusively.
+        unsafe { std::slice::from_raw_parts_mut(start, self.cols) }
+    }
+
+    /// A part of this block.
+    #[inline(always)]
+    pub(super) fn block(&mut self, rows: Range<usize>, cols: Range<usize>) -> MatrixMut<'_, T> {
+        // SAFETY: the result keeps `self` borrowed, so no other block can overlap it.
+        unsafe { self.block_unchecked(rows, cols) }
+    }
+
+    /// # Safety
+    ///
+    /// No other block in use may overlap this one.
+    #[inline(always)]
+    unsafe fn block_unchecked(&self, rows: Range<usize>, cols: Range<usize>) -> MatrixMut<'_, T> {
+        assert!(rows.start <= rows.end && rows.end <= self.rows);
+        assert!(cols.start <= cols.end && cols.end <= self.cols);
+        MatrixMut {
+            start: self.start.wrapping_add(rows.start * self.row_stride + cols.start),
+            rows: rows.len(),
+            cols: cols.len(),
+            row_stride: self.row_stride,
+            _borrow: PhantomData,
+        }
+    }
+
+    /// Calls `task` in parallel on each block of a grid.
+    pub(super) fn for_blocks(self, down: Cut, across: Cut, task: &BlockTask<T>) {
+        let ranges = |(parts, range): Cut| {
+            let ranges: smallvec::SmallVec<[_; 4]> = (0..parts).map(range).collect();
+            assert!(ranges.windows(2).all(|pair| pair[0].end <= pair[1].start));
+            assert!(ranges.iter().all(|range| range.start <= range.end));
+            ranges
+        };
+        let (down, across) = (ranges(down), ranges(across));
+        threads::run(down.len() * across.len(), &|index| {
+            let (rows, cols) = (&down[index / across.len()], &across[index % across.len()]);
+            // SAFETY: the ranges of each axis are disjoint, and each index comes up once.
+            let block = unsafe { self.block_unchecked(rows.clone(), cols.clone()) };
+            task(rows.clone(), cols.clone(), block);
+        });
+    }
+}

@@ -1,0 +1,145 @@
+//! Matrix products.
+
+mod matrix;
+mod pack;
+mod tiles;
+
+pub use matrix::{Matrix, MatrixMut};
+pub(crate) use tiles::multiply_in_tiles;
+
+use crate::buffer::{Buffer, OutOfMemory};
+use crate::parallel::{part, try_in_tasks};
+use crate::{Number, threads};
+
+/// What becomes of the values that the output held.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Store {
+    /// The product replaces them.
+    Overwrite,
+    /// The product is added to them.
+    Accumulate,
+}
+
+/// The fewest multiply-adds that repay another thread.
+const WORK_PER_THREAD: usize = 1 << 18;
+/// The largest output of which each thread may have a copy.
+const MOST_COPIED_ELEMENTS: usize = 1 << 15;
+
+/// How many threads should share `work` multiply-adds.
+pub(crate) fn threads_for(work: usize) -> usize {
+    match work / WORK_PER_THREAD {
+        0 | 1 => 1,
+        worthwhile => worthwhile.min(threads::count()),
+    }
+}
+
+/// Multiplies `a` by `b` into the contiguous matrix `c`.
+pub fn gemm<T: Number>(
+    a: Matrix<T>,
+    b: Matrix<T>,
+    c: &mut [T],
+    store: Store,
+) -> Result<(), OutOfMemory> {
+    let (m, depth, n) = (a.rows(), a.cols(), b.cols());
+    // Narrow operands cost as much as a whole vector of columns.
+    let threads = threads_for((m * n.max(8)).saturating_mul(depth));
+    if threads == 1 {
+        T::multiply(a, b, MatrixMut::new(c, m, n), store);
+    } else if depth >= 4 * m.max(n) && m * n <= MOST_COPIED_ELEMENTS {
+        // A weight's gradient: each thread keeps to the rows of the batch that it already holds.
+        sum_of_parts(c, threads, store, &|index, partial| {
+            let range = part(depth, 1, index, threads);
+            let (a, b) = (a.block(0..m, range.clone()), b.block(range, 0..n));
+            T::multiply(a, b, MatrixMut::new(partial, m, n), Store::Overwrite);
+            Ok(())
+        })?;
+    } else {
+        let (down, across) = grid(m, n, threads);
+        let rows = |index| part(m, 2, index, down);
+        let cols = |index| part(n, 16, index, across);
+        MatrixMut::new(c, m, n).for_blocks((down, &rows), (across, &cols), &|rows, cols, c| {
+            T::multiply(a.block(rows, 0..depth), b.block(0..depth, cols), c, store);
+        });
+    }
+    Ok(())
+}
+
+/// Cuts an `m` by `n` output into `threads` blocks so that each thread has the least to read.
+fn grid(m: usize, n: usize, threads: usize) -> (usize, usize) {
+    let grids = (1..=threads).filter(|&down| threads.is_multiple_of(down));
+    // Columns count double because they are packed as well as read.
+    let cost =
+        |&(down, across): &(usize, usize)| m.div_ceil(down) + 2 * n.div_ceil(16 * across) * 16;
+    grids.map(|down| (down, threads / down)).min_by_key(cost).unwrap_or((1, 1))
+}
+
+/// Fills one part of a sum, given its number.
+pub(crate) type Part<'a, T> = dyn Fn(usize, &mut [T]) -> Result<(), OutOfMemory> + Sync + 'a;
+
+/// Computes `parts` arrays in parallel and stores their sum in `out`.
+pub(crate) fn sum_of_parts<T: Number>(
+    out: &mut [T],
+    parts: usize,
+    store: Store,
+    compute: &Part<T>,
+) -> Result<(), OutOfMemory> {
+    let mut buffer = Buffer::of::<T>(out.len().saturating_mul(parts))?;
+    let partials = buffer.typed::<T>();
+    try_in_tasks(partials, parts, parts, &|range, partial| compute(range.start, partial))?;
+    if store == Store::Overwrite {
+        out.fill(T::ZERO);
+    }
+    for partial in partials.chunks_exact(out.len()) {
+        for (total, &term) in out.iter_mut().zip(partial) {
+            *total = total.plus(term);
+        }
+    }
+    Ok(())
+}
+
+/// Fills `c` with `count` products, whose operands `operands` gives by number.
+pub fn batched<'a, T: Number>(
+    count: usize,
+    operands: &(dyn Fn(usize) -> (Matrix<'a, T>, Matrix<'a, T>) + Sync),
+    c: &mut [T],
+) -> Result<(), OutOfMemory> {
+    if c.is_empty() {
+        return Ok(());
+    }
+    let size = c.len() / count;
+    let threads = threads_for(c.len().saturating_mul(operands(0).0.cols().max(16)));
+    // With too few products to go round evenly, each is shared instead.
+    let whole = count.is_multiple_of(threads) || count >= 4 * threads;
+    try_in_tasks(c, count, if whole { threads } else { 1 }, &|range, c| {
+        for (index, c) in range.zip(c.chunks_exact_mut(size)) {
+            let (a, b) = operands(index);
+            if whole {
+                T::multiply(a, b, MatrixMut::new(c, a.rows(), b.cols()), Store::Overwrite);
+            } else {
+                gemm(a, b, c, Store::Overwrite)?;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// The product for integers and complex numbers.
+pub(crate) fn multiply_plainly<T: Number>(
+    a: Matrix<T>,
+    b: Matrix<T>,
+    mut c: MatrixMut<T>,
+    store: Store,
+) {
+    for i in 0..a.rows() {
+        let row = c.row(i);
+        if store == Store::Overwrite {
+            row.fill(T::ZERO);
+        }
+        for k in 0..a.cols() {
+            let factor = a.at(i, k);
+            for (j, total) in row.iter_mut().enumerate() {
+                *total = total.plus(factor.times(b.at(k, j)));
+            }
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Reading and writing slices that are chosen by index. Elements are opaque bytes.
+
+use crate::map::{self, Kernel};
+use crate::parallel::for_rows;
+
+/// An array seen as `[batch, outer, len, slice]`, where each batch has indices into `len`.
+#[derive(Debug, Clone, Copy)]
+pub struct Lookup<'a> {
+    /// `[batch, count]` indices, each below `len`.
+    pub indices: &'a [usize],
+    /// The size of the leading axis that the array and the indices share.
+    pub batch: usize,
+    /// The size of the axis before the indexed one.
+    pub outer: usize,
+    /// The size of the indexed axis.
+    pub len: usize,
+    /// The bytes that one index picks.
+    pub slice_bytes: usize,
+}
+
+impl Lookup<'_> {
+    /// For each of the `batch * outer` lines, its indices.
+    fn lines(&self) -> impl Iterator<Item = &[usize]> {
+        let batches = self.indices.chunks_exact(self.indices.len() / self.batch);
+        batches.flat_map(|indices| std::iter::repeat_n(indices, self.outer))
+    }
+}
+
+/// Copies the chosen slices of `source` to `out`, which is `[batch, outer, count, slice]`.
+pub fn gather(source: &[u8], lookup: Lookup, out: &mut [u8]) {
+    let Lookup { indices, batch, outer, len, slice_bytes } = lookup;
+    if out.is_empty() {
+        return;
+    }
+    let (count, slices) = (indices.len() / batch, out.len() / slice_bytes);
+    for_rows(out, slices, slices * (8 + slice_bytes / 4), |range, out| {
+        for (at, slice) in range.zip(out.chunks_exact_mut(slice_bytes)) {
+            let line = at / count;
+            let index = indices[line / outer * count + at % count];
+            slice.copy_from_slice(&source[(line * len + index) * slice_bytes..][..slice_bytes]);
+        }
+    });
+}
+
+/// The reverse of [`gather`]: replaces each chosen slice of `out` with `combine(slice, update)`, or
+/// with the update itself, in the order of the indices.
+pub fn scatter(updates: &[u8], lookup: Lookup, combine: Option<&dyn Kernel>, out: &mut [u8]) {
+    if updates.is_empty() {
+        return;
+    }
+    let size = lookup.slice_bytes;
+    let mut updates = updates.chunks_exact(size);
+    for (line, indices) in out.chunks_exact_mut(lookup.len * size).zip(lookup.lines()) {
+        for (&index, update) in indices.iter().zip(&mut updates) {
+            let slice = &mut line[index * size..][..size];
+            match combine {
+                Some(kernel) => map::update(kernel, slice, update),
+                None => slice.copy_from_slice(update),
+            }
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! The CPU kernels of tapeflow: slices in, slices out.
+//!
+//! This crate is an implementation detail of `tapeflow` and makes no promise of stability. It knows
+//! nothing of tensors. Callers check shapes and indices first; a kernel that is handed slices of
+//! the wrong length panics, and never reads or writes out of bounds.
+//!
+//! Outputs may hold stale values on entry. Arrays are row-major.
+
+pub mod buffer;
+pub mod conv;
+pub mod descent;
+pub mod gemm;
+pub mod index;
+pub mod map;
+pub mod math;
+pub mod philox;
+pub mod pooling;
+pub mod reduce;
+pub mod rows;
+pub mod strided;
+pub mod threads;
+pub mod window;
+
+mod denormals;
+mod number;
+mod parallel;
+mod simd;
+
+pub use denormals::FlushDenormals;
+pub use number::{Number, Ordered, Real};

@@ -1,0 +1,140 @@
+//! Reductions and scans along one axis.
+
+use crate::buffer::{Buffer, OutOfMemory};
+use crate::parallel::for_rows;
+use crate::simd::{fold, vectorized_for};
+use crate::{Number, Ordered};
+
+/// An array seen as `[outer, len, inner]`, with the axis of interest in the middle.
+#[derive(Debug, Clone, Copy)]
+pub struct Axis {
+    /// The product of the sizes before the axis.
+    pub outer: usize,
+    /// The size of the axis.
+    pub len: usize,
+    /// The product of the sizes after the axis.
+    pub inner: usize,
+}
+
+impl Axis {
+    /// Axis number `axis` of the shape `dims`.
+    pub fn of(dims: &[usize], axis: usize) -> Self {
+        Self {
+            outer: dims[..axis].iter().product(),
+            len: dims[axis],
+            inner: dims[axis + 1..].iter().product(),
+        }
+    }
+}
+
+/// Terms that one accumulator takes. Longer sums form a tree, which keeps their rounding error
+/// small, gives threads something to share, and is the same for any number of threads.
+const RUN: usize = 128;
+
+/// Folds away the middle axis with `combine`, which must be inlined to be vectorised.
+pub fn reduce<T: Number>(
+    source: &[T],
+    axis: Axis,
+    identity: T,
+    combine: impl Fn(T, T) -> T + Sync + Copy,
+    out: &mut [T],
+) -> Result<(), OutOfMemory> {
+    let Axis { outer, len, inner } = axis;
+    if source.is_empty() {
+        out.fill(identity);
+        return Ok(());
+    }
+    // A contiguous run is spread over the 32 accumulators of `fold`.
+    let run = if inner == 1 { 32 * RUN } else { RUN };
+    let runs = len.div_ceil(run);
+    let fold_runs = |out: &mut [T]| {
+        let count = out.len();
+        for_rows(out, count, source.len(), |range, mut out| {
+            vectorized_for::<T, _>(
+                #[inline(always)]
+                || {
+                    let (mut row, mut column) = (range.start / inner, range.start % inner);
+                    while !out.is_empty() {
+                        let first = row % runs * run;
+                        let terms = &source[(row / runs * len + first) * inner..];
+                        let terms = &terms[..run.min(len - first) * inner];
+                        let count = out.len().min(inner - column);
+                        let totals = out.split_off_mut(..count).expect("within `out`");
+                        fold_columns(terms, inner, column, identity, combine, totals);
+                        (row, column) = (row + 1, 0);
+                    }
+                },
+            );
+        });
+    };
+    if runs == 1 {
+        fold_runs(out);
+        return Ok(());
+    }
+    let mut partial = Buffer::of::<T>(outer * runs * inner)?;
+    fold_runs(partial.typed());
+    reduce(partial.typed(), Axis { len: runs, ..axis }, identity, combine, out)
+}
+
+/// Folds the columns of `rows` from `first` on into `totals`.
+#[inline(always)]
+fn fold_columns<T: Number>(
+    rows: &[T],
+    width: usize,
+    first: usize,
+    identity: T,
+    combine: impl Fn(T, T) -> T,
+    totals: &mut [T],
+) {
+    if width == 1 {
+        totals[0] = fold(rows, identity, combine);
+        return;
+    }
+    totals.fill(identity);
+    for row in rows.chunks_exact(width) {
+        for (total, &term) in totals.iter_mut().zip(&row[first..]) {
+            *total = combine(*total, term);
+        }
+    }
+}
+
+/// Finds along a non-empty axis the first element that `beats` all others. A NaN never wins.
+pub fn arg_best<T: Ordered>(source: &[T], axis: Axis, beats: fn(&T, &T) -> bool, out: &mut [i64]) {
+    let Axis { outer, len, inner } = axis;
+    for_rows(out, outer * inner, 4 * source.len(), |range, out| {
+        for (index, out) in range.zip(out) {
+            let line = &source[index / inner * len * inner + index % inner..];
+            let mut best = (0, &line[0]);
+            for (position, value) in line.iter().step_by(inner).take(len).enumerate() {
+                if beats(value, best.1) || best.1.is_unordered() && !value.is_unordered() {
+                    best = (position, value);
+                }
+            }
+            *out = best.0 as i64;
+        }
+    });
+}
+
+/// Runs `h[t] += links[t - 1] * h[t - 1]` along the axis, or `h[t] += links[t] * h[t + 1]` from its
+/// end. `links` is one shorter than `h` on that axis.
+pub fn recurrence<T: Number>(links: &[T], axis: Axis, backwards: bool, h: &mut [T]) {
+    let Axis { outer, len, inner } = axis;
+    if links.is_empty() {
+        return;
+    }
+    let work = 4 * h.len();
+    for_rows(h, outer, work, |range, h| {
+        for (index, h) in range.zip(h.chunks_exact_mut(len * inner)) {
+            let links = &links[index * (len - 1) * inner..][..(len - 1) * inner];
+            if backwards {
+                for (at, link) in links.iter().enumerate().rev() {
+                    h[at] = h[at].plus(link.times(h[at + inner]));
+                }
+            } else {
+                for (at, link) in links.iter().enumerate() {
+                    h[at + inner] = h[at + inner].plus(link.times(h[at]));
+                }
+            }
+        }
+    });
+}

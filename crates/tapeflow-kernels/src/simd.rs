@@ -1,0 +1,74 @@
+//! Choosing the instruction set at run time.
+
+use fearless_simd::Level;
+#[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+use fearless_simd::Simd;
+
+/// Runs `body` compiled for the widest vectors that this processor has.
+///
+/// Only code that is inlined into `body` benefits, so mark it and all that it calls
+/// `#[inline(always)]`. NEON needs no dispatch: every 64-bit Arm processor has it.
+#[inline(always)]
+pub(crate) fn vectorized<R>(body: impl FnOnce() -> R) -> R {
+    match Level::new() {
+        #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+        Level::Avx512(simd) => simd.vectorize(body),
+        #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+        Level::Avx2(simd) => simd.vectorize(body),
+        _ => body(),
+    }
+}
+
+/// [`vectorized`] for the types that are worth three copies of each loop.
+#[inline(always)]
+pub(crate) fn vectorized_for<T: crate::Number, R>(body: impl FnOnce() -> R) -> R {
+    if T::IS_HOT { vectorized(body) } else { body() }
+}
+
+/// [`vectorized`], if `HOT`.
+#[inline(always)]
+pub(crate) fn vectorized_if<const HOT: bool, R>(body: impl FnOnce() -> R) -> R {
+    if HOT { vectorized(body) } else { body() }
+}
+
+/// Independent accumulators in a fold: enough to hide the latency of an addition.
+const LANES: usize = 32;
+
+/// Folds `term(a[i], b[i])` with `combine`, in an order that vectorises and is the same on every
+/// processor.
+#[inline(always)]
+pub(crate) fn fold_pairs<T: Copy>(
+    a: &[T],
+    b: &[T],
+    identity: T,
+    term: impl Fn(T, T) -> T,
+    combine: impl Fn(T, T) -> T,
+) -> T {
+    let (a_blocks, a_rest) = a.as_chunks::<LANES>();
+    let (b_blocks, b_rest) = b[..a.len()].as_chunks::<LANES>();
+    let mut total = identity;
+    if !a_blocks.is_empty() {
+        let mut lanes = [identity; LANES];
+        for (a, b) in a_blocks.iter().zip(b_blocks) {
+            for lane in 0..LANES {
+                lanes[lane] = combine(lanes[lane], term(a[lane], b[lane]));
+            }
+        }
+        let quarter = |i: usize| {
+            combine(combine(lanes[i], lanes[i + 16]), combine(lanes[i + 8], lanes[i + 24]))
+        };
+        let eighths: [T; 8] = std::array::from_fn(quarter);
+        let fourths: [T; 4] = std::array::from_fn(|i| combine(eighths[i], eighths[i + 4]));
+        total = combine(combine(fourths[0], fourths[2]), combine(fourths[1], fourths[3]));
+    }
+    for (&a, &b) in a_rest.iter().zip(b_rest) {
+        total = combine(total, term(a, b));
+    }
+    total
+}
+
+/// Folds `values` with `combine`, in the order of [`fold_pairs`].
+#[inline(always)]
+pub(crate) fn fold<T: Copy>(values: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
+    fold_pairs(values, values, identity, |value, _| value, combine)
+}

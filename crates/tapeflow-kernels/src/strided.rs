@@ -1,0 +1,190 @@
+//! Moving elements between a contiguous array and a strided view of another. Transposes, slices,
+//! pads and broadcasts are all such moves.
+//!
+//! Elements are opaque: `width` bytes each, which must be 1, 2, 4, 8 or 16.
+
+use smallvec::SmallVec;
+
+use crate::parallel::for_rows;
+
+/// Calls a function that is generic over the element's width in bytes.
+macro_rules! by_width {
+    ($width:expr, $function:ident($($argument:expr),*)) => {
+        match $width {
+            1 => $function::<1>($($argument),*),
+            2 => $function::<2>($($argument),*),
+            4 => $function::<4>($($argument),*),
+            8 => $function::<8>($($argument),*),
+            16 => $function::<16>($($argument),*),
+            other => panic!("no element is {other} bytes wide"),
+        }
+    };
+}
+pub(crate) use by_width;
+
+/// Which elements of a flat array a view shows, in row-major order.
+#[derive(Debug, Clone)]
+pub struct View {
+    offset: usize,
+    /// Sizes and strides, outermost first. Never empty, and with neighbours merged where possible.
+    axes: SmallVec<[(usize, isize); 4]>,
+}
+
+/// The strides of a contiguous array, in elements.
+pub fn strides(dims: &[usize]) -> SmallVec<[isize; 6]> {
+    let mut strides = SmallVec::from_elem(1, dims.len());
+    for axis in (1..dims.len()).rev() {
+        strides[axis - 1] = strides[axis] * dims[axis] as isize;
+    }
+    strides
+}
+
+impl View {
+    /// The view that starts at `offset` and has these sizes and strides, outermost first.
+    pub fn new(offset: usize, axes: impl IntoIterator<Item = (usize, isize)>) -> Self {
+        let mut merged = SmallVec::<[(usize, isize); 4]>::new();
+        for (size, stride) in axes.into_iter().filter(|&(size, _)| size != 1) {
+            match merged.last_mut() {
+                Some(outer) if outer.1 == stride * size as isize => {
+                    *outer = (outer.0 * size, stride)
+                }
+                _ => merged.push((size, stride)),
+            }
+        }
+        if merged.is_empty() {
+            merged.push((1, 1));
+        }
+        Self { offset, axes: merged }
+    }
+
+    /// An array of shape `from`, seen with the shape `to` that it broadcasts to.
+    pub fn broadcast(from: &[usize], to: &[usize]) -> Self {
+        let (added, kept) = to.split_at(to.len() - from.len());
+        let strides = strides(from);
+        let kept = (0..from.len()).map(|i| (kept[i], if from[i] == 1 { 0 } else { strides[i] }));
+        Self::new(0, added.iter().map(|&size| (size, 0)).chain(kept))
+    }
+
+    /// Where the view starts, if it is one contiguous run.
+    pub fn contiguous_start(&self) -> Option<usize> {
+        matches!(self.axes[..], [(_, 1)]).then_some(self.offset)
+    }
+
+    /// The length of the contiguous run that the view repeats, if that is all it does.
+    pub(crate) fn period(&self) -> Option<usize> {
+        match self.axes[..] {
+            [(_, 0)] => Some(1),
+            [(_, 0), (period, 1)] => Some(period),
+            _ => None,
+        }
+    }
+
+    /// The position in the flat array of the view's element number `index`.
+    pub fn position(&self, mut index: usize) -> usize {
+        let mut position = self.offset as isize;
+        for &(size, stride) in self.axes.iter().rev() {
+            position += (index % size) as isize * stride;
+            index /= size;
+        }
+        position as usize
+    }
+
+    /// Calls `visit(done, position, count)` for each innermost run of the `len` elements from
+    /// number `start` on; `done` counts the elements of the runs before.
+    #[inline(always)]
+    fn for_runs(&self, start: usize, len: usize, mut visit: impl FnMut(usize, usize, usize)) {
+        if len == 0 {
+            return;
+        }
+        let (&(run, step), outer) = self.axes.split_last().expect("a view has an axis");
+        let mut counters = SmallVec::<[usize; 6]>::from_elem(0, outer.len());
+        let mut rest = start / run;
+        for (counter, &(size, _)) in counters.iter_mut().zip(outer).rev() {
+            (*counter, rest) = (rest % size, rest / size);
+        }
+        let mut skipped = start % run;
+        let mut row = self.position(start - skipped) as isize;
+        let mut done = 0;
+        while done < len {
+            let count = (run - skipped).min(len - done);
+            visit(done, (row + skipped as isize * step) as usize, count);
+            done += count;
+            skipped = 0;
+            for (counter, &(size, stride)) in counters.iter_mut().zip(outer).rev() {
+                *counter += 1;
+                row += stride;
+                if *counter < size {
+                    break;
+                }
+                *counter = 0;
+                row -= stride * size as isize;
+            }
+        }
+    }
+
+    fn step(&self) -> isize {
+        self.axes[self.axes.len() - 1].1
+    }
+}
+
+/// Copies all that `view` shows of `source` into `out`.
+pub fn read(source: &[u8], view: &View, width: usize, out: &mut [u8]) {
+    let len = out.len() / width;
+    let work = if matches!(view.step(), 0 | 1) { len } else { 4 * len };
+    for_rows(out, len, work, |range, out| read_from(source, view, width, range.start, out));
+}
+
+/// Fills `out` with the view's elements from number `start` on.
+pub(crate) fn read_from(source: &[u8], view: &View, width: usize, start: usize, out: &mut [u8]) {
+    fn typed<const W: usize>(source: &[u8], view: &View, start: usize, out: &mut [u8]) {
+        let (source, out) = (source.as_chunks::<W>().0, out.as_chunks_mut::<W>().0);
+        let step = view.step();
+        view.for_runs(start, out.len(), |done, position, count| {
+            let run = &mut out[done..][..count];
+            match step {
+                0 => run.fill(source[position]),
+                1 => run.copy_from_slice(&source[position..][..count]),
+                _ => {
+                    for (i, element) in run.iter_mut().enumerate() {
+                        *element = source[position.wrapping_add_signed(i as isize * step)];
+                    }
+                }
+            }
+        });
+    }
+    by_width!(width, typed(source, view, start, out));
+}
+
+/// Copies `source` over what `view` shows of `out`.
+pub fn write(source: &[u8], view: &View, width: usize, out: &mut [u8]) {
+    fn typed<const W: usize>(source: &[u8], view: &View, out: &mut [u8]) {
+        let (source, out) = (source.as_chunks::<W>().0, out.as_chunks_mut::<W>().0);
+        let step = view.step();
+        view.for_runs(0, source.len(), |done, position, count| {
+            let run = &source[done..][..count];
+            if step == 1 {
+                return out[position..][..count].copy_from_slice(run);
+            }
+            for (i, element) in run.iter().enumerate() {
+                out[position.wrapping_add_signed(i as isize * step)] = *element;
+            }
+        });
+    }
+    by_width!(width, typed(source, view, out));
+}
+
+/// Joins arrays of `rows` rows each, side by side.
+pub fn concat(parts: &[&[u8]], rows: usize, out: &mut [u8]) {
+    let work = out.len() / size_of::<f32>();
+    for_rows(out, rows, work, |range, out| {
+        let (row_len, mut column) = (out.len() / range.len(), 0);
+        for part in parts.iter().filter(|part| !part.is_empty()) {
+            let len = part.len() / rows;
+            let pieces = part[range.start * len..].chunks_exact(len);
+            for (row, piece) in out.chunks_exact_mut(row_len).zip(pieces) {
+                row[column..][..len].copy_from_slice(piece);
+            }
+            column += len;
+        }
+    });
+}

@@ -1,0 +1,67 @@
+use num_complex::Complex;
+use tapeflow_kernels::Number;
+use tapeflow_kernels::gemm::{Matrix, Store, batched, gemm};
+
+use crate::{Dice, stale, use_three_threads};
+
+fn check<T: Number + std::fmt::Debug>(dice: &mut Dice, [m, k, n]: [usize; 3], lift: fn(f32) -> T) {
+    let mut draw = |len| dice.whole(len).into_iter().map(lift).collect::<Vec<T>>();
+    let (a, b, start) = (draw(m * k), draw(k * n), draw(m * n));
+    for (flip_a, flip_b) in [(false, false), (false, true), (true, false), (true, true)] {
+        let store = dice.pick(&[Store::Overwrite, Store::Accumulate]);
+        let element = |at: usize| {
+            let (i, j) = (at / n, at % n);
+            let start = if store == Store::Accumulate { start[at] } else { T::ZERO };
+            (0..k).fold(start, |sum, l| {
+                let left = if flip_a { a[l * m + i] } else { a[i * k + l] };
+                sum.plus(left.times(if flip_b { b[j * k + l] } else { b[l * n + j] }))
+            })
+        };
+        let view = |data, rows, cols, flip| match flip {
+            true => Matrix::new(data, cols, rows).transposed(),
+            false => Matrix::new(data, rows, cols),
+        };
+        let mut found = start.clone();
+        gemm(view(&a, m, k, flip_a), view(&b, k, n, flip_b), &mut found, store).unwrap();
+        let expected: Vec<T> = (0..m * n).map(element).collect();
+        assert!(found == expected, "{m} x {k} x {n}, {flip_a}, {flip_b}, {store:?}");
+    }
+}
+
+#[test]
+fn small_products_are_exact_for_every_layout_and_type() {
+    let mut dice = Dice(1);
+    for _ in 0..150 {
+        let size = [0; 3].map(|_| dice.pick(&[0, 1, 2, 3, 5, 7, 8, 9, 13, 16, 17, 33, 50]));
+        check(&mut dice, size, |x| x);
+        check(&mut dice, size, f64::from);
+        check(&mut dice, size, |x| x as i8);
+        check(&mut dice, size, |x| Complex::new(x, 1.0 - x));
+    }
+}
+
+#[test]
+fn products_that_span_blocks_and_threads_are_exact() {
+    use_three_threads();
+    let mut dice = Dice(2);
+    for size in [[101, 331, 203], [7, 700, 515], [33, 2049, 35], [1001, 67, 1], [1, 323, 2003]] {
+        check(&mut dice, size, |x| x);
+        check(&mut dice, size, f64::from);
+    }
+}
+
+#[test]
+fn a_batch_is_its_products_one_by_one() {
+    use_three_threads();
+    let mut dice = Dice(3);
+    for (count, size) in [(2, 67), (3, 67), (13, 37)] {
+        let (a, b) = (dice.whole(count * size * size), dice.whole(size * size));
+        let operands =
+            |i| (Matrix::new(&a[i * size * size..], size, size), Matrix::new(&b, size, size));
+        let mut found = stale(a.len());
+        batched(count, &operands, &mut found).unwrap();
+        let element =
+            |at: usize| (0..size).map(|l| a[at / size * size + l] * b[l * size + at % size]).sum();
+        assert!(found == (0..a.len()).map(element).collect::<Vec<f32>>());
+    }
+}

@@ -1,0 +1,123 @@
+use tapeflow_kernels::window::{Slide, Window};
+use tapeflow_kernels::{conv, pooling};
+
+use crate::{Dice, assert_close, stale, use_three_threads};
+
+fn windows(dice: &mut Dice) -> Vec<Window> {
+    let mut slide = |sizes: &[usize]| {
+        let (input, taps) = (dice.pick(sizes), dice.pick(&[1, 2, 3, 5]));
+        let (stride, dilation) = (dice.pick(&[1, 1, 2, 3]), dice.pick(&[1, 1, 2]));
+        let (padding, after) = (dice.below(taps), dice.below(taps));
+        let room = (input + padding + after).checked_sub((taps - 1) * dilation + 1);
+        let output = room.map_or(0, |room| room / stride + 1);
+        Slide { input, output, taps, stride, dilation, padding }
+    };
+    let channels = [1, 3, 8, 19].into_iter().cycle();
+    let window = |(index, channels): (usize, usize)| {
+        let sizes: &[usize] = if index < 10 { &[23, 29] } else { &[1, 2, 5, 8] };
+        Window { batch: [5, 1, 2][index % 3], down: slide(sizes), across: slide(sizes), channels }
+    };
+    (0..120).zip(channels).map(window).collect()
+}
+
+/// For each stop, the taps that fall inside the image, as `(tap, pixel)`.
+fn patches(window: &Window) -> Vec<Vec<(usize, usize)>> {
+    let cell = |slide: Slide, stop: usize, tap: usize| {
+        let cell = (stop * slide.stride + tap * slide.dilation).checked_sub(slide.padding);
+        cell.filter(|&cell| cell < slide.input)
+    };
+    let Window { batch, down, across, .. } = *window;
+    let patch = |stop: usize| {
+        let (image, y, x) = (
+            stop / across.output / down.output,
+            stop / across.output % down.output,
+            stop % across.output,
+        );
+        let tap = |tap: usize| {
+            let (row, col) =
+                (cell(down, y, tap / across.taps)?, cell(across, x, tap % across.taps)?);
+            Some((tap, (image * down.input + row) * across.input + col))
+        };
+        (0..down.taps * across.taps).filter_map(tap).collect()
+    };
+    (0..batch * down.output * across.output).map(patch).collect()
+}
+
+fn input_len(window: &Window) -> usize {
+    window.batch * window.down.input * window.across.input * window.channels
+}
+
+#[test]
+fn convolution_and_both_its_gradients_are_exact() {
+    use_three_threads();
+    let mut dice = Dice(10);
+    for window in windows(&mut dice) {
+        let (patches, channels, features) =
+            (patches(&window), window.channels, dice.pick(&[1, 7, 35]));
+        let images = dice.whole(input_len(&window));
+        let filters = dice.whole(window.down.taps * window.across.taps * channels * features);
+        let dy = dice.whole(patches.len() * features);
+
+        let mut expected = [dy.len(), images.len(), filters.len()].map(|len| vec![0.0; len]);
+        for (stop, patch) in patches.iter().enumerate() {
+            for &(tap, pixel) in patch {
+                for (channel, feature) in
+                    (0..channels * features).map(|i| (i / features, i % features))
+                {
+                    let (x, y) = (pixel * channels + channel, stop * features + feature);
+                    let w = (tap * channels + channel) * features + feature;
+                    expected[0][y] += images[x] * filters[w];
+                    expected[1][x] += dy[y] * filters[w];
+                    expected[2][w] += dy[y] * images[x];
+                }
+            }
+        }
+
+        let mut found = [dy.len(), images.len(), filters.len()].map(stale);
+        conv::conv2d(&images, &filters, &window, &mut found[0]).unwrap();
+        conv::input_gradient(&dy, &filters, &window, &mut found[1]).unwrap();
+        conv::filter_gradient(&images, &dy, &window, &mut found[2]).unwrap();
+        assert!(found == expected, "{window:?}");
+    }
+}
+
+#[test]
+fn pooling_ignores_padding_and_favours_the_first_maximum() {
+    use_three_threads();
+    let mut dice = Dice(11);
+    for window in windows(&mut dice) {
+        let (patches, channels) = (patches(&window), window.channels);
+        if patches.iter().any(Vec::is_empty) {
+            continue;
+        }
+        let (images, values) = (dice.whole(input_len(&window)), dice.whole(input_len(&window)));
+        let dy = dice.whole(patches.len() * channels);
+
+        let lens = [dy.len(), dy.len(), images.len(), dy.len(), images.len()];
+        let mut expected = lens.map(|len| vec![0.0f64; len]);
+        let [max, picked, max_gradient, mean, mean_gradient] = &mut expected;
+        for (at, &dy) in dy.iter().enumerate() {
+            let cells: Vec<_> =
+                patches[at / channels].iter().map(|tap| tap.1 * channels + at % channels).collect();
+            let winner =
+                *cells.iter().rev().max_by(|&&a, &&b| images[a].total_cmp(&images[b])).unwrap();
+            (max[at], picked[at]) = (images[winner].into(), values[winner].into());
+            max_gradient[winner] += f64::from(dy);
+            for &cell in &cells {
+                mean[at] += f64::from(images[cell]) / cells.len() as f64;
+                mean_gradient[cell] += f64::from(dy) / cells.len() as f64;
+            }
+        }
+
+        let mut found = lens.map(stale);
+        pooling::max(&images, &window, &mut found[0]);
+        pooling::pick_at_max(&images, &values, &window, &mut found[1]);
+        pooling::max_gradient(&images, &dy, &window, &mut found[2]);
+        pooling::average(&images, &window, &mut found[3]);
+        pooling::average_gradient(&dy, &window, &mut found[4]);
+        found
+            .iter()
+            .zip(&expected)
+            .for_each(|(found, expected)| assert_close(found, expected, 1e-6));
+    }
+}
