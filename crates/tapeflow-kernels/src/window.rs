@@ -47,6 +47,13 @@ pub struct Window {
 }
 
 impl Window {
+    /// Whether at every stop some tap falls inside the input.
+    pub fn always_meets_the_input(&self) -> bool {
+        let meets =
+            |slide: &Slide| (0..slide.output).all(|stop| !slide.taps_inside(stop).0.is_empty());
+        meets(&self.down) && meets(&self.across)
+    }
+
     /// Elements in one input image.
     pub(crate) fn image_len(&self) -> usize {
         self.down.input * self.across.input * self.channels

@@ -1,0 +1,178 @@
+//! The workloads, written as a user would write them.
+
+use std::f64::consts::PI;
+
+use tapeflow::nn::{self, Mask, Padding};
+use tapeflow::optimizers::{Adam, Optimizer};
+use tapeflow::{self as tf, DType, GradientTape, Result, Tensor, Variable, s};
+
+use crate::source::{Affine, Source};
+
+/// Runs one step and returns its checked value.
+pub(crate) type Step = Box<dyn FnMut() -> Result<f32>>;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Workload {
+    pub(crate) name: &'static str,
+    pub(crate) build: fn() -> Result<Step>,
+    /// The values of the first three steps, as TensorFlow gives them.
+    pub(crate) reference: [f32; 3],
+}
+
+pub(crate) const WORKLOADS: [Workload; 8] = [
+    Workload { name: "scalar", build: scalar, reference: [10.6098; 3] },
+    Workload { name: "tiny", build: tiny, reference: [0.598945, 0.566652, 0.536161] },
+    Workload { name: "mlp", build: mlp, reference: [2.30169, 1.80597, 1.40643] },
+    Workload { name: "cnn", build: cnn, reference: [2.42747, 3.39975, 2.70092] },
+    Workload { name: "lstm", build: lstm, reference: [0.381868, 0.35753, 0.334402] },
+    Workload { name: "gpt", build: gpt, reference: [6.10797, 5.6107, 5.23849] },
+    Workload { name: "pinn", build: pinn, reference: [0.0659447, 0.0203146, 0.0413953] },
+    Workload { name: "matmul", build: matmul, reference: [-16.027; 3] },
+];
+
+/// The step that lowers `loss` by Adam, always on the same two inputs.
+fn training(
+    source: Source,
+    inputs: [Tensor; 2],
+    loss: impl Fn([Tensor; 2]) -> Result<Tensor> + 'static,
+) -> Result<Step> {
+    let parameters = source.parameters;
+    let adam = Adam::new(&parameters, 1e-3)?.epsilon(1e-8);
+    Ok(Box::new(move || {
+        let tape = GradientTape::new();
+        let loss = loss(inputs.clone())?;
+        adam.apply(&tape.gradient(&loss, &parameters)?)?;
+        loss.scalar()
+    }))
+}
+
+fn dense(x: Tensor, layer: &Affine) -> Tensor {
+    tf::matmul(x, &layer.weight) + &layer.bias
+}
+
+fn stack(x: Tensor, layers: &[Affine], activation: fn(Tensor) -> Tensor) -> Tensor {
+    layers[1..].iter().fold(dense(x, &layers[0]), |x, layer| dense(activation(x), layer))
+}
+
+fn mean_square(x: Tensor) -> Result<Tensor> {
+    Ok(tf::reduce_mean(tf::square(x), ..))
+}
+
+fn cross_entropy(labels: Tensor, logits: Tensor) -> Result<Tensor> {
+    Ok(tf::reduce_mean(nn::sparse_softmax_cross_entropy_with_logits(labels, logits), ..))
+}
+
+fn scalar() -> Result<Step> {
+    let (start, a, b) =
+        (Variable::new(0.5f32)?, Variable::new(0.999f32)?, Variable::new(0.001f32)?);
+    Ok(Box::new(move || {
+        let tape = GradientTape::new();
+        let x = (0..333).fold(start.value(), |x, _| tf::sin(x) * &a + &b);
+        tape.gradient(tf::sin(x), (&start, &a, &b))?.1.scalar()
+    }))
+}
+
+fn tiny() -> Result<Step> {
+    let mut source = Source::default();
+    let layers = source.stack(&[8, 32, 32, 1])?;
+    let inputs = [source.uniform(&[32, 8])?, source.uniform(&[32, 1])?];
+    training(source, inputs, move |[x, y]| mean_square(stack(x, &layers, tf::tanh) - y))
+}
+
+fn mlp() -> Result<Step> {
+    let mut source = Source::default();
+    let layers = source.stack(&[784, 512, 512, 10])?;
+    let inputs = [source.uniform(&[128, 784])?, source.integers(10, &[128])?];
+    training(source, inputs, move |[x, labels]| cross_entropy(labels, stack(x, &layers, nn::relu)))
+}
+
+fn cnn() -> Result<Step> {
+    let mut source = Source::default();
+    let convolutions = [source.layer(&[3, 3, 1, 32])?, source.layer(&[3, 3, 32, 64])?];
+    let head = source.stack(&[3136, 128, 10])?;
+    let inputs = [source.uniform(&[128, 28, 28, 1])?, source.integers(10, &[128])?];
+    training(source, inputs, move |[mut x, labels]| {
+        for layer in &convolutions {
+            let maps = nn::relu(nn::conv2d(x, &layer.weight, [1, 1], Padding::Same) + &layer.bias);
+            x = nn::max_pool2d(maps, [2, 2], [2, 2], Padding::Valid);
+        }
+        cross_entropy(labels, stack(tf::reshape(x, [128, -1]), &head, nn::relu))
+    })
+}
+
+fn lstm() -> Result<Step> {
+    let mut source = Source::default();
+    let (cell, head) = (source.layer(&[160, 512])?, source.layer(&[128, 1])?);
+    let inputs = [source.uniform(&[64, 32, 32])?, source.uniform(&[32, 1])?];
+    training(source, inputs, move |[xs, y]| {
+        let mut h = tf::zeros([32, 128], DType::F32);
+        let mut c = h.clone();
+        for x in tf::unstack(xs, 64, 0) {
+            let gates = tf::split(dense(tf::concat([x, h], 1), &cell), 4, 1);
+            c = tf::sigmoid(&gates[1]) * c + tf::sigmoid(&gates[0]) * tf::tanh(&gates[2]);
+            h = tf::sigmoid(&gates[3]) * tf::tanh(&c);
+        }
+        mean_square(dense(h, &head) - y)
+    })
+}
+
+fn gpt() -> Result<Step> {
+    struct Block {
+        attention_norm: Affine,
+        qkv: Affine,
+        mix: Affine,
+        mlp_norm: Affine,
+        mlp: Vec<Affine>,
+    }
+    let norm = |x: &Tensor, layer: &Affine| nn::layer_norm(x, &layer.weight, &layer.bias, 1e-5);
+
+    let mut source = Source::default();
+    let (embedding, position) = (source.table(&[256, 128])?, source.table(&[128, 128])?);
+    let block = |_| {
+        Ok(Block {
+            attention_norm: source.norm(128)?,
+            qkv: source.layer(&[128, 384])?,
+            mix: source.layer(&[128, 128])?,
+            mlp_norm: source.norm(128)?,
+            mlp: source.stack(&[128, 512, 128])?,
+        })
+    };
+    let blocks = (0..4).map(block).collect::<Result<Vec<_>>>()?;
+    let (last_norm, head) = (source.norm(128)?, source.layer(&[128, 256])?);
+    let inputs = [source.integers(256, &[8, 128])?, source.integers(256, &[8, 128])?];
+
+    training(source, inputs, move |[tokens, targets]| {
+        let mut x = tf::gather(&embedding, tokens, 0) + &position;
+        for block in &blocks {
+            let qkv =
+                tf::reshape(dense(norm(&x, &block.attention_norm), &block.qkv), [8, 128, 3, 4, 32]);
+            let qkv = tf::unstack(tf::transpose(qkv, [2, 0, 3, 1, 4]), 3, 0);
+            let heads = nn::attention(&qkv[0], &qkv[1], &qkv[2], Mask::Causal);
+            x = dense(tf::reshape(tf::transpose(heads, [0, 2, 1, 3]), [8, 128, 128]), &block.mix)
+                + x;
+            x = stack(norm(&x, &block.mlp_norm), &block.mlp, nn::gelu) + x;
+        }
+        cross_entropy(targets, dense(norm(&x, &last_norm), &head))
+    })
+}
+
+fn pinn() -> Result<Step> {
+    let mut source = Source::default();
+    let layers = source.stack(&[2, 64, 64, 64, 1])?;
+    let inputs = [source.uniform(&[2048, 1])?, source.uniform(&[2048, 1])?];
+    training(source, inputs, move |[x, t]| {
+        let [outer, inner] = [(); 2].map(|()| GradientTape::new().watch_accessed_variables(false));
+        outer.watch(&x);
+        inner.watch((&x, &t));
+        let u = stack(tf::concat([&x, &t], 1), &layers, tf::tanh);
+        let (u_x, u_t) = inner.gradient(&u, (&x, &t))?;
+        let u_xx = outer.gradient(&u_x, &x)?;
+        mean_square(u_t + u * u_x - 0.01 / PI * u_xx)
+    })
+}
+
+fn matmul() -> Result<Step> {
+    let mut source = Source::default();
+    let (a, b) = (source.uniform(&[1024, 1024])?, source.uniform(&[1024, 1024])?);
+    Ok(Box::new(move || tf::matmul(&a, &b).slice(s![0, 0]).scalar()))
+}

@@ -1,0 +1,119 @@
+//! Trains a convolutional network to classify images.
+//!
+//! ```sh
+//! cargo run --release --example train
+//! cargo run --release --example train -- --data /usr/share/datasets/fashion-mnist --epochs 8
+//! ```
+
+mod dataset;
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use indicatif::{ProgressBar, ProgressStyle};
+use tapeflow::data::Batches;
+use tapeflow::layers::{Conv2D, Dense};
+use tapeflow::nn::{self, Padding};
+use tapeflow::optimizers::{Adam, Optimizer};
+use tapeflow::{self as tf, DType, GradientTape, Module, Tensor};
+
+use dataset::{Dataset, Examples};
+
+/// Trains a convolutional network to classify images.
+#[derive(Parser)]
+struct Options {
+    /// A folder of MNIST-format IDX files, gzipped or not [default: built-in handwritten digits]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// Passes over the training images [default: 30 for the built-in digits, else 8]
+    #[arg(long, value_name = "N")]
+    epochs: Option<usize>,
+    /// The seed of the first weights and of the shuffling
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+}
+
+#[derive(Module)]
+struct Net {
+    convolutions: [Conv2D; 2],
+    hidden: Dense,
+    out: Dense,
+}
+
+impl Net {
+    fn new(data: &Dataset) -> tf::Result<Self> {
+        let convolution =
+            |from, to| Conv2D::builder(from, to, [3, 3]).padding(Padding::Same).build();
+        Ok(Self {
+            convolutions: [convolution(1, 32)?, convolution(32, 64)?],
+            hidden: Dense::new(data.height.div_ceil(4) * data.width.div_ceil(4) * 64, 128)?,
+            out: Dense::new(128, data.classes)?,
+        })
+    }
+
+    fn logits(&self, mut x: Tensor) -> Tensor {
+        for convolution in &self.convolutions {
+            x = nn::max_pool2d(nn::relu(convolution.call(x)), [2, 2], [2, 2], Padding::Same);
+        }
+        let features = tf::reshape(&x, [x.dim(0), (-1).into()]);
+        self.out.call(nn::relu(self.hidden.call(features)))
+    }
+}
+
+fn train(data: &Dataset, epochs: usize, seed: u64) -> Result<Net, Box<dyn Error>> {
+    tf::random::set_seed(seed);
+    let net = Net::new(data)?;
+    let variables = net.trainable_variables();
+    let adam = Adam::new(&variables, 1e-3)?;
+    let batches = Batches::new(&data.train, 128)?.shuffle(seed);
+
+    let progress = ProgressBar::new(epochs.saturating_mul(batches.len()) as u64)
+        .with_style(ProgressStyle::with_template("{bar:40} {percent:>3}%  {eta} left  {msg}")?);
+    for epoch in 0..epochs {
+        adam.set_learning_rate(2e-3 * (1.0 - epoch as f64 / epochs as f64))?;
+        for (images, labels) in batches.epoch(epoch) {
+            let tape = GradientTape::new();
+            let losses = nn::sparse_softmax_cross_entropy_with_logits(labels, net.logits(images));
+            let loss = tf::reduce_mean(losses, ..);
+            adam.apply(&tape.gradient(&loss, &variables)?)?;
+
+            progress.set_message(format!("epoch {}  loss {:.3}", epoch + 1, loss.scalar::<f32>()?));
+            progress.inc(1);
+        }
+    }
+    progress.finish();
+    Ok(net)
+}
+
+fn accuracy(net: &Net, examples: &Examples) -> tf::Result<f64> {
+    let mut right = 0.0;
+    for (images, labels) in Batches::new(examples, 256)?.epoch(0) {
+        let hits = tf::equal(tf::argmax(net.logits(images), -1), labels);
+        right += tf::reduce_sum(tf::cast(hits, DType::F64), ..).scalar::<f64>()?;
+    }
+    Ok(right / examples.1.dims()?[0] as f64)
+}
+
+fn run(options: Options) -> Result<(), Box<dyn Error>> {
+    let (data, usual_epochs) = match &options.data {
+        Some(folder) => (Dataset::read(folder)?, 8),
+        None => (Dataset::digits()?, 30),
+    };
+    let net = train(&data, options.epochs.unwrap_or(usual_epochs), options.seed)?;
+    println!("test accuracy {:.3}", accuracy(&net, &data.test)?);
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    let outcome = run(Options::parse()).inspect_err(|error| eprintln!("error: {error}"));
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+#[test]
+fn the_network_learns_the_digits() -> Result<(), Box<dyn Error>> {
+    let data = Dataset::digits()?;
+    assert!(accuracy(&train(&data, 30, 0)?, &data.test)? >= 0.97);
+    Ok(())
+}

@@ -1,0 +1,308 @@
+//! The tape, as users hold it.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::rc::Rc;
+
+use super::backward::Plan;
+use super::log::{Log, Node};
+use super::recorder::Recorder;
+use super::sources::{Answers, Unconnected};
+use crate::error::ensure;
+use crate::nest::{Leaf, leaves, slots};
+use crate::op::try_compose;
+use crate::{Nest, Result, Sources, Tensor, Variable};
+
+/// Records ops, so that it can differentiate them.
+///
+/// A tape records on its own thread from the moment it is made. It watches each trainable variable
+/// that is read, and whatever is passed to [`watch`](Self::watch). A plain tape answers once; a
+/// [`persistent`](GradientTape::persistent) one answers many times.
+///
+/// An outer tape records the backward pass of an inner one, which gives derivatives of any order:
+///
+/// ```
+/// use tapeflow::{self as tf, GradientTape, Variable};
+///
+/// let x = Variable::new(2.0)?;
+///
+/// let outer = GradientTape::new();
+/// let inner = GradientTape::new();
+/// let y = &x * &x * &x;
+/// let slope = inner.gradient(&y, &x)?;
+/// let curvature = outer.gradient(&slope, &x)?;
+///
+/// assert_eq!((slope.scalar::<f64>()?, curvature.scalar::<f64>()?), (12.0, 12.0));
+/// # Ok::<(), tf::Error>(())
+/// ```
+///
+/// Asking a plain tape twice does not compile:
+///
+/// ```compile_fail,E0382
+/// # let x = tapeflow::Variable::new(2.0).unwrap();
+/// let tape = tapeflow::GradientTape::new();
+/// let y = &x * &x;
+/// let first = tape.gradient(&y, &x);
+/// let second = tape.gradient(&y, &x);
+/// ```
+///
+/// Nor does sending a tape to another thread, whose ops it could not see:
+///
+/// ```compile_fail,E0277
+/// let tape = tapeflow::GradientTape::new();
+/// std::thread::spawn(move || tape.reset());
+/// ```
+#[must_use = "a tape records only while it lives"]
+pub struct GradientTape<Kind = Plain> {
+    recorder: Rc<Recorder>,
+    _kind: PhantomData<Kind>,
+}
+
+/// Marks a [`GradientTape`] that answers once.
+#[derive(Debug)]
+pub enum Plain {}
+
+/// Marks a [`GradientTape`] that answers any number of times.
+#[derive(Debug)]
+pub enum Persistent {}
+
+impl GradientTape<Plain> {
+    /// Starts a tape that answers once.
+    #[expect(
+        clippy::new_without_default,
+        reason = "making a tape has an effect: it starts to record"
+    )]
+    pub fn new() -> Self {
+        Self::start()
+    }
+
+    /// The gradient of the sum of all elements of `targets`, with respect to each of `sources`.
+    ///
+    /// A source that no gradient reaches is an error, unless it is wrapped in
+    /// [`or_none`](crate::or_none) or [`or_zeros`](crate::or_zeros).
+    #[track_caller]
+    pub fn gradient<S: Sources>(self, targets: impl Nest, sources: S) -> Result<S::Gradients> {
+        self.answer(&leaves(&targets), None, &sources, false)
+    }
+
+    /// As [`gradient`](Self::gradient), with each target's elements weighted by an output gradient
+    /// of its shape and dtype. `None` stands for ones.
+    #[track_caller]
+    pub fn gradient_with<S: Sources>(
+        self,
+        targets: impl Nest,
+        output_gradients: impl Nest,
+        sources: S,
+    ) -> Result<S::Gradients> {
+        self.answer(&leaves(&targets), Some(&slots(&output_gradients)), &sources, false)
+    }
+}
+
+impl GradientTape<Persistent> {
+    /// Starts a tape that answers any number of times. Until it is [stopped](Self::stop), it records
+    /// its own backward passes too, and so can differentiate its own answers.
+    pub fn persistent() -> Self {
+        Self::start()
+    }
+
+    /// As a plain tape's `gradient`, keeping the tape.
+    #[track_caller]
+    pub fn gradient<S: Sources>(&self, targets: impl Nest, sources: S) -> Result<S::Gradients> {
+        self.answer(&leaves(&targets), None, &sources, true)
+    }
+
+    /// As a plain tape's `gradient_with`, keeping the tape.
+    #[track_caller]
+    pub fn gradient_with<S: Sources>(
+        &self,
+        targets: impl Nest,
+        output_gradients: impl Nest,
+        sources: S,
+    ) -> Result<S::Gradients> {
+        self.answer(&leaves(&targets), Some(&slots(&output_gradients)), &sources, true)
+    }
+}
+
+impl<Kind> GradientTape<Kind> {
+    fn start() -> Self {
+        Self { recorder: Recorder::start(), _kind: PhantomData }
+    }
+
+    /// Sets whether reading a trainable variable watches it, as it does at first.
+    pub fn watch_accessed_variables(self, watch: bool) -> Self {
+        self.recorder.watches_variables.set(watch);
+        self
+    }
+
+    /// Records from now on what is computed from these tensors and variables.
+    pub fn watch(&self, values: impl Nest) {
+        let mut log = self.recorder.log.borrow_mut();
+        for leaf in leaves(&values) {
+            match leaf {
+                Leaf::Variable(variable) => _ = log.watch_variable(variable),
+                Leaf::Tensor(tensor) => match tensor.check() {
+                    Ok(()) if tensor.dtype().is_differentiable() => _ = log.watch(tensor.id()),
+                    Ok(()) => {}
+                    Err(error) => _ = log.bad_watch.get_or_insert(error),
+                },
+            }
+        }
+    }
+
+    /// The variables that are watched, in the order of their creation.
+    pub fn watched_variables(&self) -> Vec<Variable> {
+        let mut variables = self.recorder.log.borrow().variables.clone();
+        variables.sort_by_key(Variable::id);
+        variables
+    }
+
+    /// Pauses this tape, and no other, until the guard is dropped. What is computed meanwhile is a
+    /// constant to it.
+    pub fn stop_recording(&self) -> Paused {
+        Paused::new(&self.recorder)
+    }
+
+    /// Stops recording for good. What was recorded can still be differentiated.
+    pub fn stop(&self) {
+        self.recorder.stop();
+    }
+
+    /// Forgets every op and every watch.
+    pub fn reset(&self) {
+        self.recorder.log.take();
+    }
+
+    #[track_caller]
+    fn answer<S: Sources>(
+        &self,
+        targets: &[Leaf],
+        output_gradients: Option<&[Option<Leaf>]>,
+        sources: &S,
+        persist: bool,
+    ) -> Result<S::Gradients> {
+        if !persist {
+            self.stop();
+        }
+        try_compose("Gradient", [], |[]| {
+            let seeds = seeds(targets, output_gradients)?;
+            sources.collect(&mut differentiate(&self.recorder, seeds, &leaves(sources), persist)?)
+        })
+    }
+}
+
+/// Each target that can carry a gradient, with the one that it starts from.
+fn seeds<'a>(
+    targets: &[Leaf<'a>],
+    given: Option<&[Option<Leaf>]>,
+) -> Result<Vec<(Leaf<'a>, Tensor)>> {
+    let (count, given_count) = (targets.len(), given.map_or(targets.len(), <[_]>::len));
+    ensure!(
+        count == given_count,
+        InvalidArgument,
+        "there are {given_count} output gradients for {count} targets"
+    );
+    let mut seeds = Vec::new();
+    for (index, &target) in targets.iter().enumerate() {
+        let value = target.peek();
+        let spec = value.spec()?;
+        let seed = given.and_then(|given| given[index]).map(Leaf::read);
+        if let Some(seed) = &seed {
+            spec.check_fit(seed.spec()?, format_args!("output gradient {index}"))?;
+        }
+        if spec.dtype.is_differentiable() {
+            seeds.push((target, seed.unwrap_or_else(|| crate::ones_like(&value))));
+        }
+    }
+    Ok(seeds)
+}
+
+fn differentiate(
+    recorder: &Recorder,
+    seeds: Vec<(Leaf, Tensor)>,
+    sources: &[Leaf],
+    persist: bool,
+) -> Result<Answers> {
+    let mut log = recorder.log.borrow_mut();
+    log.bad_watch.clone().map_or(Ok(()), Err)?;
+    for source in sources {
+        if let Leaf::Tensor(tensor) = source {
+            tensor.check()?;
+        }
+    }
+
+    // A target that the tape never saw can still be its own source.
+    let (mut seen, mut unseen) = (Vec::new(), Vec::new());
+    for (target, seed) in seeds {
+        match log.node(target.id()) {
+            Some(node) => seen.push((node, seed)),
+            None => unseen.push((target.id(), seed)),
+        }
+    }
+    let watches_variables = recorder.watches_variables.get();
+    let places: Vec<_> =
+        sources.iter().map(|&source| locate(&log, source, watches_variables)).collect();
+    let target_nodes: Vec<Node> = seen.iter().map(|&(node, _)| node).collect();
+    let source_nodes: Vec<Node> = places.iter().flatten().copied().collect();
+    let plan = Plan::new(&mut log, &target_nodes, &source_nodes, persist);
+    drop(log);
+
+    let sums = plan.run(seen)?;
+    let answer = |(source, place): (&Leaf, Result<Node, Unconnected>)| match place {
+        Ok(node) => sums[node].clone().ok_or(Unconnected::OffThePath),
+        Err(reason) => {
+            let own_seeds = unseen.iter().filter(|(id, _)| *id == source.id());
+            own_seeds.map(|(_, seed)| seed.clone()).reduce(crate::add).ok_or(reason)
+        }
+    };
+    let answers: Vec<_> = sources.iter().zip(places).map(answer).collect();
+    answers.iter().flatten().try_for_each(Tensor::check)?;
+    Ok(Answers::new(answers))
+}
+
+fn locate(log: &Log, source: Leaf, watches_variables: bool) -> Result<Node, Unconnected> {
+    match (log.node(source.id()), source) {
+        _ if !source.dtype().is_differentiable() => Err(Unconnected::NotDifferentiable),
+        (Some(node), _) => Ok(node),
+        (None, Leaf::Variable(variable)) if !variable.trainable() => Err(Unconnected::NotTrainable),
+        (None, Leaf::Variable(_)) if watches_variables => Err(Unconnected::NotRead),
+        (None, _) => Err(Unconnected::NotWatched),
+    }
+}
+
+impl<Kind> Drop for GradientTape<Kind> {
+    fn drop(&mut self) {
+        self.stop();
+        // A guard may outlive the tape, and must not keep its records alive.
+        self.reset();
+    }
+}
+
+impl<Kind> fmt::Debug for GradientTape<Kind> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ops = self.recorder.log.borrow().records.len();
+        f.debug_struct("GradientTape").field("ops", &ops).finish_non_exhaustive()
+    }
+}
+
+/// The guard of [`GradientTape::stop_recording`].
+#[must_use = "the tape records again as soon as this is dropped"]
+pub struct Paused(Rc<Recorder>);
+
+impl Paused {
+    pub(super) fn new(recorder: &Rc<Recorder>) -> Self {
+        recorder.pauses.set(recorder.pauses.get() + 1);
+        Self(recorder.clone())
+    }
+}
+
+impl Drop for Paused {
+    fn drop(&mut self) {
+        self.0.pauses.set(self.0.pauses.get() - 1);
+    }
+}
+
+impl fmt::Debug for Paused {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Paused")
+    }
+}

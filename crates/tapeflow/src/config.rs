@@ -1,0 +1,22 @@
+//! Settings of the whole process.
+
+use tapeflow_kernels::{buffer, threads};
+
+/// How many threads share the work of one op. At first, one for each core.
+pub fn num_threads() -> usize {
+    threads::count()
+}
+
+/// Sets [`num_threads`], which is held between 1 and 1,024.
+///
+/// The same inputs, seed and number of threads give the same bits.
+pub fn set_num_threads(count: usize) {
+    threads::set_count(count);
+}
+
+/// Gives back the memory that dropped tensors left for reuse.
+///
+/// That memory is bounded anyway: by 2 GiB, and by twice the most that tensors have held at once.
+pub fn release_cached_memory() {
+    buffer::release_cached();
+}

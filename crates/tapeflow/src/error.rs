@@ -1,0 +1,166 @@
+//! The one error type.
+
+use std::fmt;
+use std::sync::Arc;
+
+use tapeflow_kernels::buffer::OutOfMemory;
+
+use crate::TensorSpec;
+use crate::op::Origin;
+
+/// A result whose error is tapeflow's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in a form that a program can match on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A shape, a rank or an axis does not fit.
+    Shape,
+    /// A dtype does not fit.
+    DType,
+    /// An index or a number lies outside its range.
+    OutOfRange,
+    /// An argument is wrong in some other way.
+    InvalidArgument,
+    /// The targets of a gradient do not depend on one of its sources.
+    Unconnected,
+    /// A gradient would have to pass through something that has no rule for it.
+    NoGradient,
+    /// A variable was read before it had a value.
+    Uninitialized,
+    /// A check found a NaN or an infinity.
+    NotFinite,
+    /// A tensor is past a limit, or larger than the memory that is free.
+    TooLarge,
+}
+
+/// An error, with the op that met it, what the op was given, and the line that called it.
+///
+/// Ops do not return this. They return a failed [`Tensor`](crate::Tensor), which gives its error to
+/// whatever reads it.
+///
+/// ```
+/// # use tapeflow as tf;
+/// let sum = tf::constant([1.0, 2.0]) + [1.0, 2.0, 3.0];
+/// let error = tf::exp(sum).check().unwrap_err();
+///
+/// assert_eq!(error.kind(), tf::ErrorKind::Shape);
+/// assert!(error.to_string().starts_with("Add: shapes [2] and [3] do not broadcast"));
+/// ```
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    site: Option<Site>,
+}
+
+#[derive(Clone)]
+struct Site {
+    op: &'static str,
+    inputs: Vec<TensorSpec>,
+    origin: Origin,
+}
+
+impl Error {
+    /// An error for an op or a gradient of your own to return.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new(Details { kind, message: message.into(), site: None }))
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Says where this happened, unless that is known already.
+    #[cold]
+    pub(crate) fn at<'a>(
+        mut self,
+        op: &'static str,
+        inputs: impl IntoIterator<Item = &'a TensorSpec>,
+        origin: Origin,
+    ) -> Self {
+        if self.0.site.is_none() {
+            let inputs = inputs.into_iter().cloned().collect();
+            Arc::make_mut(&mut self.0).site = Some(Site { op, inputs, origin });
+        }
+        self
+    }
+
+    /// [`at`](Self::at) the caller's line, for an op without inputs to show.
+    #[cold]
+    #[track_caller]
+    pub(crate) fn here(self, op: &'static str) -> Self {
+        self.at(op, [], Origin::caller())
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const MOST_SHOWN: usize = 8;
+        let Some(Site { op, inputs, origin }) = &self.0.site else {
+            return f.write_str(&self.0.message);
+        };
+        write!(f, "{op}: {} (", self.0.message)?;
+        if !inputs.is_empty() {
+            let shown: Vec<_> = inputs.iter().take(MOST_SHOWN).map(TensorSpec::to_string).collect();
+            let more = if inputs.len() > MOST_SHOWN { ", ..." } else { "" };
+            write!(f, "given {}{more}; ", shown.join(", "))?;
+        }
+        origin.describe(op, f)?;
+        f.write_str(")")
+    }
+}
+
+/// The message, so that an error that ends `main` or a test is readable.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Converts the kernels' error, which is kept out of the public API by having no `From`.
+pub(crate) fn out_of_memory(error: OutOfMemory) -> Error {
+    Error::new(ErrorKind::TooLarge, format!("there is no memory for {} more bytes", error.bytes))
+}
+
+/// An empty vector with room for `len` elements, where the user chose `len`.
+pub(crate) fn try_with_capacity<T>(len: usize) -> Result<Vec<T>> {
+    let mut vector = Vec::new();
+    let bytes = len.saturating_mul(size_of::<T>());
+    vector.try_reserve_exact(len).map_err(|_| out_of_memory(OutOfMemory { bytes }))?;
+    Ok(vector)
+}
+
+/// An [`Error`] of the given kind, with a formatted message.
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format!($($message)+))
+    };
+}
+
+/// Returns an [`error!`].
+macro_rules! bail {
+    ($($error:tt)+) => {
+        return Err($crate::error::error!($($error)+))
+    };
+}
+
+/// Returns an [`error!`] unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($error:tt)+) => {
+        match $condition {
+            true => {}
+            false => $crate::error::bail!($($error)+),
+        }
+    };
+}
+
+pub(crate) use {bail, ensure, error};

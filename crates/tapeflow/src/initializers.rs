@@ -1,0 +1,108 @@
+//! The first values of weights.
+
+use crate::op::compose;
+use crate::tensor::like;
+use crate::{DType, Shape, Tensor, TensorSpec, random};
+
+/// A recipe for a weight's first value. The random ones are Keras's, and draw from the thread's
+/// generator: see [`random::set_seed`].
+///
+/// Fans are read from the shape, whose last two axes are inputs and outputs.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum Initializer {
+    /// Zeros.
+    Zeros,
+    /// Ones.
+    Ones,
+    /// This number everywhere.
+    Constant(f64),
+    /// Exactly this tensor, which must have the weight's shape and dtype.
+    Value(Tensor),
+    /// Uniform between two bounds.
+    RandomUniform {
+        /// The lower bound.
+        minval: f64,
+        /// The upper bound.
+        maxval: f64,
+    },
+    /// Normal.
+    RandomNormal {
+        /// The mean.
+        mean: f64,
+        /// The standard deviation.
+        stddev: f64,
+    },
+    /// Normal, drawn again beyond two deviations.
+    TruncatedNormal {
+        /// The mean.
+        mean: f64,
+        /// The standard deviation before the cut.
+        stddev: f64,
+    },
+    /// Uniform, with variance `2 / (fan_in + fan_out)`.
+    GlorotUniform,
+    /// Truncated normal, with variance `2 / (fan_in + fan_out)`.
+    GlorotNormal,
+    /// Uniform, with variance `2 / fan_in`.
+    HeUniform,
+    /// Truncated normal, with variance `2 / fan_in`.
+    HeNormal,
+    /// Uniform, with variance `1 / fan_in`.
+    LecunUniform,
+    /// Truncated normal, with variance `1 / fan_in`.
+    LecunNormal,
+}
+
+/// The deviation of a standard normal distribution that is cut at two deviations.
+const TRUNCATED_DEVIATION: f64 = 0.879_625_661_034_239_8;
+
+impl Initializer {
+    /// A value of this shape and dtype.
+    #[track_caller]
+    pub fn sample(&self, shape: impl Into<Shape>, dtype: DType) -> Tensor {
+        let spec = TensorSpec::new(dtype, shape);
+        compose("Initializer", [], |[]| {
+            let dims = spec.shape.dims()?;
+            let (fan_in, fan_out) = fans(dims);
+            let uniform = |variance: f64| {
+                random::uniform(dims, -(3.0 * variance).sqrt(), (3.0 * variance).sqrt(), dtype)
+            };
+            let normal = |variance: f64| {
+                random::truncated_normal(dims, 0, variance.sqrt() / TRUNCATED_DEVIATION, dtype)
+            };
+            Ok(match *self {
+                Self::Zeros => crate::zeros(dims, dtype),
+                Self::Ones => crate::ones(dims, dtype),
+                Self::Constant(value) => crate::fill(dims, like(value, dtype)),
+                Self::Value(ref value) => {
+                    spec.check_fit(value.spec()?, "the value").map(|()| value.clone())?
+                }
+                Self::RandomUniform { minval, maxval } => {
+                    random::uniform(dims, minval, maxval, dtype)
+                }
+                Self::RandomNormal { mean, stddev } => random::normal(dims, mean, stddev, dtype),
+                Self::TruncatedNormal { mean, stddev } => {
+                    random::truncated_normal(dims, mean, stddev, dtype)
+                }
+                Self::GlorotUniform => uniform(2.0 / (fan_in + fan_out)),
+                Self::GlorotNormal => normal(2.0 / (fan_in + fan_out)),
+                Self::HeUniform => uniform(2.0 / fan_in),
+                Self::HeNormal => normal(2.0 / fan_in),
+                Self::LecunUniform => uniform(1.0 / fan_in),
+                Self::LecunNormal => normal(1.0 / fan_in),
+            })
+        })
+    }
+}
+
+fn fans(dims: &[usize]) -> (f64, f64) {
+    let (window, inputs, outputs) = match *dims {
+        [] => (1.0, 1, 1),
+        [size] => (1.0, size, size),
+        [ref window @ .., inputs, outputs] => {
+            (window.iter().map(|&size| size as f64).product(), inputs, outputs)
+        }
+    };
+    ((window * inputs as f64).max(1.0), (window * outputs as f64).max(1.0))
+}

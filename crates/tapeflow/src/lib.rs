@@ -1,0 +1,141 @@
+//! TensorFlow's training core in pure Rust: tensors, variables and gradient tapes.
+//!
+//! ```
+//! use tapeflow::{self as tf, GradientTape, Variable};
+//!
+//! let w = Variable::new([[0.0f32], [0.0]])?;
+//! let x = tf::constant([[1.0f32, 0.0], [1.0, 1.0], [1.0, 2.0]]);
+//! let y = tf::constant([[1.0f32], [3.0], [5.0]]);
+//!
+//! for _ in 0..500 {
+//!     let tape = GradientTape::new();
+//!     let loss = tf::reduce_mean(tf::square(tf::matmul(&x, &w) - &y), ..);
+//!     w.assign_sub(tape.gradient(&loss, &w)? * 0.1)?;
+//! }
+//! assert_eq!(format!("{:.3}", w.value()), "[[1.]\n [2.]]");
+//! # Ok::<(), tf::Error>(())
+//! ```
+//!
+//! Ops are free functions with the names, modules and argument order of TensorFlow's Python. Start
+//! with [`Tensor`], [`Variable`] and [`GradientTape`]; then [`layers`], [`Module`](trait@Module) and
+//! [`optimizers`].
+
+#![forbid(unsafe_code)]
+
+// Lets the derive macro name this crate from within it.
+extern crate self as tapeflow;
+
+pub mod config;
+pub mod data;
+pub mod debugging;
+pub mod initializers;
+pub mod layers;
+pub mod op;
+pub mod optimizers;
+pub mod random;
+
+mod autodiff;
+mod error;
+mod module;
+mod nest;
+mod ops;
+mod tensor;
+mod variable;
+
+pub use half::{bf16, f16};
+pub use num_complex::Complex;
+pub use tapeflow_derive::Module;
+
+pub use autodiff::{GradientTape, OrNone, OrZeros, Paused, Persistent, Plain, Sources};
+pub use autodiff::{custom_gradient, or_none, or_zeros};
+pub use error::{Error, ErrorKind, Result};
+pub use module::Module;
+pub use nest::Nest;
+pub use tensor::{
+    DType, Element, Integer, Integers, IntoTensor, Literal, Shape, Tensor, TensorSpec, constant,
+};
+pub use variable::{Variable, VariableBuilder};
+
+pub use ops::broadcast::{broadcast_to, tile};
+pub use ops::cast::cast;
+pub use ops::create::{
+    OneHotOptions, eye, fill, linspace, one_hot, one_hot_with, ones, ones_like, range, zeros,
+    zeros_like,
+};
+pub use ops::dims::{Dim, DynamicShape, shape, size};
+pub use ops::elementwise::arithmetic::{clip_by_value, complex};
+pub use ops::gather::{GatherOptions, gather, gather_nd, gather_with};
+pub use ops::identity::{identity, stop_gradient};
+pub use ops::join::{concat, split, split_sizes, stack, unstack};
+pub use ops::pad::{PadMode, pad, pad_with};
+pub use ops::reduce::{Axes, keep_dims};
+pub use ops::reshape::{expand_dims, reshape, squeeze, transpose};
+pub use ops::scatter::{
+    scatter_nd, tensor_scatter_nd_add, tensor_scatter_nd_sub, tensor_scatter_nd_update,
+};
+pub use ops::select::select;
+pub use ops::slice::reverse;
+pub use ops::slicing::{NewAxis, SliceItem};
+pub use ops::sparse::IndexedSlices;
+
+pub use linalg::{MatMulOptions, matmul, matmul_with, norm};
+pub use math::{
+    abs, acos, acosh, add, add_n, argmax, argmin, asin, asinh, atan, atan2, atanh, cos, cosh,
+    divide, equal, exp, floor, greater, greater_equal, less, less_equal, log, logical_and,
+    logical_not, logical_or, maximum, minimum, multiply, negative, not_equal, pow, reduce_all,
+    reduce_any, reduce_logsumexp, reduce_max, reduce_mean, reduce_min, reduce_prod, reduce_sum,
+    round, sigmoid, sign, sin, sinh, sqrt, square, subtract, tan, tanh,
+};
+
+/// The version of this crate.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Element-wise mathematics and reductions. The commonest are at the crate's root too.
+pub mod math {
+    pub use crate::ops::elementwise::activations::{sigmoid, softplus, tanh};
+    pub use crate::ops::elementwise::arithmetic::{
+        abs, add, angle, ceil, conj, divide, divide_no_nan, floor, floordiv, floormod, imag,
+        maximum, minimum, multiply, multiply_no_nan, negative, pow, real, reciprocal, round, sign,
+        square, squared_difference, subtract,
+    };
+    pub use crate::ops::elementwise::functions::{
+        acos, acosh, asin, asinh, atan, atan2, atanh, cos, cosh, erf, erfc, exp, expm1, log, log1p,
+        rsqrt, sin, sinh, sqrt, tan,
+    };
+    pub use crate::ops::elementwise::logic::{
+        equal, greater, greater_equal, is_finite, is_inf, is_nan, less, less_equal, logical_and,
+        logical_not, logical_or, logical_xor, not_equal,
+    };
+    pub use crate::ops::reduce::{
+        argmax, argmin, reduce_all, reduce_any, reduce_max, reduce_mean, reduce_min, reduce_prod,
+        reduce_sum,
+    };
+    pub use crate::ops::sparse::add_n;
+    pub use crate::ops::statistics::{reduce_logsumexp, reduce_std, reduce_variance};
+}
+
+/// Linear algebra.
+pub mod linalg {
+    pub use crate::ops::matmul::{MatMulOptions, matmul, matmul_with};
+    pub use crate::ops::reshape::matrix_transpose;
+    pub use crate::ops::statistics::norm;
+}
+
+/// The ops of neural networks.
+pub mod nn {
+    pub use crate::ops::attention::{Mask, attention};
+    pub use crate::ops::conv::{Conv2dOptions, conv2d, conv2d_with};
+    pub use crate::ops::elementwise::activations::{
+        elu, gelu, leaky_relu, relu, relu6, selu, sigmoid, silu, softplus, softsign, tanh,
+    };
+    pub use crate::ops::normalize::{batch_normalization, layer_norm};
+    pub use crate::ops::pool::{
+        Pool2dOptions, avg_pool2d, avg_pool2d_with, max_pool2d, max_pool2d_with,
+    };
+    pub use crate::ops::softmax::{
+        log_softmax, sigmoid_cross_entropy_with_logits, softmax, softmax_cross_entropy_with_logits,
+        sparse_softmax_cross_entropy_with_logits,
+    };
+    pub use crate::ops::window::Padding;
+    pub use crate::random::dropout::{dropout, stateless_dropout};
+}

@@ -1,0 +1,170 @@
+//! Finding the variables of a model.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fmt::Display;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use crate::nest::for_tuples;
+use crate::{DType, Tensor, Variable};
+
+/// Something that holds variables. Derive it.
+///
+/// Each field must be a module too, or be marked `#[module(skip)]`. Variables and layers are modules,
+/// and so are vectors, arrays, tuples, options, boxes and maps of modules. Numbers, strings and tensors
+/// are modules that hold no variables.
+///
+/// ```
+/// use tapeflow::layers::Dense;
+/// use tapeflow::{self as tf, Module, Tensor};
+///
+/// #[derive(Module)]
+/// struct Mlp {
+///     layers: Vec<Dense>,
+///     #[module(skip)]
+///     activation: fn(Tensor) -> Tensor,
+/// }
+///
+/// let mlp = Mlp { layers: vec![Dense::new(4, 8)?, Dense::new(8, 1)?], activation: tf::tanh };
+///
+/// assert_eq!(mlp.trainable_variables().len(), 4);
+/// assert_eq!(mlp.named_variables()[3].0, "layers/1/bias");
+/// # Ok::<(), tf::Error>(())
+/// ```
+pub trait Module {
+    /// Calls `visit` with the name of each direct part and the part, always in the same order.
+    fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module));
+
+    /// This module, if it is itself a variable.
+    fn as_variable(&self) -> Option<&Variable> {
+        None
+    }
+
+    /// Every variable with its path, depth first. A shared variable is listed once, at its first path.
+    fn named_variables(&self) -> Vec<(String, Variable)> {
+        let mut found = Vec::new();
+        collect(self, &mut Vec::new(), &mut found);
+        let mut seen = HashSet::new();
+        found.retain(|(_, variable)| seen.insert(variable.id()));
+        found
+    }
+
+    /// Every variable, once, in the order of [`named_variables`](Self::named_variables).
+    fn variables(&self) -> Vec<Variable> {
+        self.named_variables().into_iter().map(|(_, variable)| variable).collect()
+    }
+
+    /// Those of [`variables`](Self::variables) that are trainable.
+    fn trainable_variables(&self) -> Vec<Variable> {
+        self.variables().into_iter().filter(Variable::trainable).collect()
+    }
+}
+
+fn collect<M: Module + ?Sized>(
+    module: &M,
+    path: &mut Vec<String>,
+    found: &mut Vec<(String, Variable)>,
+) {
+    found.extend(module.as_variable().map(|variable| (path.join("/"), variable.clone())));
+    module.children(&mut |name, child| {
+        path.push(name.to_owned());
+        collect(child, path, found);
+        path.pop();
+    });
+}
+
+impl Module for Variable {
+    fn children(&self, _: &mut dyn FnMut(&str, &dyn Module)) {}
+
+    fn as_variable(&self) -> Option<&Variable> {
+        Some(self)
+    }
+}
+
+macro_rules! without_variables {
+    ($($type:ty),*) => {$(
+        impl Module for $type {
+            fn children(&self, _: &mut dyn FnMut(&str, &dyn Module)) {}
+        }
+    )*};
+}
+without_variables!(
+    (),
+    bool,
+    i8,
+    i16,
+    i32,
+    i64,
+    isize,
+    u8,
+    u16,
+    u32,
+    u64,
+    usize,
+    f32,
+    f64,
+    str,
+    String,
+    DType,
+    Tensor
+);
+
+macro_rules! pointers {
+    ($($type:ty),*) => {$(
+        impl<M: Module + ?Sized> Module for $type {
+            fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
+                M::children(self, visit);
+            }
+
+            fn as_variable(&self) -> Option<&Variable> {
+                M::as_variable(self)
+            }
+        }
+    )*};
+}
+pointers!(&M, Box<M>, Rc<M>, Arc<M>);
+
+impl<M: Module> Module for Option<M> {
+    fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
+        self.iter().for_each(|module| module.children(visit));
+    }
+
+    fn as_variable(&self) -> Option<&Variable> {
+        self.as_ref()?.as_variable()
+    }
+}
+
+macro_rules! lists {
+    ($([$($generics:tt)*] $type:ty),*) => {$(
+        impl<M: Module, $($generics)*> Module for $type {
+            fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
+                self.iter().enumerate().for_each(|(index, module)| visit(&index.to_string(), module));
+            }
+        }
+    )*};
+}
+lists!([] [M], [] Vec<M>, [const N: usize] [M; N]);
+
+impl<K: Display, M: Module> Module for BTreeMap<K, M> {
+    fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
+        self.iter().for_each(|(key, module)| visit(&key.to_string(), module));
+    }
+}
+
+/// Visits its entries in the order of their keys.
+impl<K: Display + Ord, M: Module, S> Module for HashMap<K, M, S> {
+    fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
+        self.iter().collect::<BTreeMap<_, _>>().children(visit);
+    }
+}
+
+macro_rules! tuple {
+    ($($part:ident $field:tt),*) => {
+        impl<$($part: Module),*> Module for ($($part,)*) {
+            fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
+                $(visit(stringify!($field), &self.$field);)*
+            }
+        }
+    };
+}
+for_tuples!(tuple);

@@ -1,0 +1,197 @@
+//! What a gradient rule is given, and what it returns.
+
+use std::ops::BitOr;
+
+use super::Several;
+use crate::error::error;
+use crate::{DType, DynamicShape, Shape, Tensor, TensorSpec};
+
+/// The gradient of each of an op's inputs, in order, with `None` where nothing flows. The list may
+/// stop after the last input that can have one.
+pub type Gradients = Several<Option<Tensor>>;
+
+/// Which of an op's inputs and outputs its gradient rule reads. Combine with `|`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Keep {
+    inputs: u32,
+    outputs: u32,
+}
+
+/// The last bit stands for all later positions too.
+const fn bit(position: usize) -> u32 {
+    1 << if position < 31 { position } else { 31 }
+}
+
+impl Keep {
+    /// No value.
+    pub const NOTHING: Self = Self { inputs: 0, outputs: 0 };
+    /// Every input and output.
+    pub const EVERYTHING: Self = Self { inputs: !0, outputs: !0 };
+
+    /// Input number `index`.
+    pub const fn input(index: usize) -> Self {
+        Self { inputs: bit(index), outputs: 0 }
+    }
+
+    /// Output number `index`.
+    pub const fn output(index: usize) -> Self {
+        Self { inputs: 0, outputs: bit(index) }
+    }
+
+    pub(crate) const fn and(self, other: Self) -> Self {
+        Self { inputs: self.inputs | other.inputs, outputs: self.outputs | other.outputs }
+    }
+
+    #[inline]
+    pub(crate) fn contains(self, other: Self) -> bool {
+        self | other == self
+    }
+}
+
+impl BitOr for Keep {
+    type Output = Self;
+
+    #[inline]
+    fn bitor(self, other: Self) -> Self {
+        self.and(other)
+    }
+}
+
+/// As much of an input or an output as a tape kept.
+#[derive(Clone)]
+pub(crate) enum Saved {
+    Value(Tensor),
+    Spec(TensorSpec),
+}
+
+impl Saved {
+    #[inline]
+    pub(crate) fn new(tensor: &Tensor, keep_value: bool) -> Self {
+        let spec = tensor.spec_unchecked();
+        // An unknown size can only be had from the tensor itself.
+        if keep_value || spec.shape.known().is_none() {
+            Self::Value(tensor.clone())
+        } else {
+            Self::Spec(spec.clone())
+        }
+    }
+
+    #[inline]
+    pub(crate) fn spec(&self) -> &TensorSpec {
+        match self {
+            Self::Value(tensor) => tensor.spec_unchecked(),
+            Self::Spec(spec) => spec,
+        }
+    }
+
+    fn shape(&self) -> DynamicShape {
+        match self {
+            Self::Value(tensor) => tensor.dynamic_shape(),
+            Self::Spec(spec) => (&spec.shape).into(),
+        }
+    }
+}
+
+/// An op as it ran in the forward pass.
+pub struct Backward<'a> {
+    pub(crate) inputs: &'a [Saved],
+    pub(crate) outputs: &'a [Saved],
+    pub(crate) wanted: &'a [bool],
+}
+
+impl Backward<'_> {
+    /// The number of inputs.
+    pub fn input_count(&self) -> usize {
+        self.inputs.len()
+    }
+
+    /// Whether the gradient of input number `index` leads to a source.
+    #[inline]
+    pub fn wants(&self, index: usize) -> bool {
+        self.wanted.get(index) == Some(&true)
+    }
+
+    /// Input number `index`, or a failed tensor if [`Op::keeps`](super::Op::keeps) left it out.
+    #[inline]
+    pub fn input(&self, index: usize) -> Tensor {
+        kept(self.inputs, "input", index)
+    }
+
+    /// Output number `index`, or a failed tensor if [`Op::keeps`](super::Op::keeps) left it out.
+    #[inline]
+    pub fn output(&self, index: usize) -> Tensor {
+        kept(self.outputs, "output", index)
+    }
+
+    /// The shape of input number `index`, as ops take it. A rule that is written with this also works
+    /// where sizes are known only at run time.
+    pub fn input_shape(&self, index: usize) -> DynamicShape {
+        self.inputs.get(index).map_or_else(|| self.input(index).dynamic_shape(), Saved::shape)
+    }
+
+    #[inline]
+    pub(crate) fn input_spec(&self, index: usize) -> &TensorSpec {
+        self.inputs[index].spec()
+    }
+
+    /// `gradient`, of a broadcast use of input number `index`, summed back to that input's shape.
+    #[inline]
+    pub(crate) fn unbroadcast(&self, index: usize, gradient: Tensor) -> Tensor {
+        let shape: &Shape = &self.input_spec(index).shape;
+        if *shape == gradient.spec_unchecked().shape && shape.known().is_some() {
+            return gradient;
+        }
+        crate::ops::sum_to(gradient, self.input_shape(index))
+    }
+
+    /// Zeros like input number `index`.
+    pub(crate) fn zeros_like_input(&self, index: usize) -> Tensor {
+        crate::zeros(self.input_shape(index), self.input_spec(index).dtype)
+    }
+}
+
+#[inline]
+fn kept(saved: &[Saved], role: &str, index: usize) -> Tensor {
+    match saved.get(index) {
+        Some(Saved::Value(tensor)) => tensor.clone(),
+        other => {
+            let error = error!(
+                InvalidArgument,
+                "the rule reads {role} {index}, which `keeps` does not list"
+            );
+            Tensor::failed(other.map_or(DType::F32, |saved| saved.spec().dtype), error)
+        }
+    }
+}
+
+/// The gradients of an op's outputs.
+pub struct Upstream<'a> {
+    pub(crate) gradients: Gradients,
+    pub(crate) outputs: &'a [Saved],
+}
+
+impl Upstream<'_> {
+    /// The gradient of the first output, which is zeros if no target depends on it.
+    #[inline]
+    pub fn first(mut self) -> Tensor {
+        self.take_or_zeros(0)
+    }
+
+    /// The gradients of all outputs, with zeros for those that no target depends on.
+    pub fn all(mut self) -> Vec<Tensor> {
+        (0..self.outputs.len()).map(|index| self.take_or_zeros(index)).collect()
+    }
+
+    /// The gradients of all outputs, with `None` for those that no target depends on.
+    pub fn connected(self) -> Gradients {
+        self.gradients
+    }
+
+    #[inline]
+    fn take_or_zeros(&mut self, index: usize) -> Tensor {
+        let output = &self.outputs[index];
+        self.gradients[index]
+            .take()
+            .unwrap_or_else(|| crate::zeros(output.shape(), output.spec().dtype))
+    }
+}

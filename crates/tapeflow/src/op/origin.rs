@@ -1,0 +1,93 @@
+//! Which line of the user's program an op belongs to.
+
+use std::cell::Cell;
+use std::fmt;
+use std::panic::Location;
+
+use crate::{DType, Result, Tensor};
+
+/// The line that called an op, and the larger op that it is a part of, if any.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Origin {
+    location: &'static Location<'static>,
+    whole: Option<&'static str>,
+    is_backward: bool,
+}
+
+thread_local! {
+    /// Set while the library calls ops on the user's behalf.
+    static ENCLOSING: Cell<Option<Origin>> = const { Cell::new(None) };
+}
+
+impl Origin {
+    /// The origin of an op that is called now.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn caller() -> Self {
+        ENCLOSING.get().unwrap_or(Self {
+            location: Location::caller(),
+            whole: None,
+            is_backward: false,
+        })
+    }
+
+    /// The origin of the parts of `op`, which has this origin.
+    pub(crate) fn within(self, op: &'static str) -> Self {
+        Self { whole: self.whole.or(Some(op)), ..self }
+    }
+
+    /// The origin of the ops in the gradient of `op`, which has this origin.
+    pub(crate) fn in_gradient_of(self, op: &'static str) -> Self {
+        Self { is_backward: true, ..self.within(op) }
+    }
+
+    /// Runs `body` with its ops taking `origin`, or their own lines if that is `None`.
+    #[inline]
+    pub(crate) fn scope<R>(origin: Option<Self>, body: impl FnOnce() -> R) -> R {
+        struct Restore(Option<Origin>);
+
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                ENCLOSING.set(self.0);
+            }
+        }
+
+        let _restore = Restore(ENCLOSING.replace(origin));
+        body()
+    }
+
+    /// Writes where `op`, which has this origin, came from.
+    pub(crate) fn describe(&self, op: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.whole {
+            Some(whole) if self.is_backward => write!(f, "in the gradient of {whole} ")?,
+            Some(whole) if whole != op => write!(f, "in {whole} ")?,
+            _ => {}
+        }
+        write!(f, "at {}", self.location)
+    }
+}
+
+/// Defines the op `name` in terms of others. `body` sees no failed input, and its errors and ops
+/// take the caller's line.
+#[track_caller]
+pub(crate) fn compose<const N: usize>(
+    name: &'static str,
+    inputs: [Tensor; N],
+    body: impl FnOnce([Tensor; N]) -> Result<Tensor>,
+) -> Tensor {
+    let dtype = inputs.first().map_or(DType::F32, Tensor::dtype);
+    Tensor::or_failed(dtype, try_compose(name, inputs, body))
+}
+
+/// As [`compose`], for any result.
+#[track_caller]
+pub(crate) fn try_compose<const N: usize, R>(
+    name: &'static str,
+    inputs: [Tensor; N],
+    body: impl FnOnce([Tensor; N]) -> Result<R>,
+) -> Result<R> {
+    inputs.iter().try_for_each(Tensor::check)?;
+    let origin = Origin::caller().within(name);
+    let specs = inputs.each_ref().map(|input| input.spec_unchecked().clone());
+    Origin::scope(Some(origin), || body(inputs)).map_err(|error| error.at(name, &specs, origin))
+}

@@ -1,0 +1,104 @@
+//! Stretching a tensor, and the sum that undoes it.
+
+use tapeflow_kernels::strided::View;
+
+use super::dims::{Sizes, apply_shaped};
+use super::reduce::{Reduction, fold_axes};
+use super::reshape::read_view;
+use super::specs;
+use crate::error::ensure;
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, compose};
+use crate::{DynamicShape, IntoTensor, Result, Tensor, TensorSpec, reshape};
+
+/// Stretches `x` to `shape`, by NumPy's rules.
+#[track_caller]
+pub fn broadcast_to(x: impl IntoTensor, shape: impl Into<DynamicShape>) -> Tensor {
+    apply_shaped(BroadcastTo, x.into_tensor(), shape.into())
+}
+
+/// Sums `x` down to `shape`, which must broadcast to the shape of `x`.
+pub(crate) fn sum_to(x: Tensor, shape: DynamicShape) -> Tensor {
+    apply_shaped(SumTo, x, shape)
+}
+
+/// Repeats the whole of `x`, `multiples[i]` times along axis `i`.
+#[track_caller]
+pub fn tile(x: impl IntoTensor, multiples: impl Into<DynamicShape>) -> Tensor {
+    let multiples = multiples.into();
+    compose("Tile", [x.into_tensor()], |[x]| {
+        let shape = x.dynamic_shape();
+        let (rank, count) = (shape.len(), multiples.len());
+        ensure!(rank == count, Shape, "there are {count} multiples for {rank} axes");
+        let pairs = || multiples.iter().cloned().zip(shape.iter().cloned());
+        let spaced: DynamicShape = pairs().flat_map(|(_, size)| [1.into(), size]).collect();
+        let repeated: DynamicShape = pairs().flat_map(|(times, size)| [times, size]).collect();
+        let joined: DynamicShape = pairs().map(|(times, size)| times * size).collect();
+        Ok(reshape(broadcast_to(reshape(x, spaced), repeated), joined))
+    })
+}
+
+/// The kernel of [`broadcast_to`].
+pub(crate) fn stretch(x: &Tensor, spec: &TensorSpec) -> Result<Tensor> {
+    read_view(x, &View::broadcast(x.dims()?, spec.shape.dims()?), spec)
+}
+
+#[derive(Debug)]
+pub(crate) struct BroadcastTo(Sizes);
+
+impl Op for BroadcastTo {
+    fn name(&self) -> &'static str {
+        "BroadcastTo"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let ([x], shape) = (specs(inputs)?, self.0.shape(inputs)?);
+        x.shape.check_broadcasts_to(&shape)?;
+        Ok(TensorSpec::of(x.dtype, shape).into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(stretch(&inputs[0], &outputs[0])?.into())
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Keep::NOTHING
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        Ok(Some(op.unbroadcast(0, dy.first())).into())
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct SumTo(Sizes);
+
+impl Op for SumTo {
+    fn name(&self) -> &'static str {
+        "SumTo"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let ([x], shape) = (specs(inputs)?, self.0.shape(inputs)?);
+        shape.check_broadcasts_to(&x.shape)?;
+        Ok(TensorSpec::of(x.dtype, shape).into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (x, to) = (&inputs[0], outputs[0].shape.dims()?);
+        let added = x.rank()? - to.len();
+        let is_summed = |axis: usize| axis < added || to[axis - added] == 1;
+        Ok(fold_axes(Reduction::Sum, x, is_summed, &outputs[0])?.into())
+    }
+
+    fn computes_halves_in_f32(&self) -> bool {
+        true
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Keep::NOTHING
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        Ok(Some(broadcast_to(dy.first(), op.input_shape(0))).into())
+    }
+}

@@ -1,0 +1,96 @@
+//! Changing the dtype.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use tapeflow_kernels::map::{Kernel, Map};
+
+use super::elementwise::run_kernel;
+use super::specs;
+use crate::error::ensure;
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply};
+use crate::tensor::{Plain, dispatch};
+use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
+
+/// Converts to `dtype`, as Rust's `as` does: integers wrap, and floats are cut towards zero and held
+/// in the integer's range. A complex number loses its imaginary part, and whatever is not zero is true.
+#[track_caller]
+pub fn cast(x: impl IntoTensor, dtype: DType) -> Tensor {
+    apply(Cast(dtype), x.into_tensor())
+}
+
+/// As [`cast`], with no op if there is nothing to do.
+#[inline]
+pub(crate) fn cast_if_needed(x: Tensor, dtype: DType) -> Tensor {
+    if x.dtype() == dtype { x } else { cast(x, dtype) }
+}
+
+/// Runs `body` on half-precision `x` as `f32`, where the steps of a formula would round too much.
+pub(crate) fn in_full_precision(x: Tensor, body: impl FnOnce(Tensor) -> Tensor) -> Tensor {
+    let dtype = x.dtype();
+    let result = body(cast_if_needed(x, dtype.computed_as()));
+    if dtype.is_half() { cast(result, dtype) } else { result }
+}
+
+/// The kernel of [`cast`].
+pub(crate) fn convert(x: &Tensor, to: DType) -> Result<Tensor> {
+    if x.dtype() == to {
+        return Ok(x.clone());
+    }
+    let kernel: &dyn Kernel = match (x.dtype(), to) {
+        (DType::F16, DType::F32) => &FromF16,
+        (DType::F32, DType::F16) => &ToF16,
+        (from, _) => dispatch!(stored, from, A => dispatch!(stored, to, B => const {
+            &Map::<_, 1, false, _>::new(|[stored]| B::narrow(A::load(stored).widen()))
+        })),
+    };
+    run_kernel(kernel, 2, &mut [x.clone()], &TensorSpec::of(to, x.shape()?.clone()))
+}
+
+/// The `half` crate converts whole slices with the processor's own instructions.
+struct FromF16;
+struct ToF16;
+
+impl Kernel for FromF16 {
+    fn run(&self, inputs: &[&[u8]], out: &mut [u8]) {
+        cast_slice::<_, f16>(inputs[0]).convert_to_f32_slice(cast_slice_mut(out));
+    }
+}
+
+impl Kernel for ToF16 {
+    fn run(&self, inputs: &[&[u8]], out: &mut [u8]) {
+        cast_slice_mut::<_, f16>(out).convert_from_f32_slice(cast_slice(inputs[0]));
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Cast(DType);
+
+impl Op for Cast {
+    fn name(&self) -> &'static str {
+        "Cast"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let ([x], to) = (specs(inputs)?, self.0);
+        let from = x.dtype;
+        ensure!(
+            (from == DType::String) == (to == DType::String),
+            DType,
+            "there is no cast from {from} to {to}"
+        );
+        Ok(TensorSpec::of(to, x.shape.clone()).into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(convert(&inputs[0], self.0)?.into())
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Keep::NOTHING
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        Ok(Some(cast_if_needed(dy.first(), op.input_spec(0).dtype)).into())
+    }
+}

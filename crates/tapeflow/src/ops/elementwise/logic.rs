@@ -1,0 +1,70 @@
+//! Comparisons, tests and logic. Their results are booleans, so they have no gradient.
+
+use super::rows;
+
+rows! {
+    /// `x == y`.
+    pub fn equal(x, y) -> z as Equal, cost 1 {
+        bool | signed | unsigned | real | complex | string => x == y,
+    } gradient {}
+
+    /// `x != y`.
+    pub fn not_equal(x, y) -> z as NotEqual, cost 1 {
+        bool | signed | unsigned | real | complex | string => x != y,
+    } gradient {}
+
+    /// `x < y`.
+    pub fn less(x, y) -> z as Less, cost 1 {
+        signed | unsigned | real => x < y,
+    } gradient {}
+
+    /// `x <= y`.
+    pub fn less_equal(x, y) -> z as LessEqual, cost 1 {
+        signed | unsigned | real => x <= y,
+    } gradient {}
+
+    /// `x > y`.
+    pub fn greater(x, y) -> z as Greater, cost 1 {
+        signed | unsigned | real => x > y,
+    } gradient {}
+
+    /// `x >= y`.
+    pub fn greater_equal(x, y) -> z as GreaterEqual, cost 1 {
+        signed | unsigned | real => x >= y,
+    } gradient {}
+
+    /// Whether each element is a NaN.
+    pub fn is_nan(x) -> y as IsNan, cost 1 {
+        real | complex => x.is_nan(),
+    } gradient {}
+
+    /// Whether each element is infinite.
+    pub fn is_inf(x) -> y as IsInf, cost 1 {
+        real | complex => x.is_infinite(),
+    } gradient {}
+
+    /// Whether each element is neither infinite nor a NaN.
+    pub fn is_finite(x) -> y as IsFinite, cost 1 {
+        real | complex => x.is_finite(),
+    } gradient {}
+
+    /// Whether both are true.
+    pub fn logical_and(x, y) -> z as LogicalAnd, cost 1 {
+        bool => x & y != 0,
+    } gradient {}
+
+    /// Whether either is true.
+    pub fn logical_or(x, y) -> z as LogicalOr, cost 1 {
+        bool => x | y != 0,
+    } gradient {}
+
+    /// Whether exactly one is true.
+    pub fn logical_xor(x, y) -> z as LogicalXor, cost 1 {
+        bool => x != y,
+    } gradient {}
+
+    /// Whether it is false.
+    pub fn logical_not(x) -> y as LogicalNot, cost 1 {
+        bool => x == 0,
+    } gradient {}
+}

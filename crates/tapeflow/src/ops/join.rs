@@ -1,0 +1,228 @@
+//! Joining tensors along an axis, and cutting them apart.
+
+use smallvec::SmallVec;
+use tapeflow_kernels::reduce::Axis;
+use tapeflow_kernels::strided::{self, View};
+
+use super::dims::{Sizes, checked_size};
+use super::reshape::read_view;
+use super::specs;
+use crate::error::{ensure, error};
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply, apply_many};
+use crate::tensor::{adapt, resolve_axis};
+use crate::{DynamicShape, IntoTensor, Result, Tensor, TensorSpec, expand_dims, squeeze};
+
+/// The most parts that [`split`] and [`unstack`] give.
+const MOST_PARTS: usize = 1 << 24;
+
+/// Reads each of `values`. Literals take the dtype of the first.
+#[track_caller]
+pub(crate) fn tensors<V: IntoTensor>(values: impl IntoIterator<Item = V>) -> Several<Tensor> {
+    let mut tensors = Several::<Tensor>::default();
+    for value in values {
+        let tensor = value.into_tensor();
+        tensors.push(match tensors.first() {
+            Some(first) if V::IS_LITERAL => adapt(tensor, first.dtype()),
+            _ => tensor,
+        });
+    }
+    tensors
+}
+
+/// Joins tensors along an axis that they have.
+#[track_caller]
+pub fn concat(values: impl IntoIterator<Item: IntoTensor>, axis: isize) -> Tensor {
+    apply(Concat { axis }, tensors(values))
+}
+
+/// Joins tensors of one shape along a new axis.
+#[track_caller]
+pub fn stack(values: impl IntoIterator<Item: IntoTensor>, axis: isize) -> Tensor {
+    let mut values = tensors(values);
+    for value in values.iter_mut() {
+        *value = expand_dims(&*value, axis);
+    }
+    concat(values, axis)
+}
+
+/// Cuts `x` along `axis` into `count` equal parts.
+///
+/// If that fails, each of the `count` tensors is failed. A count of 0 or above 2²⁴ gives one.
+#[track_caller]
+pub fn split(x: impl IntoTensor, count: usize, axis: isize) -> Vec<Tensor> {
+    apply_split(Split { axis, parts: Parts::Equal(count) }, x.into_tensor().into(), count)
+}
+
+/// Cuts `x` along `axis` into parts of these sizes. One size may be -1, and is then worked out.
+#[track_caller]
+pub fn split_sizes(x: impl IntoTensor, sizes: impl Into<DynamicShape>, axis: isize) -> Vec<Tensor> {
+    let (mut inputs, sizes) = (x.into_tensor().into(), sizes.into());
+    let count = sizes.len();
+    let parts = Parts::Sized(sizes.lower(&mut inputs));
+    apply_split(Split { axis, parts }, inputs, count)
+}
+
+/// Cuts `x` into the `count` tensors that it holds along `axis`; the reverse of [`stack`].
+#[track_caller]
+pub fn unstack(x: impl IntoTensor, count: usize, axis: isize) -> Vec<Tensor> {
+    let x = x.into_tensor();
+    if count == 0 && x.dim(axis).known() == Some(0) {
+        return Vec::new();
+    }
+    let mut parts = split(x, count, axis);
+    for part in &mut parts {
+        *part = squeeze(&*part, axis);
+    }
+    parts
+}
+
+#[track_caller]
+fn apply_split(op: Split, inputs: Several<Tensor>, count: usize) -> Vec<Tensor> {
+    let dtype = inputs[0].dtype();
+    match apply_many(op, inputs) {
+        Ok(parts) => parts.into_iter().collect(),
+        Err(error) => {
+            vec![Tensor::failed(dtype, error); if count > MOST_PARTS { 1 } else { count.max(1) }]
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Concat {
+    axis: isize,
+}
+
+impl Op for Concat {
+    fn name(&self) -> &'static str {
+        "Concat"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let [first] = specs(inputs)?;
+        let axis = resolve_axis(self.axis, first.shape.rank())?;
+        let (mut shape, mut total) = (first.shape.with_size(axis, None), Some(0usize));
+        for part in inputs.iter().map(Tensor::spec_unchecked) {
+            first.dtype.same_as(part.dtype)?;
+            let mismatch = |_| {
+                error!(Shape, "shapes {} and {} differ off axis {axis}", first.shape, part.shape)
+            };
+            shape = shape.merge(&part.shape.with_size(axis, None)).map_err(mismatch)?;
+            total =
+                total.zip(part.shape.size(axis)).map(|(total, size)| total.saturating_add(size));
+        }
+        Ok(TensorSpec::of(first.dtype, shape.with_size(axis, total)).into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let dims = outputs[0].shape.dims()?;
+        let rows = Axis::of(dims, resolve_axis(self.axis, dims.len())?).outer;
+        let parts = inputs.iter().map(Tensor::bytes).collect::<Result<SmallVec<[_; 4]>>>()?;
+        let mut out = Tensor::stale(&outputs[0])?;
+        strided::concat(&parts, rows, out.bytes_mut()?);
+        Ok(out.into())
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Keep::NOTHING
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        let axis = resolve_axis(self.axis, op.input_spec(0).shape.rank())?;
+        let sizes: DynamicShape =
+            (0..op.input_count()).map(|i| op.input_shape(i)[axis].clone()).collect();
+        Ok(split_sizes(dy.first(), sizes, self.axis).into_iter().map(Some).collect())
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Split {
+    axis: isize,
+    parts: Parts,
+}
+
+#[derive(Debug)]
+enum Parts {
+    Equal(usize),
+    Sized(Sizes),
+}
+
+impl Parts {
+    /// The size of each part of an axis of size `total`.
+    fn sizes(&self, total: Option<usize>, inputs: &[Tensor]) -> Result<Vec<Option<usize>>> {
+        let sizes = match *self {
+            Self::Equal(count) => {
+                ensure!(
+                    (1..=MOST_PARTS).contains(&count),
+                    InvalidArgument,
+                    "cannot cut into {count} parts"
+                );
+                if let Some(total) = total {
+                    ensure!(
+                        total.is_multiple_of(count),
+                        Shape,
+                        "size {total} does not make {count} equal parts"
+                    );
+                }
+                return Ok(vec![total.map(|total| total / count); count]);
+            }
+            Self::Sized(ref sizes) => sizes.values(inputs)?,
+        };
+        ensure!(!sizes.is_empty(), InvalidArgument, "cannot cut into 0 parts");
+        let open = sizes.iter().position(|&size| size == Some(-1));
+        let size = |(index, size): (usize, &Option<i64>)| match Some(index) == open {
+            true => Ok(Some(0)),
+            false => size.map(checked_size).transpose(),
+        };
+        let mut sizes: Vec<_> = sizes.iter().enumerate().map(size).collect::<Result<_>>()?;
+        let sum = sizes.iter().try_fold(0usize, |sum, &size| Some(sum.saturating_add(size?)));
+        if let Some((sum, total)) = sum.zip(total) {
+            ensure!(
+                sum == total || open.is_some() && sum < total,
+                Shape,
+                "the parts add up to {sum}, not {total}"
+            );
+        }
+        if let Some(index) = open {
+            sizes[index] = sum.zip(total).map(|(sum, total)| total - sum);
+        }
+        Ok(sizes)
+    }
+}
+
+impl Op for Split {
+    fn name(&self) -> &'static str {
+        "Split"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let [x] = specs(inputs)?;
+        let axis = resolve_axis(self.axis, x.shape.rank())?;
+        let sizes = self.parts.sizes(x.shape.size(axis), inputs)?;
+        Ok(sizes
+            .into_iter()
+            .map(|size| TensorSpec::of(x.dtype, x.shape.with_size(axis, size)))
+            .collect())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let x = &inputs[0];
+        let axis = resolve_axis(self.axis, x.rank()?)?;
+        let Axis { outer, len, inner } = Axis::of(x.dims()?, axis);
+        let mut start = 0;
+        let part = |spec: &TensorSpec| {
+            let run = spec.shape.dims()?[axis] * inner;
+            let view = View::new(start, [(outer, (len * inner) as isize), (run, 1)]);
+            start += run;
+            read_view(x, &view, spec)
+        };
+        outputs.iter().map(part).collect()
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Keep::NOTHING
+    }
+
+    fn gradient(&self, _: &Backward, dy: Upstream) -> Result<Gradients> {
+        Ok(Some(concat(dy.all(), self.axis)).into())
+    }
+}

@@ -1,0 +1,180 @@
+//! Matrix products.
+
+use tapeflow_kernels::Number;
+use tapeflow_kernels::gemm::{self, Matrix, Store};
+use tapeflow_kernels::strided::View;
+
+use super::dims::product;
+use super::elementwise::conjugate;
+use super::specs;
+use crate::error::{ensure, out_of_memory};
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_static};
+use crate::tensor::{alike, dispatch, sizes_agree};
+use crate::{DType, IntoTensor, Result, Shape, Tensor, TensorSpec, reshape};
+
+/// The matrix product over the last two axes. Any axes before those are a batch, and broadcast.
+///
+/// ```
+/// # use tapeflow as tf;
+/// let batch = tf::ones([5, 2, 3], tf::DType::F32);
+/// assert_eq!(tf::matmul(batch, [[1.0], [2.0], [3.0]]).dims()?, [5, 2, 1]);
+/// # Ok::<(), tf::Error>(())
+/// ```
+#[track_caller]
+pub fn matmul(a: impl IntoTensor, b: impl IntoTensor) -> Tensor {
+    matmul_with(a, b, MatMulOptions::default())
+}
+
+/// The rarer choices of [`matmul_with`]. A transpose that is asked for here moves no data.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct MatMulOptions {
+    transpose: [bool; 2],
+}
+
+impl MatMulOptions {
+    /// Whether to swap the last two axes of `a` first.
+    pub fn transpose_a(self, transpose: bool) -> Self {
+        Self { transpose: [transpose, self.transpose[1]] }
+    }
+
+    /// Whether to swap the last two axes of `b` first.
+    pub fn transpose_b(self, transpose: bool) -> Self {
+        Self { transpose: [self.transpose[0], transpose] }
+    }
+}
+
+/// As [`matmul`], with options.
+#[track_caller]
+pub fn matmul_with(a: impl IntoTensor, b: impl IntoTensor, options: MatMulOptions) -> Tensor {
+    product_of(alike(a, b), options.transpose)
+}
+
+#[track_caller]
+fn product_of(mut operands: [Tensor; 2], transpose: [bool; 2]) -> Tensor {
+    let op = match transpose {
+        [false, false] => &MatMul([false, false]),
+        [false, true] => &MatMul([false, true]),
+        [true, false] => &MatMul([true, false]),
+        [true, true] => &MatMul([true, true]),
+    };
+    apply_static(op, &mut operands)
+}
+
+/// Holds whether each operand is transposed.
+#[derive(Debug)]
+pub(crate) struct MatMul([bool; 2]);
+
+impl MatMul {
+    fn multiply<T: Number>(
+        &self,
+        a: &Tensor,
+        b: &Tensor,
+        out_dims: &[usize],
+        out: &mut [T],
+    ) -> Result<()> {
+        fn matrix<'a, T: Number>(
+            values: &'a [T],
+            dims: &[usize],
+            index: usize,
+            transpose: bool,
+        ) -> Matrix<'a, T> {
+            let (rows, cols) = (dims[dims.len() - 2], dims[dims.len() - 1]);
+            let matrix = Matrix::new(&values[index * rows * cols..], rows, cols);
+            if transpose { matrix.transposed() } else { matrix }
+        }
+        fn batch(dims: &[usize]) -> &[usize] {
+            &dims[..dims.len() - 2]
+        }
+
+        let (a, a_dims, b, b_dims) = (a.values()?, a.dims()?, b.values()?, b.dims()?);
+        let done = if b_dims.len() == 2 && !self.0[0] {
+            // Every matrix of the batch meets the same `b`, so they are the rows of one.
+            let (&depth, rows) = a_dims.split_last().expect("a matrix has axes");
+            let a = Matrix::new(a, rows.iter().product(), depth);
+            gemm::gemm(a, matrix(b, b_dims, 0, self.0[1]), out, Store::Overwrite)
+        } else {
+            let [a_at, b_at] =
+                [a_dims, b_dims].map(|dims| View::broadcast(batch(dims), batch(out_dims)));
+            let operands = |i| {
+                (
+                    matrix(a, a_dims, a_at.position(i), self.0[0]),
+                    matrix(b, b_dims, b_at.position(i), self.0[1]),
+                )
+            };
+            gemm::batched(batch(out_dims).iter().product(), &operands, out)
+        };
+        done.map_err(out_of_memory)
+    }
+}
+
+impl Op for MatMul {
+    fn name(&self) -> &'static str {
+        "MatMul"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let [a, b] = specs(inputs)?;
+        let dtype = a.dtype.same_as(b.dtype)?.require(DType::is_numeric)?;
+        let parts = |shape: &Shape, transpose: bool| {
+            let rank = shape.rank();
+            ensure!(rank >= 2, Shape, "a matrix has at least two axes, and {shape} has not");
+            let (rows, cols) = (shape.size(rank - 2), shape.size(rank - 1));
+            let batch: Shape = shape.iter().take(rank - 2).collect();
+            Ok(if transpose { (batch, cols, rows) } else { (batch, rows, cols) })
+        };
+        let ((a_batch, rows, a_depth), (b_batch, b_depth, cols)) =
+            (parts(&a.shape, self.0[0])?, parts(&b.shape, self.0[1])?);
+        let (left, right) = (a_depth.unwrap_or_default(), b_depth.unwrap_or_default());
+        ensure!(sizes_agree(a_depth, b_depth), Shape, "{left} columns cannot meet {right} rows");
+        Ok(TensorSpec::of(dtype, a_batch.broadcast(&b_batch)?.iter().chain([rows, cols]).collect())
+            .into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (mut out, dims) = (Tensor::stale(&outputs[0])?, outputs[0].shape.dims()?);
+        dispatch!(number, out.dtype(), T => self.multiply::<T>(&inputs[0], &inputs[1], dims, out.values_mut()?)?);
+        Ok(out.into())
+    }
+
+    fn computes_halves_in_f32(&self) -> bool {
+        true
+    }
+
+    fn keeps(&self, input: usize) -> Keep {
+        Keep::input(1 - input)
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        let ([transpose_a, transpose_b], dy) = (self.0, dy.first());
+        let of_a = op.wants(0).then(|| {
+            let (b, dy) = (conjugate(op.input(1)), dy.clone());
+            match transpose_a {
+                false => op.unbroadcast(0, product_of([dy, b], [false, !transpose_b])),
+                true => op.unbroadcast(0, product_of([b, dy], [transpose_b, true])),
+            }
+        });
+        let of_b = op.wants(1).then(|| {
+            let mut operands = [conjugate(op.input(0)), dy];
+            if op.input_spec(1).shape.rank() == 2
+                && op.input_spec(0).shape.rank() > 2
+                && !transpose_a
+            {
+                // One long product, instead of one for each matrix of the batch and their sum.
+                operands = operands.map(rows_of);
+            }
+            let [a, dy] = operands;
+            match transpose_b {
+                false => op.unbroadcast(1, product_of([a, dy], [!transpose_a, false])),
+                true => op.unbroadcast(1, product_of([dy, a], [true, transpose_a])),
+            }
+        });
+        Ok([of_a, of_b].into())
+    }
+}
+
+/// A batch of matrices as one.
+fn rows_of(x: Tensor) -> Tensor {
+    let shape = x.dynamic_shape();
+    let (rows, cols) = shape.split_at(shape.len() - 1);
+    reshape(x, [product(rows), cols[0].clone()])
+}

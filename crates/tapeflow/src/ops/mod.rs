@@ -1,0 +1,46 @@
+//! The built-in ops, one family to a file. The public modules choose what to export from here.
+
+pub(crate) mod attention;
+pub(crate) mod broadcast;
+pub(crate) mod cast;
+pub(crate) mod conv;
+pub(crate) mod create;
+pub(crate) mod dims;
+pub(crate) mod elementwise;
+pub(crate) mod gather;
+pub(crate) mod identity;
+pub(crate) mod join;
+pub(crate) mod matmul;
+pub(crate) mod normalize;
+pub(crate) mod pad;
+pub(crate) mod pool;
+pub(crate) mod reduce;
+pub(crate) mod reshape;
+pub(crate) mod scatter;
+pub(crate) mod select;
+pub(crate) mod slice;
+pub(crate) mod slicing;
+pub(crate) mod softmax;
+pub(crate) mod sparse;
+pub(crate) mod statistics;
+pub(crate) mod window;
+
+mod operators;
+mod recurrence;
+
+pub(crate) use broadcast::sum_to;
+pub(crate) use cast::convert;
+pub(crate) use identity::Identity;
+pub(crate) use sparse::{AddN, RowSparse};
+
+use crate::error::error;
+use crate::{Result, Tensor, TensorSpec};
+
+/// The specs of an op's first `N` inputs.
+#[inline]
+pub(crate) fn specs<const N: usize>(inputs: &[Tensor]) -> Result<[&TensorSpec; N]> {
+    let first = inputs
+        .first_chunk()
+        .ok_or_else(|| error!(InvalidArgument, "expected {N} or more inputs"))?;
+    Ok(first.each_ref().map(Tensor::spec_unchecked))
+}

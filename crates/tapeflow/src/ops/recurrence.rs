@@ -1,0 +1,76 @@
+//! The linear recurrence `h[t] = links[t - 1] * h[t - 1] + terms[t]`.
+//!
+//! Its gradient is the same recurrence run the other way, with no division. So the products that are
+//! built on it have exact derivatives of every order, even at zeros.
+
+use tapeflow_kernels::reduce::{self, Axis};
+
+use super::elementwise::conjugate;
+use super::specs;
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply};
+use crate::tensor::dispatch;
+use crate::{Result, SliceItem, Tensor, TensorSpec, zeros_like};
+
+/// For each element, the product of the others along `axis`.
+pub(crate) fn product_of_others(x: &Tensor, axis: usize) -> Tensor {
+    let running_product = |backwards| {
+        let op = Recurrence { axis, backwards };
+        let start: SliceItem = if backwards { (-1..).into() } else { (..1).into() };
+        apply(op, [op.senders(x), zeros_like(x).with_slice(start.on_axis(axis), 1)])
+    };
+    running_product(false) * running_product(true)
+}
+
+/// Takes the links, which are one fewer along the axis, and the terms.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Recurrence {
+    axis: usize,
+    backwards: bool,
+}
+
+impl Recurrence {
+    /// The elements that have a successor.
+    fn senders(self, x: &Tensor) -> Tensor {
+        let item: SliceItem = if self.backwards { (1..).into() } else { (..-1).into() };
+        x.slice(item.on_axis(self.axis))
+    }
+}
+
+impl Op for Recurrence {
+    fn name(&self) -> &'static str {
+        "Recurrence"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let [links, terms] = specs(inputs)?;
+        let len = terms.shape.size(self.axis).map(|len| len.saturating_sub(1));
+        TensorSpec::of(terms.dtype, terms.shape.with_size(self.axis, len))
+            .check_fit(links, "the links")?;
+        Ok(terms.clone().into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (links, axis) = (inputs[0].clone(), Axis::of(outputs[0].shape.dims()?, self.axis));
+        dispatch!(number, links.dtype(), T => {
+            reduce::recurrence::<T>(links.values()?, axis, self.backwards, inputs[1].values_mut()?);
+        });
+        Ok(inputs[1].clone().into())
+    }
+
+    fn computes_halves_in_f32(&self) -> bool {
+        true
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Keep::input(0) | Keep::output(0)
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        let reversed = Self { backwards: !self.backwards, ..*self };
+        let of_terms = apply(reversed, [conjugate(op.input(0)), dy.first()]);
+        let of_links = op
+            .wants(0)
+            .then(|| reversed.senders(&of_terms) * conjugate(self.senders(&op.output(0))));
+        Ok([of_links, Some(of_terms)].into())
+    }
+}

@@ -1,0 +1,345 @@
+//! Reductions.
+
+use std::ops::RangeFull;
+
+use smallvec::SmallVec;
+use tapeflow_kernels::reduce::{self, Axis};
+use tapeflow_kernels::{Number, Ordered};
+
+use super::cast::in_full_precision;
+use super::dims::product;
+use super::elementwise::{arithmetic, conjugate};
+use super::recurrence::product_of_others;
+use super::specs;
+use crate::error::{ensure, out_of_memory};
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply, evaluate_one};
+use crate::tensor::{dispatch, resolve_axis};
+use crate::{DType, DynamicShape, Integer, IntoTensor, Result, Shape, Tensor, TensorSpec};
+use crate::{broadcast_to, cast, equal, reshape};
+
+/// The axes that an op works on: `..` for all, one axis, or an array, slice or vector of them.
+/// Negative axes count from the end.
+#[derive(Debug, Clone)]
+pub struct Axes {
+    /// `None` for all.
+    listed: Option<SmallVec<[i64; 4]>>,
+    keep_dims: bool,
+}
+
+/// Has a reduction leave each of `axes` in place with size 1, so that its result broadcasts against
+/// its input.
+pub fn keep_dims(axes: impl Into<Axes>) -> Axes {
+    Axes { keep_dims: true, ..axes.into() }
+}
+
+impl From<RangeFull> for Axes {
+    fn from(_: RangeFull) -> Self {
+        Self { listed: None, keep_dims: false }
+    }
+}
+
+impl<I: Integer> From<I> for Axes {
+    fn from(axis: I) -> Self {
+        [axis].into()
+    }
+}
+
+impl<I: Integer> From<&[I]> for Axes {
+    fn from(axes: &[I]) -> Self {
+        Self { listed: Some(axes.iter().map(|axis| axis.saturated()).collect()), keep_dims: false }
+    }
+}
+
+impl<I: Integer, const N: usize> From<[I; N]> for Axes {
+    fn from(axes: [I; N]) -> Self {
+        axes[..].into()
+    }
+}
+
+impl<I: Integer> From<Vec<I>> for Axes {
+    fn from(axes: Vec<I>) -> Self {
+        axes[..].into()
+    }
+}
+
+impl Axes {
+    pub(crate) fn is_all(&self) -> bool {
+        self.listed.is_none()
+    }
+
+    pub(crate) fn resolve(&self, rank: usize) -> Result<AxisSet> {
+        let Some(listed) = &self.listed else { return Ok(AxisSet(!0)) };
+        listed.iter().try_fold(AxisSet(0), |set, &axis| {
+            let axis = resolve_axis(axis, rank)?;
+            ensure!(!set.contains(axis), Shape, "axis {axis} is named twice");
+            Ok(AxisSet(set.0 | 1 << axis))
+        })
+    }
+}
+
+/// One bit for each axis.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct AxisSet(u64);
+
+impl AxisSet {
+    pub(crate) fn contains(self, axis: usize) -> bool {
+        self.0 >> axis & 1 == 1
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reduction {
+    Sum,
+    Mean,
+    Prod,
+    Max,
+    Min,
+    All,
+    Any,
+}
+
+macro_rules! reductions {
+    ($($(#[$doc:meta])* $function:ident: $reduction:ident;)*) => {
+        $(
+            $(#[$doc])*
+            #[track_caller]
+            pub fn $function(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
+                apply(Reduce { reduction: Reduction::$reduction, axes: axes.into() }, x.into_tensor())
+            }
+        )*
+
+        impl Reduction {
+            fn name(self) -> &'static str {
+                match self {
+                    $(Self::$reduction => stringify!($reduction),)*
+                }
+            }
+        }
+    };
+}
+reductions! {
+    /// The sum over `axes`, taken in blocks so that long sums stay accurate.
+    ///
+    /// ```
+    /// # use tapeflow as tf;
+    /// let x = tf::constant([[1, 2], [3, 4]]);
+    /// assert_eq!(tf::reduce_sum(&x, ..).scalar::<i32>()?, 10);
+    /// assert_eq!(tf::reduce_sum(&x, 0).to_vec::<i32>()?, [4, 6]);
+    /// assert_eq!(tf::reduce_sum(&x, tf::keep_dims(-1)).dims()?, [2, 1]);
+    /// # Ok::<(), tf::Error>(())
+    /// ```
+    reduce_sum: Sum;
+    /// The mean over `axes`. That of integers is cut towards zero, and that of no floats is NaN.
+    reduce_mean: Mean;
+    /// The product over `axes`. Its gradient is exact at zeros too.
+    reduce_prod: Prod;
+    /// The maximum over `axes`, or NaN if there is one. Ties share the gradient equally.
+    reduce_max: Max;
+    /// The minimum over `axes`, or NaN if there is one. Ties share the gradient equally.
+    reduce_min: Min;
+    /// Whether all are true, over `axes`.
+    reduce_all: All;
+    /// Whether any is true, over `axes`.
+    reduce_any: Any;
+}
+
+/// The `i64` index of the first maximum along `axis`. NaNs are passed over.
+#[track_caller]
+pub fn argmax(x: impl IntoTensor, axis: isize) -> Tensor {
+    apply(ArgBest { axis, is_max: true }, x.into_tensor())
+}
+
+/// The `i64` index of the first minimum along `axis`. NaNs are passed over.
+#[track_caller]
+pub fn argmin(x: impl IntoTensor, axis: isize) -> Tensor {
+    apply(ArgBest { axis, is_max: false }, x.into_tensor())
+}
+
+/// Folds the axes of `x` that `is_folded` names into a tensor of `spec`. A mean is left as a sum.
+pub(crate) fn fold_axes(
+    reduction: Reduction,
+    x: &Tensor,
+    is_folded: impl Fn(usize) -> bool,
+    spec: &TensorSpec,
+) -> Result<Tensor> {
+    // Neighbouring axes with the same fate are one axis.
+    let mut groups = SmallVec::<[(usize, bool); 4]>::new();
+    for (axis, &size) in x.dims()?.iter().enumerate().filter(|(_, size)| **size != 1) {
+        match groups.last_mut() {
+            Some(group) if group.1 == is_folded(axis) => group.0 *= size,
+            _ => groups.push((size, is_folded(axis))),
+        }
+    }
+    let mut dims: SmallVec<[usize; 4]> = groups.iter().map(|group| group.0).collect();
+    let mut folded = x.clone();
+    for group in (0..groups.len()).filter(|&group| groups[group].1) {
+        let axis = Axis::of(&dims, group);
+        dims[group] = 1;
+        folded = fold_axis(reduction, &folded, axis, &TensorSpec::new(spec.dtype, &dims[..]))?;
+    }
+    folded.view(0, spec)
+}
+
+fn fold_axis(reduction: Reduction, x: &Tensor, axis: Axis, spec: &TensorSpec) -> Result<Tensor> {
+    macro_rules! fold {
+        ($identity:expr, $combine:expr) => {
+            Tensor::build_as(spec, |out| {
+                reduce::reduce(x.values()?, axis, $identity, $combine, out).map_err(out_of_memory)
+            })
+        };
+    }
+    match reduction {
+        Reduction::Sum | Reduction::Mean => {
+            dispatch!(number, spec.dtype, T => fold!(T::ZERO, T::plus))
+        }
+        Reduction::Prod => dispatch!(number, spec.dtype, T => fold!(T::ONE, T::times)),
+        Reduction::Max => dispatch!(ordered, spec.dtype, T => fold!(T::LOWEST, T::larger)),
+        Reduction::Min => dispatch!(ordered, spec.dtype, T => fold!(T::HIGHEST, T::smaller)),
+        Reduction::All => fold!(1u8, u8::smaller),
+        Reduction::Any => fold!(0u8, u8::larger),
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Reduce {
+    reduction: Reduction,
+    axes: Axes,
+}
+
+impl Reduce {
+    fn mean(x: &Tensor, axes: AxisSet, spec: &TensorSpec) -> Result<Tensor> {
+        let sizes = x.dims()?.iter().enumerate();
+        let count: usize =
+            sizes.filter(|&(axis, _)| axes.contains(axis)).map(|(_, size)| size).product();
+        if !spec.dtype.is_integer() {
+            let sum = fold_axes(Reduction::Sum, x, |axis| axes.contains(axis), spec)?;
+            return evaluate_one(
+                &arithmetic::Div,
+                &mut [sum, super::convert(&crate::constant(count), spec.dtype)?],
+            );
+        }
+        // In 64 bits, where neither the sum nor the count of narrow integers wraps.
+        let wide = TensorSpec::of(
+            if spec.dtype == DType::U64 { DType::U64 } else { DType::I64 },
+            spec.shape.clone(),
+        );
+        let mut sum = fold_axes(
+            Reduction::Sum,
+            &super::convert(x, wide.dtype)?,
+            |axis| axes.contains(axis),
+            &wide,
+        )?;
+        dispatch!(integer, wide.dtype, T => {
+            sum.values_mut::<T>()?.iter_mut().for_each(|sum| *sum /= count.max(1) as T);
+        });
+        super::convert(&sum, spec.dtype)
+    }
+}
+
+impl Op for Reduce {
+    fn name(&self) -> &'static str {
+        self.reduction.name()
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let [x] = specs(inputs)?;
+        x.dtype.require(|dtype| match self.reduction {
+            Reduction::Sum | Reduction::Mean | Reduction::Prod => dtype.is_numeric(),
+            Reduction::Max | Reduction::Min => dtype.is_integer() || dtype.is_floating(),
+            Reduction::All | Reduction::Any => dtype == DType::Bool,
+        })?;
+        let axes = self.axes.resolve(x.shape.rank())?;
+        let size = |(axis, size)| {
+            if axes.contains(axis) { self.axes.keep_dims.then_some(Some(1)) } else { Some(size) }
+        };
+        Ok(TensorSpec::of(x.dtype, x.shape.iter().enumerate().filter_map(size).collect()).into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (x, spec) = (&inputs[0], &outputs[0]);
+        let axes = self.axes.resolve(x.rank()?)?;
+        Ok(match self.reduction {
+            Reduction::Mean => Self::mean(x, axes, spec)?.into(),
+            reduction => fold_axes(reduction, x, |axis| axes.contains(axis), spec)?.into(),
+        })
+    }
+
+    fn computes_halves_in_f32(&self) -> bool {
+        true
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        match self.reduction {
+            Reduction::Prod => Keep::input(0),
+            Reduction::Max | Reduction::Min => Keep::EVERYTHING,
+            _ => Keep::NOTHING,
+        }
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        let shape = op.input_shape(0);
+        let set = self.axes.resolve(shape.len())?;
+        let axes = || (0..shape.len()).filter(|&axis| set.contains(axis));
+        let mut kept: DynamicShape = shape.clone();
+        axes().for_each(|axis| kept[axis] = 1.into());
+        let dy = reshape(dy.first(), kept.clone());
+
+        let dx = match self.reduction {
+            Reduction::Sum | Reduction::All | Reduction::Any => broadcast_to(dy, shape),
+            Reduction::Mean => {
+                let count = product(axes().map(|axis| &shape[axis]));
+                broadcast_to(in_full_precision(dy, |dy| &dy / count.to_tensor(dy.dtype())), shape)
+            }
+            Reduction::Prod => {
+                let (mut x, mut dx) = (op.input(0), dy);
+                for axis in axes() {
+                    dx *= conjugate(product_of_others(&x, axis));
+                    x = reduce_prod(x, keep_dims(axis));
+                }
+                dx
+            }
+            Reduction::Max | Reduction::Min => in_full_precision(dy, |dy| {
+                let winners = cast(equal(op.input(0), reshape(op.output(0), kept)), dy.dtype());
+                dy / reduce_sum(&winners, keep_dims(self.axes.clone())) * winners
+            }),
+        };
+        Ok(Some(dx).into())
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct ArgBest {
+    axis: isize,
+    is_max: bool,
+}
+
+impl Op for ArgBest {
+    fn name(&self) -> &'static str {
+        if self.is_max { "ArgMax" } else { "ArgMin" }
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let [x] = specs(inputs)?;
+        x.dtype
+            .require(|dtype| dtype.is_integer() || dtype.is_floating() || dtype == DType::Bool)?;
+        let axis = resolve_axis(self.axis, x.shape.rank())?;
+        ensure!(x.shape.size(axis) != Some(0), Shape, "axis {axis} is empty");
+        let shape: Shape =
+            x.shape.iter().enumerate().filter(|&(i, _)| i != axis).map(|(_, size)| size).collect();
+        Ok(TensorSpec::of(DType::I64, shape).into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let x = &inputs[0];
+        let axis = Axis::of(x.dims()?, resolve_axis(self.axis, x.rank()?)?);
+        let mut out = Tensor::stale(&outputs[0])?;
+        dispatch!(ordered, if x.dtype() == DType::Bool { DType::U8 } else { x.dtype() }, T => {
+            reduce::arg_best(x.values()?, axis, if self.is_max { T::gt } else { T::lt }, out.values_mut()?);
+        });
+        Ok(out.into())
+    }
+
+    fn computes_halves_in_f32(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,239 @@
+//! The language of slices, which is NumPy's.
+
+use std::ops::{Range, RangeFrom, RangeFull, RangeInclusive, RangeTo, RangeToInclusive};
+
+use smallvec::SmallVec;
+use tapeflow_kernels::strided::{self, View};
+
+use crate::error::ensure;
+use crate::{Integer, Result, Shape};
+
+/// Writes a slice for [`Tensor::slice`](crate::Tensor::slice) and
+/// [`Variable::assign_slice`](crate::Variable::assign_slice), with NumPy's meaning.
+///
+/// | Here | NumPy | |
+/// |---|---|---|
+/// | `2`, `-1` | `2`, `-1` | one index, which removes the axis |
+/// | `1..3`, `..-1`, `..`, `1..=2` | `1:3`, `:-1`, `:`, `1:3` | a range, cut to fit the axis |
+/// | `..;2`, `3..0;-1` | `::2`, `3:0:-1` | a range with a step |
+/// | `...` | `...` | all the axes that are not named |
+/// | [`NewAxis`] | `None` | a new axis of size 1 |
+///
+/// ```
+/// use tapeflow::{self as tf, NewAxis, s};
+///
+/// let x = tf::reshape(tf::range(0, 24, 1), [2, 3, 4]);
+///
+/// assert_eq!(x.slice(s![1, -1, ..;-2]).to_vec::<i32>()?, [23, 21]);
+/// assert_eq!(x.slice(s![NewAxis, ..., 1..3]).dims()?, [1, 2, 3, 2]);
+/// # Ok::<(), tf::Error>(())
+/// ```
+#[macro_export]
+macro_rules! s {
+    (@[$($done:expr,)*]) => {{
+        #[allow(clippy::reversed_empty_ranges)]
+        let items: [$crate::SliceItem; _] = [$($done),*];
+        items
+    }};
+    (@[$($done:expr,)*] ... $(, $($rest:tt)*)?) => {
+        $crate::s!(@[$($done,)* $crate::SliceItem::ELLIPSIS,] $($($rest)*)?)
+    };
+    (@[$($done:expr,)*] $range:expr ; $step:expr $(, $($rest:tt)*)?) => {
+        $crate::s!(@[$($done,)* $crate::SliceItem::stepped($range, $step),] $($($rest)*)?)
+    };
+    (@[$($done:expr,)*] $item:expr $(, $($rest:tt)*)?) => {
+        $crate::s!(@[$($done,)* $crate::SliceItem::from($item),] $($($rest)*)?)
+    };
+    (@$($unknown:tt)*) => { compile_error!("a slice holds indices, ranges, `range;step`, `...` and `NewAxis`") };
+    ($($items:tt)*) => { $crate::s!(@[] $($items)*) };
+}
+
+/// In [`s!`], a new axis of size 1.
+#[derive(Debug, Clone, Copy)]
+pub struct NewAxis;
+
+/// One item of a slice; see [`s!`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct SliceItem(Item);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Item {
+    Index(i64),
+    Span(Span),
+    NewAxis,
+    Ellipsis,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Span {
+    start: Option<i64>,
+    end: Option<i64>,
+    includes_end: bool,
+    step: i64,
+}
+
+impl Span {
+    const WHOLE: Self = Self { start: None, end: None, includes_end: false, step: 1 };
+
+    /// The first index and the number of indices, on an axis of this size.
+    fn cut(self, size: usize) -> (usize, usize) {
+        let (size, direction) = (size as i64, self.step.signum());
+        let (first, last) = if direction > 0 { (0, size) } else { (size - 1, -1) };
+        let place = |index: i64, past: bool| {
+            let index = if index < 0 { index + size } else { index };
+            index
+                .saturating_add(direction * i64::from(past))
+                .clamp(first.min(last), first.max(last))
+        };
+        let start = self.start.map_or(first, |start| place(start, false));
+        let end = self.end.map_or(last, |end| place(end, self.includes_end));
+        let len = (((end - start) * direction).max(0) as u64).div_ceil(self.step.unsigned_abs());
+        (start.max(0) as usize, len as usize)
+    }
+}
+
+impl SliceItem {
+    /// All the axes that the other items do not name.
+    pub const ELLIPSIS: Self = Self(Item::Ellipsis);
+
+    /// Every `step`th index of `range`, backwards from its start if `step` is negative.
+    pub fn stepped(range: impl Into<Span>, step: impl Integer) -> Self {
+        Self(Item::Span(Span { step: step.saturated(), ..range.into() }))
+    }
+
+    /// The slice that applies this item to one axis.
+    pub(crate) fn on_axis(self, axis: usize) -> SmallVec<[Self; 4]> {
+        std::iter::repeat_n(Self::from(..), axis).chain([self]).collect()
+    }
+}
+
+impl<I: Integer> From<I> for SliceItem {
+    fn from(index: I) -> Self {
+        Self(Item::Index(index.saturated()))
+    }
+}
+
+impl From<NewAxis> for SliceItem {
+    fn from(_: NewAxis) -> Self {
+        Self(Item::NewAxis)
+    }
+}
+
+macro_rules! ranges {
+    ($([$($generics:tt)*] $type:ty: |$range:pat_param| { $($field:ident: $value:expr),* })*) => {$(
+        impl<$($generics)*> From<$type> for Span {
+            fn from($range: $type) -> Self {
+                Self { $($field: $value,)* ..Self::WHOLE }
+            }
+        }
+
+        impl<$($generics)*> From<$type> for SliceItem {
+            fn from(range: $type) -> Self {
+                Self(Item::Span(range.into()))
+            }
+        }
+    )*};
+}
+ranges! {
+    [] RangeFull: |_| {}
+    [I: Integer] RangeFrom<I>: |range| { start: Some(range.start.saturated()) }
+    [I: Integer] RangeTo<I>: |range| { end: Some(range.end.saturated()) }
+    [I: Integer] Range<I>: |range| { start: Some(range.start.saturated()), end: Some(range.end.saturated()) }
+    [I: Integer] RangeToInclusive<I>: |range| { end: Some(range.end.saturated()), includes_end: true }
+    [I: Integer] RangeInclusive<I>: |range| {
+        start: Some(range.start().saturated()), end: Some(range.end().saturated()), includes_end: true
+    }
+}
+
+/// A whole slice, as an op's attribute.
+#[derive(Debug, Clone)]
+pub(crate) struct Slicing(SmallVec<[SliceItem; 4]>);
+
+/// What a slice does to one axis.
+enum Cut {
+    Pick { axis: usize, index: i64 },
+    Keep { axis: usize, span: Span },
+    Insert,
+}
+
+impl Slicing {
+    pub(crate) fn new(items: &[SliceItem]) -> Self {
+        Self(items.into())
+    }
+
+    fn cuts(&self, rank: usize) -> Result<SmallVec<[Cut; 4]>> {
+        let count = |is_counted: fn(&Item) -> bool| {
+            self.0.iter().filter(|item| is_counted(&item.0)).count()
+        };
+        let named = count(|item| matches!(item, Item::Index(_) | Item::Span(_)));
+        let ellipses = count(|item| *item == Item::Ellipsis);
+        ensure!(named <= rank, Shape, "the slice names {named} axes, of {rank}");
+        ensure!(ellipses <= 1, InvalidArgument, "a slice has at most one ellipsis");
+
+        let (mut cuts, mut axes) = (SmallVec::new(), 0..rank);
+        let whole = |axis| Cut::Keep { axis, span: Span::WHOLE };
+        for item in &self.0 {
+            match item.0 {
+                Item::Index(index) => {
+                    cuts.extend(axes.next().map(|axis| Cut::Pick { axis, index }))
+                }
+                Item::Span(span) => {
+                    ensure!(span.step != 0, InvalidArgument, "a slice's step cannot be 0");
+                    cuts.extend(axes.next().map(|axis| Cut::Keep { axis, span }));
+                }
+                Item::NewAxis => cuts.push(Cut::Insert),
+                Item::Ellipsis => cuts.extend(axes.by_ref().take(rank - named).map(whole)),
+            }
+        }
+        cuts.extend(axes.map(whole));
+        Ok(cuts)
+    }
+
+    /// The shape of this slice of a tensor of shape `input`.
+    pub(crate) fn shape(&self, input: &Shape) -> Result<Shape> {
+        let mut sizes = SmallVec::<[_; 4]>::new();
+        for cut in self.cuts(input.rank())? {
+            match cut {
+                Cut::Pick { axis, index } => {
+                    _ = input.size(axis).map(|size| place(index, size)).transpose()?
+                }
+                Cut::Keep { axis, span } => {
+                    sizes.push(input.size(axis).map(|size| span.cut(size).1))
+                }
+                Cut::Insert => sizes.push(Some(1)),
+            }
+        }
+        Ok(sizes.into_iter().collect())
+    }
+
+    /// The elements of this slice of an array of shape `dims`.
+    pub(crate) fn view(&self, dims: &[usize]) -> Result<View> {
+        let strides = strided::strides(dims);
+        let (mut offset, mut axes) = (0, SmallVec::<[_; 4]>::new());
+        for cut in self.cuts(dims.len())? {
+            match cut {
+                Cut::Pick { axis, index } => {
+                    offset += place(index, dims[axis])? * strides[axis] as usize
+                }
+                Cut::Keep { axis, span } => {
+                    let (start, len) = span.cut(dims[axis]);
+                    offset += start * strides[axis] as usize;
+                    // A step that is never taken may be too large to multiply.
+                    axes.push((len, strides[axis] * if len > 1 { span.step as isize } else { 1 }));
+                }
+                Cut::Insert => {}
+            }
+        }
+        Ok(View::new(offset, axes))
+    }
+}
+
+fn place(index: i64, size: usize) -> Result<usize> {
+    let place = if index < 0 { index + size as i64 } else { index };
+    ensure!(
+        (0..size as i64).contains(&place),
+        OutOfRange,
+        "index {index} is outside an axis of size {size}"
+    );
+    Ok(place as usize)
+}

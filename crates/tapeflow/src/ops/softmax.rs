@@ -1,0 +1,224 @@
+//! Softmax and the cross-entropies.
+
+use tapeflow_kernels::rows;
+
+use super::elementwise::activations::softplus;
+use super::elementwise::arithmetic::multiply_no_nan;
+use super::specs;
+use crate::error::{ensure, error};
+use crate::op::{
+    Backward, Gradients, Keep, Op, Several, Upstream, apply_many, apply_static, compose,
+};
+use crate::tensor::{alike, dispatch, resolve_axis};
+use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
+use crate::{add_n, exp, expand_dims, keep_dims, reduce_sum, transpose};
+
+/// `exp(logits)`, scaled to sum to 1 along `axis`.
+#[track_caller]
+pub fn softmax(logits: impl IntoTensor, axis: isize) -> Tensor {
+    along(&Softmax { is_log: false }, logits.into_tensor(), axis)
+}
+
+/// The logarithm of [`softmax`], without its underflow.
+#[track_caller]
+pub fn log_softmax(logits: impl IntoTensor, axis: isize) -> Tensor {
+    along(&Softmax { is_log: true }, logits.into_tensor(), axis)
+}
+
+#[track_caller]
+fn along(op: &'static Softmax, logits: Tensor, axis: isize) -> Tensor {
+    compose(op.name(), [logits], |[logits]| {
+        let rank = logits.rank()?;
+        let axis = resolve_axis(axis, rank)?;
+        if axis == rank - 1 {
+            return Ok(apply_static(op, &mut [logits]));
+        }
+        let mut order: Vec<usize> = (0..rank).collect();
+        order.swap(axis, rank - 1);
+        Ok(transpose(apply_static(op, &mut [transpose(logits, &order)]), order))
+    })
+}
+
+/// The cross-entropy of each row of `logits` against the class that `labels` gives for it. `labels`
+/// holds integers, and lacks the last axis of `logits`.
+///
+/// ```
+/// # use tapeflow as tf;
+/// let losses = tf::nn::sparse_softmax_cross_entropy_with_logits([0, 1], [[0.0, 0.0], [0.0, 100.0]]);
+/// assert_eq!(losses.to_vec::<f64>()?, [2f64.ln(), 0.0]);
+/// # Ok::<(), tf::Error>(())
+/// ```
+#[track_caller]
+pub fn sparse_softmax_cross_entropy_with_logits(
+    labels: impl IntoTensor,
+    logits: impl IntoTensor,
+) -> Tensor {
+    let (labels, logits) = (labels.into_tensor(), logits.into_tensor());
+    let dtype = logits.dtype();
+    Tensor::or_failed(
+        dtype,
+        apply_many(SparseCrossEntropy, [logits, labels]).map(|outputs| outputs[0].clone()),
+    )
+}
+
+/// The cross-entropy of each row of `logits` against the distribution in that row of `labels`.
+#[track_caller]
+pub fn softmax_cross_entropy_with_logits(
+    labels: impl IntoTensor,
+    logits: impl IntoTensor,
+) -> Tensor {
+    compose("SoftmaxCrossEntropy", alike(logits, labels), |[logits, labels]| {
+        logits.spec()?.check_fit(labels.spec()?, "the labels")?;
+        Ok(-reduce_sum(multiply_no_nan(log_softmax(logits, -1), labels), -1))
+    })
+}
+
+/// The cross-entropy of each of `logits` against its probability in `labels`, of the same shape.
+#[track_caller]
+pub fn sigmoid_cross_entropy_with_logits(
+    labels: impl IntoTensor,
+    logits: impl IntoTensor,
+) -> Tensor {
+    compose("SigmoidCrossEntropy", alike(logits, labels), |[logits, labels]| {
+        logits.spec()?.check_fit(labels.spec()?, "the labels")?;
+        Ok(softplus(-&logits) * &labels + softplus(logits) * (1 - labels))
+    })
+}
+
+/// The spec of floats that have a last axis to work along.
+pub(crate) fn rows_of_floats(spec: &TensorSpec) -> Result<TensorSpec> {
+    spec.dtype.require(DType::is_floating)?;
+    ensure!(spec.shape.rank() > 0, Shape, "a scalar has no axis to work along");
+    Ok(spec.clone())
+}
+
+/// The length of the rows of `x`, or 1 if they are empty, since there is then no row to visit.
+pub(crate) fn row_len(x: &Tensor) -> Result<usize> {
+    Ok(x.dims()?.last().map_or(1, |&len| len.max(1)))
+}
+
+/// Works along the last axis.
+#[derive(Debug)]
+pub(crate) struct Softmax {
+    is_log: bool,
+}
+
+impl Op for Softmax {
+    fn name(&self) -> &'static str {
+        if self.is_log { "LogSoftmax" } else { "Softmax" }
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let [logits] = specs(inputs)?;
+        Ok(rows_of_floats(logits)?.into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (logits, mut out) = (&inputs[0], Tensor::stale(&outputs[0])?);
+        dispatch!(real, out.dtype(), T => {
+            let kernel = if self.is_log { rows::log_softmax::<T> } else { rows::softmax };
+            kernel(logits.values()?, row_len(logits)?, out.values_mut()?);
+        });
+        Ok(out.into())
+    }
+
+    fn computes_halves_in_f32(&self) -> bool {
+        true
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Keep::output(0)
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        let (y, dy) = (op.output(0), dy.first());
+        if self.is_log {
+            let total = reduce_sum(&dy, keep_dims(-1));
+            return Ok(Some(dy - exp(y) * total).into());
+        }
+        Ok(Some(softmax_gradient(dy, y)).into())
+    }
+}
+
+/// `(dy - sum(dy * y)) * y`, along the last axis.
+fn softmax_gradient(dy: Tensor, y: Tensor) -> Tensor {
+    apply_static(&SoftmaxGrad, &mut [dy, y])
+}
+
+#[derive(Debug)]
+pub(crate) struct SoftmaxGrad;
+
+impl Op for SoftmaxGrad {
+    fn name(&self) -> &'static str {
+        "SoftmaxGrad"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let [dy, y] = specs(inputs)?;
+        y.check_fit(dy, "the gradient")?;
+        Ok(rows_of_floats(y)?.into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let y = inputs[1].clone();
+        dispatch!(real, y.dtype(), T => rows::softmax_gradient::<T>(y.values()?, row_len(&y)?, inputs[0].values_mut()?));
+        Ok(inputs[0].clone().into())
+    }
+
+    fn computes_halves_in_f32(&self) -> bool {
+        true
+    }
+
+    fn gradient(&self, op: &Backward, g: Upstream) -> Result<Gradients> {
+        let (dy, y, g) = (op.input(0), op.input(1), g.first());
+        let along_y = |x: &Tensor| reduce_sum(x * &y, keep_dims(-1));
+        let of_y = op.wants(1).then(|| (&dy - along_y(&dy)) * &g - &dy * along_y(&g));
+        Ok([op.wants(0).then(|| softmax_gradient(g, y)), of_y].into())
+    }
+}
+
+/// Takes logits and labels. Gives the losses, and their slopes `softmax(logits) - one_hot(labels)`.
+#[derive(Debug)]
+pub(crate) struct SparseCrossEntropy;
+
+impl Op for SparseCrossEntropy {
+    fn name(&self) -> &'static str {
+        "SparseSoftmaxCrossEntropy"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let [logits, labels] = specs(inputs)?;
+        let slopes = rows_of_floats(logits)?;
+        ensure!(labels.dtype.is_integer(), DType, "the labels must be integers");
+        let rows: crate::Shape = logits.shape.iter().take(logits.shape.rank() - 1).collect();
+        let mismatch =
+            |_| error!(Shape, "the labels should have shape {rows}, one for each row of logits");
+        Ok([TensorSpec::of(logits.dtype, rows.merge(&labels.shape).map_err(mismatch)?), slopes]
+            .into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let logits = &inputs[0];
+        let labels = inputs[1].indices(logits.dims()?[logits.rank()? - 1])?;
+        let (mut losses, mut slopes) = (Tensor::stale(&outputs[0])?, Tensor::stale(&outputs[1])?);
+        dispatch!(real, logits.dtype(), T => {
+            rows::cross_entropy::<T>(logits.values()?, &labels, losses.values_mut()?, slopes.values_mut()?);
+        });
+        Ok([losses, slopes].into())
+    }
+
+    fn computes_halves_in_f32(&self) -> bool {
+        true
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Keep::input(0) | Keep::output(1)
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        let mut dy = dy.connected();
+        let through_losses = dy[0].take().map(|dy| op.output(1) * expand_dims(dy, -1));
+        let through_slopes = dy[1].take().map(|dy| softmax_gradient(dy, softmax(op.input(0), -1)));
+        Ok(Some(add_n(through_losses.into_iter().chain(through_slopes))).into())
+    }
+}

@@ -1,0 +1,158 @@
+//! Row-sparse tensors, and the sum that keeps them so.
+//!
+//! The gradient of a lookup in a large table touches few rows. Such a tensor holds only those, and is
+//! made dense the first time that a kernel asks for its elements.
+
+use std::sync::OnceLock;
+
+use super::elementwise::arithmetic;
+use super::join::tensors;
+use super::scatter::sum_rows;
+use super::specs;
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_static, evaluate_one};
+use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
+
+/// Rows, which may repeat and are then added.
+#[derive(Default)]
+pub(crate) struct RowSparse {
+    indices: Vec<usize>,
+    /// Dense tensors that together hold one row for each index.
+    blocks: Vec<Tensor>,
+    dense: OnceLock<Tensor>,
+}
+
+impl RowSparse {
+    /// The rows `values`, at `indices` of a tensor of `spec`.
+    pub(crate) fn new(indices: &Tensor, values: &Tensor, spec: &TensorSpec) -> Result<Self> {
+        let indices = indices.indices(spec.shape.dims()?[0])?;
+        let block = values.view(0, &rows_spec(spec, indices.len()))?;
+        Ok(Self { indices, blocks: vec![block], dense: OnceLock::new() })
+    }
+
+    fn append(&mut self, other: &Self) {
+        self.indices.extend(&other.indices);
+        self.blocks.extend_from_slice(&other.blocks);
+        self.dense.take();
+    }
+
+    /// All the rows, in the order of the indices.
+    fn values(&self, spec: &TensorSpec) -> Result<Tensor> {
+        if let [only] = &self.blocks[..] {
+            return Ok(only.clone());
+        }
+        let blocks = self.blocks.iter().map(Tensor::bytes).collect::<Result<Vec<_>>>()?;
+        let mut out = Tensor::stale(&rows_spec(spec, self.indices.len()))?;
+        tapeflow_kernels::strided::concat(&blocks, 1, out.bytes_mut()?);
+        Ok(out)
+    }
+
+    pub(crate) fn dense(&self, spec: &TensorSpec) -> Result<&Tensor> {
+        if let Some(dense) = self.dense.get() {
+            return Ok(dense);
+        }
+        let dense = sum_rows(spec, &self.indices, self.values(spec)?)?;
+        Ok(self.dense.get_or_init(|| dense))
+    }
+
+    /// The distinct indices in order, and the sum of the rows of each.
+    pub(crate) fn summed(&self, spec: &TensorSpec) -> Result<(Vec<usize>, Tensor)> {
+        let mut distinct = self.indices.clone();
+        distinct.sort_unstable();
+        distinct.dedup();
+        let places: Vec<_> =
+            self.indices.iter().map(|&index| distinct.partition_point(|&i| i < index)).collect();
+        let sums = sum_rows(&rows_spec(spec, distinct.len()), &places, self.values(spec)?)?;
+        Ok((distinct, sums))
+    }
+}
+
+fn rows_spec(spec: &TensorSpec, rows: usize) -> TensorSpec {
+    TensorSpec::of(spec.dtype, spec.shape.with_size(0, Some(rows)))
+}
+
+/// The rows that a row-sparse tensor holds. Like the result of `to_vec`, they are constants to a tape.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct IndexedSlices {
+    /// The rows' numbers, as `i64`. They may repeat, and are in no particular order.
+    pub indices: Tensor,
+    /// One row for each index. Rows with the same index add up.
+    pub values: Tensor,
+}
+
+impl Tensor {
+    /// The rows of a row-sparse tensor, or `None` for a dense one.
+    ///
+    /// The gradient of a [`gather`](crate::gather) along the first axis is row-sparse, and so is a sum
+    /// of such gradients. Every op takes one, and optimizers use it as it is.
+    ///
+    /// ```
+    /// # use tapeflow as tf;
+    /// let table = tf::Variable::new(tf::zeros([1000, 4], tf::DType::F32))?;
+    /// let tape = tf::GradientTape::new();
+    /// let rows = tf::gather(&table, [7, 2, 7], 0);
+    /// let gradient = tape.gradient(&rows, &table)?;
+    ///
+    /// assert_eq!(gradient.dims()?, [1000, 4]);
+    /// assert_eq!(gradient.indexed_slices()?.unwrap().indices.to_vec::<i64>()?, [7, 2, 7]);
+    /// # Ok::<(), tf::Error>(())
+    /// ```
+    pub fn indexed_slices(&self) -> Result<Option<IndexedSlices>> {
+        let (spec, Some(rows)) = (self.spec()?, self.as_sparse()) else { return Ok(None) };
+        Ok(Some(IndexedSlices {
+            indices: crate::constant(&rows.indices),
+            values: rows.values(spec)?,
+        }))
+    }
+}
+
+/// The sum of tensors of one shape and dtype. If all are row-sparse, so is the sum.
+#[track_caller]
+pub fn add_n(terms: impl IntoIterator<Item: IntoTensor>) -> Tensor {
+    apply_static(&AddN, &mut tensors(terms))
+}
+
+#[derive(Debug)]
+pub(crate) struct AddN;
+
+impl Op for AddN {
+    fn name(&self) -> &'static str {
+        "AddN"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let [first] = specs(inputs)?;
+        let mut spec = TensorSpec::of(first.dtype.require(DType::is_numeric)?, first.shape.clone());
+        for term in inputs.iter().map(Tensor::spec_unchecked).filter(|term| *term != first) {
+            spec = TensorSpec::of(spec.dtype.same_as(term.dtype)?, spec.shape.merge(&term.shape)?);
+        }
+        Ok(spec.into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        if inputs.iter().all(|term| term.as_sparse().is_some()) {
+            let (mut sum, rest) = match inputs[0].as_unshared_sparse().map(std::mem::take) {
+                Some(first) => (first, &inputs[1..]),
+                None => (RowSparse::default(), &inputs[..]),
+            };
+            rest.iter().filter_map(Tensor::as_sparse).for_each(|term| sum.append(term));
+            return Ok(Tensor::sparse(outputs[0].clone(), sum).into());
+        }
+        let mut sum = match inputs.first_chunk_mut::<2>() {
+            Some(pair) => evaluate_one(&arithmetic::Add, pair)?,
+            None => inputs[0].clone(),
+        };
+        for term in inputs.iter().skip(2) {
+            sum = evaluate_one(&arithmetic::Add, &mut [sum, term.clone()])?;
+        }
+        Ok(sum.into())
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Keep::NOTHING
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        Ok(std::iter::repeat_n(Some(dy.first()), op.input_count()).collect())
+    }
+}

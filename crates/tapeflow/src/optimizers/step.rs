@@ -1,0 +1,196 @@
+//! One step of an optimizer, for all its variables, as one op.
+
+use tapeflow_kernels::Real;
+use tapeflow_kernels::descent::{self, Rule};
+
+use super::state::slot_names;
+use crate::error::ensure;
+use crate::op::{Op, Several};
+use crate::ops::convert;
+use crate::tensor::dispatch;
+use crate::{DType, Result, Tensor, TensorSpec};
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Settings {
+    pub(super) rule: Rule,
+    pub(super) weight_decay: f64,
+    pub(super) clipping: Clipping,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Clipping {
+    None,
+    Value(f64),
+    Norm(f64),
+    GlobalNorm(f64),
+}
+
+impl Settings {
+    fn check(&self) -> Result<()> {
+        let below_one = |name: &str, value: f64| {
+            ensure!(
+                (0.0..1.0).contains(&value),
+                InvalidArgument,
+                "{name} is at least 0 and below 1, not {value}"
+            );
+            Ok(())
+        };
+        let not_negative = |name: &str, value: f64| {
+            ensure!(
+                (0.0..f64::INFINITY).contains(&value),
+                InvalidArgument,
+                "{name} cannot be {value}"
+            );
+            Ok(())
+        };
+        if let Clipping::Value(limit) | Clipping::Norm(limit) | Clipping::GlobalNorm(limit) =
+            self.clipping
+        {
+            ensure!(limit > 0.0, InvalidArgument, "a clipping limit cannot be {limit}");
+        }
+        not_negative("the weight decay", self.weight_decay)?;
+        match self.rule {
+            Rule::Sgd { momentum, .. } => below_one("the momentum", momentum),
+            Rule::Adam { beta_1, beta_2, epsilon, .. } => below_one("beta_1", beta_1)
+                .and(below_one("beta_2", beta_2))
+                .and(not_negative("epsilon", epsilon)),
+            Rule::RmsProp { rho, momentum, epsilon, .. } => below_one("rho", rho)
+                .and(below_one("the momentum", momentum))
+                .and(not_negative("epsilon", epsilon)),
+            Rule::Adagrad { epsilon } => not_negative("epsilon", epsilon),
+        }
+    }
+}
+
+/// Takes the count of steps, each weight followed by its slots, the gradients, and the learning rate.
+/// Gives the new count, weights and slots.
+#[derive(Debug)]
+pub(crate) struct Step(pub(super) Settings);
+
+/// A gradient: of the whole weight, or of the distinct `rows` alone.
+struct Gradient {
+    values: Tensor,
+    rows: Option<Vec<usize>>,
+}
+
+impl Gradient {
+    fn new(gradient: &Tensor, may_skip_rows: bool) -> Result<Self> {
+        let (rows, values) = match gradient.as_sparse().filter(|_| may_skip_rows) {
+            Some(sparse) => {
+                sparse.summed(gradient.spec()?).map(|(rows, values)| (Some(rows), values))?
+            }
+            None => (None, gradient.clone()),
+        };
+        values.bytes()?;
+        Ok(Self { values, rows })
+    }
+
+    fn squared_norm(&self) -> Result<f64> {
+        dispatch!(real, self.values.dtype().real(), T => Ok(descent::squared_norm::<T>(self.values.values()?)))
+    }
+
+    /// Updates a weight, the first of `group`, and its slots.
+    fn apply<T: Real>(&self, step: &descent::Step, group: &mut [Tensor]) -> Result<()> {
+        let mut parts: [&mut [T]; 4] = Default::default();
+        for (part, tensor) in parts.iter_mut().zip(group) {
+            *part = tensor.values_mut()?;
+        }
+        let values = self.values.values::<T>()?;
+        let Some(rows) = &self.rows else {
+            let [weight, slots @ ..] = parts;
+            step.apply(values, weight, slots);
+            return Ok(());
+        };
+        let len = values.len() / rows.len().max(1);
+        for (row, values) in rows.iter().zip(values.chunks(len.max(1))) {
+            let [weight, slots @ ..] = parts
+                .each_mut()
+                .map(|part| part.get_mut(row * len..(row + 1) * len).unwrap_or_default());
+            step.apply(values, weight, slots);
+        }
+        Ok(())
+    }
+}
+
+impl Step {
+    pub(super) const NAME: &str = "OptimizerStep";
+
+    /// The size of a weight with its slots, and the number of inputs that are updated.
+    fn layout(&self, inputs: usize) -> (usize, usize) {
+        let group = 1 + slot_names(self.0.rule).len();
+        (group, 1 + (inputs - 2) / (group + 1) * group)
+    }
+
+    /// The factor that clipping puts on each gradient.
+    fn scales(&self, gradients: &[Gradient]) -> Result<Vec<f64>> {
+        let squares = || gradients.iter().map(Gradient::squared_norm);
+        let scale = |limit: f64, square: f64| {
+            if square.sqrt() <= limit { 1.0 } else { limit / square.sqrt() }
+        };
+        match self.0.clipping {
+            Clipping::None | Clipping::Value(_) => Ok(vec![1.0; gradients.len()]),
+            Clipping::Norm(limit) => squares().map(|square| Ok(scale(limit, square?))).collect(),
+            Clipping::GlobalNorm(limit) => {
+                Ok(vec![scale(limit, squares().sum::<Result<f64>>()?); gradients.len()])
+            }
+        }
+    }
+}
+
+impl Op for Step {
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        self.0.check()?;
+        let (group, updated) = self.layout(inputs.len());
+        for (group, gradient) in inputs[1..updated].chunks(group).zip(&inputs[updated..]) {
+            let weight = group[0].spec()?;
+            weight.check_fit(gradient.spec()?, "the gradient")?;
+            for slot in &group[1..] {
+                let fits = slot.shape()?.is_compatible_with(&weight.shape);
+                ensure!(fits, Shape, "a variable has changed shape since its optimizer was made");
+            }
+        }
+        inputs[..updated].iter().map(|input| input.spec().cloned()).collect()
+    }
+
+    fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (group, updated) = self.layout(inputs.len());
+        let (state, operands) = inputs.split_at_mut(updated);
+        let (rate, gradients) = operands.split_last().expect("the learning rate comes last");
+        let learning_rate = convert(rate, DType::F64)?.scalar::<f64>()?;
+        ensure!(learning_rate.is_finite(), InvalidArgument, "the learning rate is {learning_rate}");
+        let mut step = descent::Step {
+            rule: self.0.rule,
+            number: state[0].scalar::<i64>()?.saturating_add(1),
+            learning_rate,
+            weight_decay: self.0.weight_decay,
+            gradient_scale: 1.0,
+            gradient_limit: if let Clipping::Value(limit) = self.0.clipping {
+                limit
+            } else {
+                f64::INFINITY
+            },
+        };
+
+        // Whatever can run out of memory comes before the first write.
+        let gradients =
+            gradients.iter().map(|gradient| Gradient::new(gradient, step.leaves_idle_weights()));
+        let gradients = gradients.collect::<Result<Vec<_>>>()?;
+        let scales = self.scales(&gradients)?;
+        state.iter_mut().try_for_each(|tensor| tensor.bytes_mut().map(drop))?;
+
+        for ((group, gradient), scale) in state[1..].chunks_mut(group).zip(&gradients).zip(scales) {
+            step.gradient_scale = scale;
+            dispatch!(real, group[0].dtype().real(), T => gradient.apply::<T>(&step, group)?);
+        }
+        state[0].values_mut()?[0] = step.number;
+        Ok(state.iter().cloned().collect())
+    }
+
+    fn computes_halves_in_f32(&self) -> bool {
+        true
+    }
+}

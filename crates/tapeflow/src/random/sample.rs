@@ -1,0 +1,143 @@
+//! Turning a place in a stream into a tensor.
+
+use half::{bf16, f16};
+use tapeflow_kernels::philox::{Philox, Unit, join};
+
+use super::stream::{Stream, decode};
+use crate::error::ensure;
+use crate::op::{Op, Several, compose};
+use crate::ops::dims::{Sizes, apply_shaped, product};
+use crate::ops::{convert, specs};
+use crate::tensor::{dispatch, like};
+use crate::{DType, DynamicShape, IntoTensor, Result, Shape, Tensor, TensorSpec};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Distribution {
+    Uniform,
+    Normal,
+    TruncatedNormal,
+}
+
+impl Distribution {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Uniform => "RandomUniform",
+            Self::Normal => "RandomNormal",
+            Self::TruncatedNormal => "TruncatedNormal",
+        }
+    }
+}
+
+/// Draws from a distribution with two parameters: its bounds, or its mean and deviation.
+#[track_caller]
+pub(super) fn draw(
+    stream: Stream,
+    distribution: Distribution,
+    shape: DynamicShape,
+    (a, b): (impl IntoTensor, impl IntoTensor),
+    dtype: DType,
+) -> Tensor {
+    compose(distribution.name(), [like(a, dtype), like(b, dtype)], |[a, b]| {
+        if dtype.is_integer() && distribution == Distribution::Uniform {
+            let place = stream.reserve(&product(&*shape))?;
+            return Ok(apply_shaped(
+                |shape| Sample { distribution, dtype, shape },
+                [place, a, b],
+                shape,
+            ));
+        }
+        let standard = standard(stream, distribution, shape, dtype)?;
+        [&a, &b]
+            .iter()
+            .try_for_each(|parameter| parameter.shape()?.check_broadcasts_to(standard.shape()?))?;
+        let scale = if distribution == Distribution::Uniform { b - &a } else { b };
+        Ok(standard * scale + a)
+    })
+}
+
+/// Floats from `[0, 1)` or the standard normal distribution.
+pub(super) fn standard(
+    stream: Stream,
+    distribution: Distribution,
+    shape: DynamicShape,
+    dtype: DType,
+) -> Result<Tensor> {
+    dtype.require(DType::is_floating)?;
+    let place = stream.reserve(&product(&*shape))?;
+    Ok(apply_shaped(|shape| Sample { distribution, dtype, shape }, place, shape))
+}
+
+/// Takes a place in a stream and, for integers, their bounds.
+#[derive(Debug)]
+pub(crate) struct Sample {
+    distribution: Distribution,
+    dtype: DType,
+    shape: Sizes,
+}
+
+impl Sample {
+    fn floats<T: Unit>(&self, place: Philox, out: &mut [T]) {
+        match self.distribution {
+            Distribution::Uniform if T::WORDS == 1 => {
+                place.map(out, |bits: [_; 1]| T::from_words(&bits))
+            }
+            Distribution::Uniform => place.map(out, |bits: [_; 2]| T::from_words(&bits)),
+            Distribution::Normal => place.normal(out),
+            Distribution::TruncatedNormal => place.truncated_normal(out),
+        }
+    }
+
+    fn integers(&self, place: Philox, bounds: &[Tensor], shape: &Shape) -> Result<Tensor> {
+        let bound = |bound: &Tensor| {
+            Ok(bound.widened()?.find_map(|bound| bound.integer()).unwrap_or_default())
+        };
+        let (low, high) = (bound(&bounds[0])?, bound(&bounds[1])?);
+        ensure!(low < high, InvalidArgument, "no integer is in {low}..{high}");
+        let pick = |bits: u64| (low as u64).wrapping_add(bits % (high - low) as u64);
+        let mut wide = Tensor::stale(&TensorSpec::of(DType::U64, shape.clone()))?;
+        match self.dtype.width() {
+            8 => place.map(wide.values_mut()?, |[low, high]| pick(join(low, high))),
+            _ => place.map(wide.values_mut()?, |[bits]| pick(bits.into())),
+        }
+        convert(&wide, self.dtype)
+    }
+}
+
+impl Op for Sample {
+    fn name(&self) -> &'static str {
+        self.distribution.name()
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        if self.dtype.is_integer() {
+            let [_, low, high] = specs(inputs)?;
+            let scalar = TensorSpec::of(self.dtype, Shape::SCALAR);
+            scalar
+                .check_fit(low, "the lower bound")
+                .and(scalar.check_fit(high, "the upper bound"))?;
+        }
+        Ok(TensorSpec::of(self.dtype, self.shape.shape(inputs)?).into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (place, shape) = (decode(&inputs[0])?, &outputs[0].shape);
+        if self.dtype.is_integer() {
+            return Ok(self.integers(place, &inputs[1..], shape)?.into());
+        }
+        let mut out = Tensor::stale(&TensorSpec::of(self.dtype.computed_as(), shape.clone()))?;
+        // Rounding a wider uniform number could give 1, so these draw only the bits that they can hold.
+        let fraction = |bits: u32, digits: u32| {
+            (bits % (1 << (digits - 1))) as f32 / (1 << (digits - 1)) as f32
+        };
+        match (self.dtype, self.distribution) {
+            (DType::F16, Distribution::Uniform) => {
+                place.map(out.values_mut()?, |[bits]| fraction(bits, f16::MANTISSA_DIGITS))
+            }
+            (DType::BF16, Distribution::Uniform) => {
+                place.map(out.values_mut()?, |[bits]| fraction(bits, bf16::MANTISSA_DIGITS))
+            }
+            _ => dispatch!(real, out.dtype(), T => self.floats::<T>(place, out.values_mut()?)),
+        }
+        Ok(convert(&out, self.dtype)?.into())
+    }
+}

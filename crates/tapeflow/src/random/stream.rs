@@ -1,0 +1,136 @@
+//! Where random numbers come from. A place in a stream is three `i64`: the counter, and then the key.
+
+use std::cell::Cell;
+use std::hash::{BuildHasher, RandomState};
+
+use tapeflow_kernels::philox::{COUNTS_PER_VALUE, Philox};
+
+use crate::error::ensure;
+use crate::op::{Op, Several, apply};
+use crate::ops::specs;
+use crate::variable::update;
+use crate::{DType, Dim, Module, Result, Tensor, TensorSpec, Variable};
+
+thread_local! {
+    static PLACE: Cell<Philox> = Cell::new(Philox::scrambled([0, 1].map(|n| RandomState::new().hash_one(n))));
+}
+
+/// Restarts the calling thread's generator, which random ops, initializers and layers draw from.
+pub fn set_seed(seed: u64) {
+    PLACE.set(Philox::scrambled([seed, 0]));
+}
+
+/// A stream of random numbers whose state is a variable. A clone shares the stream.
+///
+/// ```
+/// # use tapeflow::{self as tf, DType, random::Generator};
+/// let generator = Generator::from_seed(1)?;
+/// assert_eq!(generator.uniform([], 0.0, 1.0, DType::F32).scalar::<f32>()?, 0.78749514);
+/// # Ok::<(), tf::Error>(())
+/// ```
+#[derive(Debug, Clone, Module)]
+pub struct Generator {
+    state: Variable,
+}
+
+impl Generator {
+    /// The stream that TensorFlow's `Generator.from_seed` gives.
+    pub fn from_seed(seed: u64) -> Result<Self> {
+        Self::at(Philox { counter: seed.into(), key: 0 })
+    }
+
+    /// A stream of its own, seeded from the calling thread's generator.
+    pub fn new() -> Result<Self> {
+        let Philox { counter, key } = take_from_thread(1);
+        Self::at(Philox::scrambled([counter as u64, key]))
+    }
+
+    fn at(place: Philox) -> Result<Self> {
+        Ok(Self {
+            state: Variable::builder(encode(place)).name("StateVar").trainable(false).build()?,
+        })
+    }
+
+    /// The state, three `i64`. Assigning an earlier value replays the stream from there.
+    pub fn state(&self) -> &Variable {
+        &self.state
+    }
+}
+
+pub(crate) enum Stream<'a> {
+    OfThread,
+    Of(&'a Generator),
+    Seeded(Tensor),
+}
+
+impl Stream<'_> {
+    /// The place from which `count` values may be drawn.
+    pub(crate) fn reserve(self, count: &Dim) -> Result<Tensor> {
+        let count = count.to_tensor(DType::I64);
+        Ok(match self {
+            Self::OfThread => apply(Reserve::FromThread, count),
+            Self::Of(generator) => {
+                update(std::slice::from_ref(&generator.state), Reserve::FromState, [count])?[1]
+                    .clone()
+            }
+            Self::Seeded(seed) => apply(Reserve::FromSeed, seed),
+        })
+    }
+}
+
+fn take_from_thread(count: i64) -> Philox {
+    PLACE.replace(after(PLACE.get(), count))
+}
+
+fn after(place: Philox, count: i64) -> Philox {
+    place.skip(count.max(0) as u128 * COUNTS_PER_VALUE)
+}
+
+fn encode(Philox { counter, key }: Philox) -> Tensor {
+    crate::constant([counter as i64, (counter >> 64) as i64, key as i64])
+}
+
+pub(super) fn decode(place: &Tensor) -> Result<Philox> {
+    let words = place.values::<u64>()?;
+    Ok(Philox { counter: u128::from(words[0]) | u128::from(words[1]) << 64, key: words[2] })
+}
+
+/// Gives a place to draw from.
+#[derive(Debug)]
+pub(crate) enum Reserve {
+    /// Takes a count, and moves the thread's generator past that many values.
+    FromThread,
+    /// Takes a state and a count, and gives the next state before the place.
+    FromState,
+    /// Takes a seed.
+    FromSeed,
+}
+
+impl Op for Reserve {
+    fn name(&self) -> &'static str {
+        "RandomPlace"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let ([first], place) = (specs(inputs)?, TensorSpec::new(DType::I64, [3]));
+        if let Self::FromSeed = self {
+            let is_seed = first.dtype.is_integer() && first.shape.is_compatible_with(&[2].into());
+            ensure!(is_seed, InvalidArgument, "a seed is two integers");
+        }
+        Ok(if let Self::FromState = self { [place.clone(), place].into() } else { place.into() })
+    }
+
+    fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(match self {
+            Self::FromThread => encode(take_from_thread(inputs[0].scalar()?)).into(),
+            Self::FromState => {
+                let place = decode(&inputs[0])?;
+                [after(place, inputs[1].scalar()?), place].map(encode).into()
+            }
+            Self::FromSeed => {
+                let seed = crate::ops::convert(&inputs[0], DType::U64)?.to_vec()?;
+                encode(Philox::scrambled([seed[0], seed[1]])).into()
+            }
+        })
+    }
+}

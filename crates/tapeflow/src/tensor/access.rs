@@ -1,0 +1,157 @@
+//! How ops reach the elements of their inputs and fill those of their outputs.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::{Inner, Plain, Storage, Value, Wide, dispatch};
+use crate::error::{ensure, try_with_capacity};
+use crate::ops::RowSparse;
+use crate::{Result, Tensor, TensorSpec};
+
+fn byte_len(spec: &TensorSpec) -> Result<usize> {
+    Ok(spec.shape.dims()?.iter().product::<usize>() * spec.dtype.width())
+}
+
+impl Tensor {
+    /// The tensor whose bytes `fill` writes, all of them.
+    #[inline]
+    pub(crate) fn build(
+        spec: &TensorSpec,
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Self> {
+        Ok(Self::new(spec.clone(), Value::Dense(Storage::build(byte_len(spec)?, fill)?, None)))
+    }
+
+    /// The tensor whose elements `fill` writes, all of them.
+    pub(crate) fn build_as<T: Pod>(
+        spec: &TensorSpec,
+        fill: impl FnOnce(&mut [T]) -> Result<()>,
+    ) -> Result<Self> {
+        let mut tensor = Self::stale(spec)?;
+        fill(tensor.values_mut()?)?;
+        Ok(tensor)
+    }
+
+    /// A tensor of arbitrary values, for a kernel to fill through [`values_mut`](Self::values_mut).
+    pub(crate) fn stale(spec: &TensorSpec) -> Result<Self> {
+        Self::build(spec, |_| Ok(()))
+    }
+
+    pub(crate) fn zeroed(spec: &TensorSpec) -> Result<Self> {
+        let mut tensor = Self::stale(spec)?;
+        tensor.bytes_mut()?.fill(0);
+        Ok(tensor)
+    }
+
+    pub(crate) fn from_bytes(spec: TensorSpec, bytes: &[u8]) -> Result<Self> {
+        Ok(Self::new(spec, Value::Dense(Storage::copy_of(bytes)?, None)))
+    }
+
+    /// The elements from number `start` on, under another shape, without a copy.
+    pub(crate) fn view(&self, start: usize, spec: &TensorSpec) -> Result<Self> {
+        let start = start * spec.dtype.width();
+        let storage = self.storage()?.part(start..start + byte_len(spec)?)?;
+        Ok(Self::new(spec.clone(), Value::Dense(storage, self.dictionary().cloned())))
+    }
+
+    #[inline]
+    fn storage(&self) -> Result<&Storage> {
+        match &self.inner.value {
+            Value::Dense(storage, _) => Ok(storage),
+            Value::Sparse(rows) => rows.dense(&self.inner.spec)?.storage(),
+            Value::Failed(error) => Err(error.clone()),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn bytes(&self) -> Result<&[u8]> {
+        Ok(self.storage()?.bytes())
+    }
+
+    /// The elements, as the type that stores this dtype.
+    pub(crate) fn values<T: Pod>(&self) -> Result<&[T]> {
+        Ok(bytemuck::cast_slice(self.bytes()?))
+    }
+
+    /// Whether writing to this tensor would need no copy.
+    #[inline]
+    pub(crate) fn is_unshared(&self) -> bool {
+        Arc::strong_count(&self.inner) == 1
+            && matches!(&self.inner.value, Value::Dense(storage, _) if storage.is_unshared())
+    }
+
+    /// The bytes, after copying them if anything else can see them.
+    #[inline]
+    pub(crate) fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        if !self.is_unshared() {
+            let value = Value::Dense(Storage::copy_of(self.bytes()?)?, self.dictionary().cloned());
+            self.inner = Arc::new(Inner { spec: self.inner.spec.clone(), value });
+        }
+        let bytes = Arc::get_mut(&mut self.inner).and_then(|inner| match &mut inner.value {
+            Value::Dense(storage, _) => storage.unshared_bytes(),
+            _ => None,
+        });
+        Ok(bytes.expect("the tensor was just made dense and unshared"))
+    }
+
+    /// As [`bytes_mut`](Self::bytes_mut), as the type that stores this dtype.
+    pub(crate) fn values_mut<T: Pod>(&mut self) -> Result<&mut [T]> {
+        Ok(bytemuck::cast_slice_mut(self.bytes_mut()?))
+    }
+
+    /// The elements of any dtype but string.
+    pub(crate) fn widened(&self) -> Result<Box<dyn Iterator<Item = Wide> + '_>> {
+        dispatch!(stored, self.dtype(), T => {
+            Ok(Box::new(self.values()?.iter().map(|&stored| T::load(stored).widen())))
+        })
+    }
+
+    /// The elements of an integer tensor.
+    pub(crate) fn integers(&self) -> Result<Vec<i64>> {
+        self.map_integers(|value| Ok(value.try_into().unwrap_or(i64::MAX)))
+    }
+
+    /// As [`integers`](Self::integers), for a shape rule, which may run before there is a value.
+    pub(crate) fn known_integers(&self) -> Result<Option<Vec<i64>>> {
+        self.integers().map(Some)
+    }
+
+    /// The elements of an integer tensor, which must all be below `len` and not negative.
+    pub(crate) fn indices(&self, len: usize) -> Result<Vec<usize>> {
+        self.map_integers(|index| {
+            ensure!(
+                (0..len as i128).contains(&index),
+                OutOfRange,
+                "index {index} is not in 0..{len}"
+            );
+            Ok(index as usize)
+        })
+    }
+
+    fn map_integers<U>(&self, convert: impl Fn(i128) -> Result<U>) -> Result<Vec<U>> {
+        dispatch!(integer, self.dtype(), T => {
+            let values = self.values::<T>()?;
+            let mut converted = try_with_capacity(values.len())?;
+            for &value in values {
+                converted.push(convert(value.into())?);
+            }
+            Ok(converted)
+        })
+    }
+
+    pub(crate) fn as_sparse(&self) -> Option<&RowSparse> {
+        match &self.inner.value {
+            Value::Sparse(rows) => Some(rows),
+            _ => None,
+        }
+    }
+
+    /// The rows of a sparse tensor that nothing else can see.
+    pub(crate) fn as_unshared_sparse(&mut self) -> Option<&mut RowSparse> {
+        match &mut Arc::get_mut(&mut self.inner)?.value {
+            Value::Sparse(rows) => Some(rows),
+            _ => None,
+        }
+    }
+}

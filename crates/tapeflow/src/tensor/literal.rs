@@ -1,0 +1,222 @@
+//! Host values as tensors.
+
+use half::{bf16, f16};
+use num_complex::Complex;
+use smallvec::SmallVec;
+
+use crate::error::{ensure, error};
+use crate::{DType, Element, Result, Tensor, Variable, ops};
+
+/// What ops take: a tensor, a variable, a reference to either, or a [`Literal`].
+pub trait IntoTensor {
+    /// Whether the value takes the dtype of a tensor beside it.
+    #[doc(hidden)]
+    const IS_LITERAL: bool = false;
+
+    /// The value as a tensor. A variable is read.
+    #[track_caller]
+    fn into_tensor(self) -> Tensor;
+}
+
+impl IntoTensor for Tensor {
+    #[inline]
+    fn into_tensor(self) -> Tensor {
+        self
+    }
+}
+
+impl IntoTensor for &Tensor {
+    #[inline]
+    fn into_tensor(self) -> Tensor {
+        self.clone()
+    }
+}
+
+impl IntoTensor for &&Tensor {
+    fn into_tensor(self) -> Tensor {
+        (*self).clone()
+    }
+}
+
+impl IntoTensor for Variable {
+    fn into_tensor(self) -> Tensor {
+        self.value()
+    }
+}
+
+impl IntoTensor for &Variable {
+    fn into_tensor(self) -> Tensor {
+        self.value()
+    }
+}
+
+impl<L: Literal> IntoTensor for L {
+    const IS_LITERAL: bool = true;
+
+    fn into_tensor(self) -> Tensor {
+        let (mut dims, mut values) = (sealed::Dims::new(), sealed::Values::new());
+        self.measure(&mut dims);
+        let tensor = match self.flatten(&dims, &mut values) {
+            true => Tensor::from_slice(&values, &dims[..]),
+            false => Err(error!(Shape, "the rows differ in length").here("Constant")),
+        };
+        Tensor::or_failed(L::Element::DTYPE, tensor)
+    }
+}
+
+/// The tensor with this value. A [`Literal`] has its Rust type, so `constant(3.0)` is `f64`.
+///
+/// ```
+/// # use tapeflow as tf;
+/// let matrix = tf::constant([[1.0f32, 2.0, 3.0], [4.0, 5.0, 6.0]]);
+/// assert_eq!(matrix.dims()?, [2, 3]);
+/// assert_eq!(tf::constant(["a", "b"]).dtype(), tf::DType::String);
+/// # Ok::<(), tf::Error>(())
+/// ```
+#[track_caller]
+pub fn constant(value: impl IntoTensor) -> Tensor {
+    value.into_tensor()
+}
+
+/// A host value: an [`Element`], a `&str`, a `usize` or an `isize` (as `i64`), or arrays, slices and
+/// vectors of those, nested to any depth.
+///
+/// Beside a tensor, or assigned to a variable, a literal takes that dtype. Floats round, a float
+/// never becomes an integer, and an integer out of range is an error.
+pub trait Literal: sealed::Flatten {}
+
+impl<L: sealed::Flatten + ?Sized> Literal for L {}
+
+pub(super) mod sealed {
+    use super::{Element, SmallVec};
+
+    pub(crate) type Dims = SmallVec<[usize; 4]>;
+    pub(crate) type Values<T> = SmallVec<[T; 4]>;
+
+    pub trait Flatten {
+        type Element: Element;
+
+        /// Appends the sizes that the type alone fixes, and 0 for the others.
+        fn measure_type(_: &mut Dims) {}
+        /// Appends the sizes along the first row of each axis.
+        fn measure(&self, _: &mut Dims) {}
+        /// Appends the elements, and tells whether they have the shape `dims`.
+        fn flatten(&self, dims: &[usize], out: &mut Values<Self::Element>) -> bool;
+    }
+}
+use sealed::{Dims, Flatten, Values};
+
+macro_rules! scalars {
+    ($($type:ty => $element:ty: $convert:expr),* $(,)?) => {$(
+        impl Flatten for $type {
+            type Element = $element;
+
+            #[inline]
+            fn flatten(&self, _: &[usize], out: &mut Values<$element>) -> bool {
+                out.push(($convert as fn(&Self) -> $element)(self));
+                true
+            }
+        }
+    )*};
+    ($($type:ty),* $(,)?) => { scalars!($($type => $type: Clone::clone),*); };
+}
+scalars!(bool, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64);
+scalars!(Complex<f32>, Complex<f64>, String, Box<[u8]>);
+scalars! {
+    str => String: str::to_owned,
+    usize => i64: |&size| size.try_into().unwrap_or(i64::MAX),
+    isize => i64: |&size| size as i64,
+}
+
+macro_rules! sequences {
+    ($([$($generics:tt)*] $type:ty: $least:expr),*) => {$(
+        impl<L: Flatten, $($generics)*> Flatten for $type {
+            type Element = L::Element;
+
+            fn measure_type(dims: &mut Dims) {
+                dims.push($least);
+                L::measure_type(dims);
+            }
+
+            fn measure(&self, dims: &mut Dims) {
+                dims.push(self.len());
+                match self.first() {
+                    Some(first) => first.measure(dims),
+                    None => L::measure_type(dims),
+                }
+            }
+
+            fn flatten(&self, dims: &[usize], out: &mut Values<L::Element>) -> bool {
+                self.len() == dims[0] && self.iter().all(|row| row.flatten(&dims[1..], out))
+            }
+        }
+    )*};
+}
+sequences!([const N: usize] [L; N]: N, [] [L]: 0, [] Vec<L>: 0);
+
+impl<L: Flatten + ?Sized> Flatten for &L {
+    type Element = L::Element;
+
+    fn measure_type(dims: &mut Dims) {
+        L::measure_type(dims);
+    }
+
+    fn measure(&self, dims: &mut Dims) {
+        L::measure(self, dims);
+    }
+
+    fn flatten(&self, dims: &[usize], out: &mut Values<L::Element>) -> bool {
+        L::flatten(self, dims, out)
+    }
+}
+
+/// `value` as a tensor, of `dtype` if it is a literal.
+#[inline]
+#[track_caller]
+pub(crate) fn like<V: IntoTensor>(value: V, dtype: DType) -> Tensor {
+    let tensor = value.into_tensor();
+    if V::IS_LITERAL { adapt(tensor, dtype) } else { tensor }
+}
+
+/// Both values as tensors, with a literal taking the other's dtype; the second yields to the first.
+#[inline]
+#[track_caller]
+pub(crate) fn alike<A: IntoTensor, B: IntoTensor>(a: A, b: B) -> [Tensor; 2] {
+    if A::IS_LITERAL && !B::IS_LITERAL {
+        let b = b.into_tensor();
+        // The error of a failed tensor comes before any that its dtype could cause.
+        [if b.check().is_ok() { like(a, b.dtype()) } else { b.clone() }, b]
+    } else {
+        let a = a.into_tensor();
+        let b = like(b, a.dtype());
+        [a, b]
+    }
+}
+
+/// Converts a literal's tensor to `dtype`, if that loses no more than rounding does.
+#[track_caller]
+pub(crate) fn adapt(literal: Tensor, dtype: DType) -> Tensor {
+    if literal.dtype() == dtype {
+        return literal;
+    }
+    match convert_exactly(&literal, dtype) {
+        Ok(tensor) => tensor,
+        Err(error) => Tensor::failed(dtype, error.here("Constant")),
+    }
+}
+
+fn convert_exactly(literal: &Tensor, to: DType) -> Result<Tensor> {
+    let from = literal.spec()?.dtype;
+    let widens = from.is_integer() && to.is_numeric()
+        || from.is_floating() && to.is_differentiable()
+        || from.is_complex() && to.is_complex();
+    ensure!(widens, DType, "a literal of {from} cannot stand for {to}; `cast` converts");
+    let converted = ops::convert(literal, to)?;
+    if to.is_integer() {
+        for (before, after) in literal.widened()?.zip(converted.widened()?) {
+            let value = before.integer().unwrap_or_default();
+            ensure!(after.integer() == Some(value), OutOfRange, "{value} does not fit in {to}");
+        }
+    }
+    Ok(converted)
+}

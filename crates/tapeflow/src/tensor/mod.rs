@@ -1,0 +1,188 @@
+//! The tensor: its value, its identity, and how it is made and read.
+
+mod access;
+mod display;
+mod dtype;
+mod element;
+mod identity;
+mod literal;
+#[cfg(feature = "ndarray")]
+mod ndarray;
+mod shape;
+mod storage;
+mod strings;
+
+use std::sync::Arc;
+
+pub use dtype::DType;
+pub(crate) use dtype::dispatch;
+pub use element::Element;
+pub(crate) use element::{Plain, Wide};
+pub(crate) use identity::{Id, IdMap};
+pub use literal::{IntoTensor, Literal, constant};
+pub(crate) use literal::{adapt, alike, like};
+pub use shape::{Integer, Integers, Shape, TensorSpec};
+pub(crate) use shape::{MOST_AXES, resolve_axis, sizes_agree};
+use storage::Storage;
+pub(crate) use strings::with_shared_codes;
+
+use crate::error::{ensure, error};
+use crate::ops::RowSparse;
+use crate::{Error, Result};
+
+/// An immutable array of any [`DType`]. Cloning one is cheap, and the clone is the same tensor to a
+/// gradient tape.
+///
+/// An op that cannot run returns a *failed* tensor, which later ops pass on, so formulas need no
+/// `?`. Whatever reads a value returns a [`Result`]. An op that is given the last reference to a
+/// tensor may reuse its memory, so pass by value what you no longer need.
+///
+/// ```
+/// use tapeflow as tf;
+///
+/// let x = tf::constant([[1.0f32, 2.0], [3.0, 4.0]]);
+/// let y = tf::matmul(&x, &x) / 2.0 + [10.0, 20.0];
+///
+/// assert_eq!(y.dims()?, [2, 2]);
+/// assert_eq!(y.slice(tf::s![0]).to_vec::<f32>()?, [13.5, 25.0]);
+/// assert_eq!(y.to_string(), "[[13.5 25. ]\n [17.5 31. ]]");
+/// # Ok::<(), tf::Error>(())
+/// ```
+#[derive(Clone)]
+#[must_use = "an op has no effect but its result, which also carries any error"]
+pub struct Tensor {
+    id: Id,
+    inner: Arc<Inner>,
+}
+
+struct Inner {
+    spec: TensorSpec,
+    value: Value,
+}
+
+enum Value {
+    /// Row-major elements, with a dictionary if they are codes of strings.
+    Dense(Storage, Option<strings::Dictionary>),
+    Sparse(Box<RowSparse>),
+    Failed(Error),
+}
+
+impl Tensor {
+    /// The tensor of shape `dims` whose elements, in row-major order, are `values`.
+    #[track_caller]
+    pub fn from_vec<T: Element>(values: Vec<T>, dims: impl Into<Shape>) -> Result<Self> {
+        Self::from_slice(&values, dims)
+    }
+
+    /// As [`from_vec`](Self::from_vec), from borrowed values.
+    #[track_caller]
+    pub fn from_slice<T: Element>(values: &[T], dims: impl Into<Shape>) -> Result<Self> {
+        let (shape, len) = (dims.into(), values.len());
+        let packed = shape.check_limits().and_then(|()| {
+            ensure!(shape.len() == Some(len), Shape, "{len} values do not make shape {shape}");
+            T::pack(values, shape)
+        });
+        match packed {
+            Ok(tensor) => Ok(tensor),
+            Err(error) => Err(error.here("Constant")),
+        }
+    }
+
+    /// The type of the elements. A failed tensor has that of its op's first input.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.inner.spec.dtype
+    }
+
+    /// The dtype and the shape.
+    #[inline]
+    pub fn spec(&self) -> Result<&TensorSpec> {
+        self.check().map(|()| &self.inner.spec)
+    }
+
+    /// The shape.
+    #[inline]
+    pub fn shape(&self) -> Result<&Shape> {
+        Ok(&self.spec()?.shape)
+    }
+
+    /// The size of each axis.
+    #[inline]
+    pub fn dims(&self) -> Result<&[usize]> {
+        self.shape()?.dims()
+    }
+
+    /// The number of axes.
+    #[inline]
+    pub fn rank(&self) -> Result<usize> {
+        Ok(self.shape()?.rank())
+    }
+
+    /// The error of a failed tensor.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        match &self.inner.value {
+            Value::Failed(error) => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// The elements, in row-major order. `T` must be the tensor's own type.
+    #[track_caller]
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.check()?;
+        let (held, asked) = (self.dtype(), T::DTYPE);
+        if held != asked {
+            return Err(
+                error!(DType, "the tensor holds {held}, not {asked}; `cast` converts").here("Read")
+            );
+        }
+        T::unpack(self)
+    }
+
+    /// The one element of a tensor that has only one.
+    #[track_caller]
+    pub fn scalar<T: Element>(&self) -> Result<T> {
+        let shape = self.shape()?;
+        if shape.len().is_some_and(|len| len != 1) {
+            return Err(error!(Shape, "expected one element, found shape {shape}").here("Read"));
+        }
+        Ok(self.to_vec()?.remove(0))
+    }
+
+    #[inline]
+    fn new(spec: TensorSpec, value: Value) -> Self {
+        Self { id: Id::new(), inner: Arc::new(Inner { spec, value }) }
+    }
+
+    #[cold]
+    pub(crate) fn failed(dtype: DType, error: Error) -> Self {
+        Self::new(TensorSpec::of(dtype, Shape::SCALAR), Value::Failed(error))
+    }
+
+    /// The tensor in `result`, or else a failed one of `dtype`.
+    pub(crate) fn or_failed(dtype: DType, result: Result<Self>) -> Self {
+        result.unwrap_or_else(|error| Self::failed(dtype, error))
+    }
+
+    pub(crate) fn sparse(spec: TensorSpec, rows: RowSparse) -> Self {
+        Self::new(spec, Value::Sparse(Box::new(rows)))
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> Id {
+        self.id
+    }
+
+    /// Makes this the same value, but a stranger to every tape.
+    #[inline]
+    pub(crate) fn renew_id(&mut self) {
+        self.id = Id::new();
+    }
+
+    /// The spec, which for a failed tensor is a scalar's.
+    #[inline]
+    pub(crate) fn spec_unchecked(&self) -> &TensorSpec {
+        &self.inner.spec
+    }
+}

@@ -1,0 +1,113 @@
+//! Making a variable with options.
+
+use std::sync::{Arc, Mutex};
+
+use super::{Cell, Variable};
+use crate::op::try_compose;
+use crate::tensor::{Id, adapt};
+use crate::{DType, IntoTensor, Result, Shape, Tensor};
+
+/// The options of a [`Variable`] that is about to be made.
+///
+/// ```
+/// # use tapeflow::{self as tf, Variable};
+/// let rows = Variable::builder([[1, 2]]).name("rows").dtype(tf::DType::F32).shape([-1, 2]).build()?;
+///
+/// rows.assign([[1.0, 2.0], [3.0, 4.0]])?;
+/// assert!(rows.assign([[1.0, 2.0, 3.0]]).is_err());
+/// # Ok::<(), tf::Error>(())
+/// ```
+#[derive(Debug, Clone)]
+#[must_use = "call `build` to make the variable"]
+pub struct VariableBuilder {
+    value: Option<Tensor>,
+    is_literal: bool,
+    name: String,
+    trainable: bool,
+    dtype: DType,
+    shape: Option<Shape>,
+    validate_shape: bool,
+}
+
+impl Variable {
+    /// Starts a variable that will hold `value`.
+    #[track_caller]
+    pub fn builder<V: IntoTensor>(value: V) -> VariableBuilder {
+        let value = value.into_tensor();
+        VariableBuilder {
+            is_literal: V::IS_LITERAL,
+            shape: None,
+            ..Self::uninitialized(value.dtype(), [])
+        }
+        .holding(value)
+    }
+
+    /// Starts a variable that will have no value until one is assigned.
+    pub fn uninitialized(dtype: DType, shape: impl Into<Shape>) -> VariableBuilder {
+        VariableBuilder {
+            value: None,
+            is_literal: false,
+            name: "Variable".into(),
+            trainable: true,
+            dtype,
+            shape: Some(shape.into()),
+            validate_shape: true,
+        }
+    }
+}
+
+impl VariableBuilder {
+    fn holding(self, value: Tensor) -> Self {
+        Self { value: Some(value), ..self }
+    }
+
+    /// The name that errors use. At first, `Variable`.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// Whether tapes watch the variable of their own accord, as they do at first.
+    pub fn trainable(self, trainable: bool) -> Self {
+        Self { trainable, ..self }
+    }
+
+    /// The dtype, to which a literal converts. A tensor must have it already.
+    pub fn dtype(self, dtype: DType) -> Self {
+        Self { dtype, ..self }
+    }
+
+    /// The shape that every value must fit, with -1 for a size that may change. At first, that of
+    /// the first value.
+    pub fn shape(self, shape: impl Into<Shape>) -> Self {
+        Self { shape: Some(shape.into()), ..self }
+    }
+
+    /// With `false`, the variable takes values of any shape and rank.
+    pub fn validate_shape(self, validate_shape: bool) -> Self {
+        Self { validate_shape, ..self }
+    }
+
+    /// Makes the variable.
+    #[track_caller]
+    pub fn build(self) -> Result<Variable> {
+        let Self { value, is_literal, name, trainable, dtype, shape, validate_shape } = self;
+        try_compose("Variable", [], |[]| {
+            let value = value.map(|value| if is_literal { adapt(value, dtype) } else { value });
+            let shape = shape
+                .or(value.as_ref().map(Tensor::shape).transpose()?.cloned())
+                .filter(|_| validate_shape);
+            shape.as_ref().map_or(Ok(()), Shape::check_limits)?;
+            let (id, name) = (Id::in_order(), format!("{name}:0"));
+            let variable = Variable(Arc::new(Cell {
+                id,
+                name,
+                trainable,
+                dtype,
+                shape,
+                value: Mutex::new(None),
+            }));
+            *variable.lock() = value.map(|value| variable.admit(&value)).transpose()?;
+            Ok(variable)
+        })
+    }
+}

@@ -1,0 +1,165 @@
+//! Variables: the one mutable thing.
+
+mod builder;
+mod update;
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use builder::VariableBuilder;
+pub(crate) use update::update;
+
+use crate::autodiff::note_read;
+use crate::error::error;
+use crate::op::Origin;
+use crate::tensor::Id;
+use crate::{DType, Error, IntoTensor, Result, Shape, Tensor, TensorSpec};
+
+/// A tensor that can be replaced: a weight, a counter, a running statistic.
+///
+/// A clone is the same variable, and threads may share one. A read is a snapshot that no later update
+/// changes. An update is atomic, changes nothing if it fails, and is done in place unless a snapshot is
+/// alive. No gradient flows through an update. Ops take a variable wherever they take a tensor.
+///
+/// ```
+/// use tapeflow::{self as tf, Variable};
+///
+/// let v = Variable::new([1.0f32, 2.0, 3.0])?;
+/// let before = v.value();
+///
+/// v.assign_add([10.0, 10.0, 10.0])?;
+/// v.assign_slice(tf::s![-1], 0.0)?;
+///
+/// assert_eq!((&v - before).to_vec::<f32>()?, [10.0, 10.0, -3.0]);
+/// # Ok::<(), tf::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Variable(Arc<Cell>);
+
+struct Cell {
+    id: Id,
+    name: String,
+    trainable: bool,
+    dtype: DType,
+    /// `None` allows any shape.
+    shape: Option<Shape>,
+    value: Mutex<Option<Tensor>>,
+}
+
+impl Variable {
+    /// A trainable variable that holds `value`, and keeps to its dtype and shape.
+    #[track_caller]
+    pub fn new(value: impl IntoTensor) -> Result<Self> {
+        Self::builder(value).build()
+    }
+
+    /// The name, which ends in `:0` as TensorFlow's do. Names need not be unique.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Whether tapes watch this variable of their own accord.
+    pub fn trainable(&self) -> bool {
+        self.0.trainable
+    }
+
+    /// The dtype of every value that it holds.
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+
+    /// The declared shape, which every value fits, or `None` if it takes any shape.
+    pub fn shape(&self) -> Option<&Shape> {
+        self.0.shape.as_ref()
+    }
+
+    /// Whether it has been given a value.
+    pub fn is_initialized(&self) -> bool {
+        self.lock().is_some()
+    }
+
+    /// The current value, or a failed tensor if there is none.
+    #[track_caller]
+    pub fn value(&self) -> Tensor {
+        let value = self.snapshot();
+        if value.check().is_ok() {
+            note_read(self, &value, Origin::caller());
+        }
+        value
+    }
+
+    /// As [`value`](Self::value), without telling the tapes.
+    #[track_caller]
+    pub(crate) fn snapshot(&self) -> Tensor {
+        let value = self.lock().clone();
+        let Some(mut value) = value else {
+            return Tensor::failed(self.dtype(), self.uninitialized_error().here("ReadVariable"));
+        };
+        value.renew_id();
+        value
+    }
+
+    pub(crate) fn id(&self) -> Id {
+        self.0.id
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<Tensor>> {
+        self.0.value.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn uninitialized_error(&self) -> Error {
+        error!(
+            Uninitialized,
+            "the variable '{}' has no value yet; `assign` gives it one",
+            self.name()
+        )
+    }
+
+    /// Fails unless `found` has this variable's dtype and fits its declared shape. `role` says what the
+    /// tensor is to the variable.
+    pub(crate) fn check_fit(&self, found: &TensorSpec, role: &str) -> Result<()> {
+        let shape = self.shape().unwrap_or(&found.shape).clone();
+        TensorSpec::of(self.dtype(), shape)
+            .check_fit(found, format_args!("{role} '{}'", self.name()))
+    }
+
+    /// `value` as this variable would store it, if it fits.
+    fn admit(&self, value: &Tensor) -> Result<Tensor> {
+        self.check_fit(value.spec()?, "a value of the variable")?;
+        value.view(0, value.spec()?)
+    }
+}
+
+/// Whether both are the same variable, whatever they hold.
+impl PartialEq for Variable {
+    fn eq(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+}
+
+impl Eq for Variable {}
+
+impl Hash for Variable {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id().hash(state);
+    }
+}
+
+/// The name, the dtype, the declared shape and the value.
+impl fmt::Display for Variable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Variable {:?} {}", self.name(), self.dtype())?;
+        self.shape().map_or(Ok(()), |shape| shape.fmt(f))?;
+        let value = self.lock().clone();
+        let Some(value) = value else { return f.write_str(", uninitialized") };
+        f.write_str(if value.rank().is_ok_and(|rank| rank > 1) { " =\n" } else { " = " })?;
+        value.fmt(f)
+    }
+}
+
+impl fmt::Debug for Variable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
