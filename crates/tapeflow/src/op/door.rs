@@ -69,6 +69,8 @@ fn only(outputs: Several<Tensor>) -> Result<Tensor> {
 #[inline]
 fn enter(op: &OpRef, inputs: &mut [Tensor], origin: Origin) -> Result<Several<Tensor>> {
     inputs.iter().try_for_each(Tensor::check)?;
+    #[cfg(test)]
+    crate::ops::checked::note(&**op);
     // Tapes take what they will need first, so that the kernel does not overwrite it.
     let pending = Pending::begin(op, inputs, origin);
     let outputs = evaluate(&**op, inputs).and_then(|mut outputs| {

@@ -25,6 +25,8 @@ pub(crate) mod sparse;
 pub(crate) mod statistics;
 pub(crate) mod window;
 
+#[cfg(test)]
+pub(crate) mod checked;
 mod operators;
 mod recurrence;
 

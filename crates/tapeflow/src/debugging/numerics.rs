@@ -1,4 +1,4 @@
-//! Finding out where numbers go wrong.
+//! Finding the op that makes the first NaN or infinity.
 
 use std::cell::Cell;
 use std::marker::PhantomData;

@@ -1,0 +1,109 @@
+//! Holds every primitive against finite differences, to second order, and fails if one has no entry.
+
+mod table;
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use crate::debugging::check_gradients;
+use crate::op::Op;
+use crate::random::stateless_uniform;
+use crate::{DType, GradientTape, Result, Tensor, complex, or_zeros};
+
+/// Primitives that no function of tensors reaches, and why.
+const EXEMPT: [(&str, &str); 4] = [
+    ("Combine", "updates a variable"),
+    ("Step", "updates variables"),
+    ("Row", "stands for the rows, which are counted one by one"),
+    ("SizesOf", "runs only where a size is unknown"),
+];
+
+thread_local! {
+    static APPLIED: RefCell<Option<BTreeSet<String>>> = const { RefCell::new(None) };
+}
+
+/// Called for each op that is applied.
+pub(crate) fn note(op: &dyn Op) {
+    APPLIED.with_borrow_mut(|applied| applied.iter_mut().for_each(|set| _ = set.insert(leading_name(&format!("{op:?}")))));
+}
+
+fn leading_name(text: &str) -> String {
+    text.chars().take_while(char::is_ascii_alphanumeric).collect()
+}
+
+/// An input of an entry: its shape, and the range of its real parts.
+#[derive(Clone, Copy)]
+struct Input {
+    dims: &'static [usize],
+    range: (f64, f64),
+    is_complex: bool,
+}
+
+impl Input {
+    fn draw(self, seed: [usize; 2]) -> Tensor {
+        let part = |seed, (low, high): (f64, f64)| stateless_uniform(self.dims, seed, low, high, DType::F64);
+        let real = part(seed, self.range);
+        if self.is_complex { complex(real, part([seed[0], seed[1] + 100], (0.2, 0.9))) } else { real }
+    }
+}
+
+struct Entry {
+    source: &'static str,
+    inputs: Vec<Input>,
+    function: fn(&[Tensor]) -> Result<Tensor>,
+}
+
+impl Entry {
+    fn inputs(&self, seed: usize) -> Vec<Tensor> {
+        self.inputs.iter().enumerate().map(|(index, input)| input.draw([seed, index])).collect()
+    }
+}
+
+#[test]
+fn every_entry_matches_finite_differences_to_third_order() {
+    // A gradient op first runs at order 1, so order 3 is its own second.
+    let mut failures = Vec::new();
+    for entry in table::entries() {
+        for seed in 0..2 {
+            if let Err(error) = check_gradients(entry.function, &entry.inputs(seed), 3) {
+                failures.push(format!("{}: {error}", entry.source));
+            }
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn every_primitive_has_an_entry() -> Result<()> {
+    let mut missing = BTreeSet::new();
+    declared_primitives(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), &mut missing);
+    for (name, reason) in EXEMPT {
+        assert!(missing.remove(name), "{name}, which {reason}, no longer exists");
+    }
+    assert!(missing.contains("MatMul") && missing.contains("Tanh"), "the search for primitives is broken");
+
+    for entry in table::entries() {
+        let (tape, inputs) = (GradientTape::new(), entry.inputs(0));
+        tape.watch(&inputs);
+        APPLIED.set(Some(BTreeSet::new()));
+        drop(tape.gradient((entry.function)(&inputs)?, or_zeros(&inputs))?);
+        APPLIED.take().iter().flatten().for_each(|name| _ = missing.remove(name));
+    }
+    assert!(missing.is_empty(), "no entry of the table applies {missing:?}");
+    Ok(())
+}
+
+/// Adds the types that implement `Op`, and the element-wise rows, in the files under `path`.
+fn declared_primitives(path: &Path, names: &mut BTreeSet<String>) {
+    if path.is_dir() && !path.ends_with("checked") {
+        path.read_dir().unwrap().for_each(|entry| declared_primitives(&entry.unwrap().path(), names));
+    } else if path.is_file() {
+        let text = std::fs::read_to_string(path).unwrap();
+        for line in text.lines().map(str::trim).filter(|line| !line.starts_with("//")) {
+            let row = line.split_once(" as ").filter(|_| line.contains(", cost "));
+            let name = line.strip_prefix("impl Op for ").or(row.map(|(_, name)| name));
+            names.extend(name.map(leading_name));
+        }
+    }
+}

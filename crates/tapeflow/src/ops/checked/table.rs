@@ -1,0 +1,172 @@
+//! The functions that are checked. A new primitive needs a line here that applies it.
+
+use super::{Entry, Input};
+use crate::linalg::*;
+use crate::math::*;
+use crate::nn::*;
+use crate::*;
+
+const fn of(dims: &'static [usize]) -> Input {
+    Input { dims, range: (-2.0, 2.0), is_complex: false }
+}
+
+const fn within(low: f64, high: f64) -> Input {
+    Input { range: (low, high), ..of(&[2, 3]) }
+}
+
+const fn z(input: Input) -> Input {
+    Input { is_complex: true, ..input }
+}
+
+const ANY: Input = of(&[2, 3]);
+const POSITIVE: Input = within(0.3, 2.0);
+const UNIT: Input = within(-0.8, 0.8);
+const ROW: Input = of(&[3]);
+const COLUMN: Input = of(&[2, 1]);
+const SCALAR: Input = of(&[]);
+const CUBE: Input = of(&[2, 3, 4]);
+const IMAGES: Input = of(&[2, 6, 5, 3]);
+
+/// `x`, doubled where `flags` are true.
+fn gated(x: &Tensor, flags: Tensor) -> Tensor {
+    x * (cast(flags, DType::F64) + 1)
+}
+
+fn flipped(a: bool, b: bool) -> MatMulOptions {
+    MatMulOptions::default().transpose_a(a).transpose_b(b)
+}
+
+fn dilated() -> Conv2dOptions {
+    Conv2dOptions::default().dilations([2, 1]).strides([1, 2]).padding(Padding::Explicit([[1, 0], [2, 1]]))
+}
+
+fn overlapping() -> Pool2dOptions {
+    Pool2dOptions::new([2, 3]).strides([1, 2]).dilations([2, 1]).padding(Padding::Same)
+}
+
+macro_rules! table {
+    ($(($($name:ident: $input:expr),+) => $body:expr;)*) => {
+        vec![$(Entry {
+            source: stringify!($body),
+            inputs: vec![$($input),+],
+            function: |inputs| {
+                let [$($name),+] = inputs else { unreachable!("an input for each name") };
+                Ok($body)
+            },
+        }),*]
+    };
+}
+
+/// Entries for functions of one argument, at each of the given inputs.
+macro_rules! unary {
+    ($($inputs:tt: $($function:ident)+;)*) => {
+        [$($($inputs.map(|input| Entry {
+            source: stringify!($function),
+            inputs: vec![input],
+            function: |x| Ok($function(&x[0])),
+        }).into_iter().collect::<Vec<_>>(),)+)*].into_iter().flatten()
+    };
+}
+
+pub(super) fn entries() -> impl Iterator<Item = Entry> {
+    let unary = unary! {
+        [ANY, z(ANY)]: negative square abs sign real imag conj angle identity;
+        [ANY, z(UNIT)]: exp expm1 sin cos sinh cosh tanh sigmoid atan asinh;
+        [POSITIVE, z(POSITIVE)]: sqrt rsqrt reciprocal log log1p;
+        [UNIT, z(UNIT)]: tan asin acos atanh;
+        [within(1.2, 3.0), z(ANY)]: acosh;
+        [ANY]: erf erfc softplus gelu relu elu selu silu softsign;
+        [within(-3.0, 9.0)]: relu6;
+    };
+    unary.chain(table! {
+        (x: COLUMN, y: ROW) => x + y;
+        (x: z(COLUMN), y: z(ROW)) => x - y;
+        (x: COLUMN, y: ROW) => x * y;
+        (x: z(ANY), y: z(SCALAR)) => x * y;
+        (x: ROW, y: POSITIVE) => x / y;
+        (x: z(ROW), y: z(ANY)) => x / y;
+        (x: ROW, y: POSITIVE) => divide_no_nan(x, y * [1, 0, 1]);
+        (x: z(ROW), y: z(ANY)) => multiply_no_nan(x, y);
+        (x: POSITIVE, y: ROW) => pow(x, y);
+        (x: z(POSITIVE), y: z(ROW)) => pow(x, y);
+        (x: ANY) => pow(x, 3);
+        (x: ROW, y: POSITIVE) => x % y + floordiv(x, y) * x;
+        (x: COLUMN, y: ROW) => maximum(x, y) * minimum(x, y * 2);
+        (x: ANY, low: SCALAR) => clip_by_value(x, low, low + 1);
+        (x: COLUMN, y: ROW) => atan2(x, y);
+        (x: COLUMN, y: ROW) => complex(x, y);
+        (x: z(COLUMN), y: z(ROW)) => squared_difference(x, y);
+        (x: ANY, alpha: ROW) => leaky_relu(x, alpha);
+        (x: ANY) => x * (floor(x) + ceil(x) + round(x));
+        (x: ANY, y: ANY, w: ANY) => add_n([x, y, w, x]);
+        (x: ANY) => cast(x, DType::Complex128) * Complex::new(1.0, 2.0);
+        (x: z(ANY)) => cast(x, DType::F64);
+
+        (x: COLUMN, y: ROW) => select(less(x, y), x * y, y);
+        (x: ANY) => gated(x, logical_and(less_equal(x, 1), greater_equal(x, -1)));
+        (x: ANY) => gated(x, logical_or(equal(floor(x), 0), is_nan(x)));
+        (x: ANY) => gated(x, logical_xor(not_equal(floor(x), 0), logical_not(is_inf(x))));
+        (x: ANY) => gated(x, logical_and(reduce_any(greater(x, 0), 0), reduce_all(is_finite(x), ..)));
+        (x: ANY) => x * cast(argmax(x, 0) + argmin(x, 0) * 2, DType::F64);
+
+        (x: CUBE) => reduce_sum(x, [0, 2]);
+        (x: z(CUBE)) => reduce_mean(x, keep_dims(1));
+        (x: CUBE) => reduce_prod(x, [0, 2]);
+        (x: z(ANY)) => reduce_prod(x, ..);
+        (x: ANY) => reduce_prod(x * [[1, 1, 0], [1, 0, 0]], 0);
+        (x: CUBE) => reduce_max(x, -1) * reduce_min(x, [2]);
+        (x: CUBE) => reduce_logsumexp(x, 1);
+        (x: CUBE) => reduce_std(x, [0, 1]);
+        (x: z(ANY)) => norm(x, -1);
+
+        (x: CUBE) => transpose(reshape(x, [3, -1, 2]), [2, 0, 1]);
+        (x: COLUMN) => broadcast_to(squeeze(expand_dims(x, 0), 0), [4, 2, 3]);
+        (x: ANY) => tile(x, [2, 3]);
+        (x: SCALAR) => fill([2, 2], x);
+        (start: SCALAR, delta: SCALAR) => range(start, start + delta * 3.5, delta);
+        (start: SCALAR, stop: SCALAR) => linspace(start, stop, 4);
+        (x: CUBE) => x.slice(s![-1, NewAxis, ..., ..;-2]);
+        (x: CUBE, y: ROW) => x.clone().with_slice(s![..., 1], y);
+        (x: ANY, y: COLUMN) => concat([x, y, x], 1);
+        (x: CUBE) => stack(&unstack(x, 4, 2)[1..], 0);
+        (x: CUBE) => split_sizes(x, [1, -1], 1).remove(1);
+        (x: ANY, value: SCALAR) => pad_with(x, [[1, 0], [1, 2]], PadMode::constant(value));
+        (x: ANY) => pad_with(x, [[1, 1], [2, 0]], PadMode::Reflect);
+
+        (x: CUBE) => gather(x, [[1, 0], [1, 1]], 0);
+        (x: z(CUBE)) => gather(x, [3, 0, 3], -1);
+        (x: CUBE) => gather_with(x, [[3, 3], [0, 1]], GatherOptions::default().batch_dims(1).axis(2));
+        (x: CUBE) => gather_nd(x, [[1, 2], [0, 0], [1, 2]]);
+        (x: ANY) => scatter_nd([[3], [3]], x, [4, 3]);
+        (x: ANY, y: ROW) => tensor_scatter_nd_update(x, [[0, 1], [1, 2], [0, 1]], y);
+        (x: ANY, y: ANY) => tensor_scatter_nd_add(x, [[1], [1]], y);
+        (x: ANY, y: SCALAR) => tensor_scatter_nd_sub(x, [[0, 2], [1, 0]], y);
+        (on: SCALAR, off: SCALAR) => one_hot_with([2, 0], 3, OneHotOptions::default().values(on, off));
+
+        (a: ANY, b: of(&[3, 4])) => matmul(a, b);
+        (a: z(CUBE), b: z(of(&[2, 4]))) => matmul_with(a, b, flipped(false, true));
+        (a: CUBE, b: of(&[3, 2])) => matmul_with(a, b, flipped(true, false));
+        (a: z(of(&[2, 1, 3, 2])), b: z(of(&[3, 4, 3]))) => matmul_with(a, b, flipped(true, true));
+        (a: ANY, b: CUBE) => matmul(a, b);
+
+        (x: IMAGES, w: of(&[3, 2, 3, 2])) => conv2d(x, w, [2, 1], Padding::Same);
+        (x: IMAGES, w: of(&[2, 3, 3, 2])) => conv2d_with(x, w, dilated());
+        (x: IMAGES) => max_pool2d(x, [2, 2], [2, 2], Padding::Valid);
+        (x: IMAGES) => max_pool2d_with(x, overlapping());
+        (x: IMAGES) => avg_pool2d_with(x, overlapping());
+
+        (x: CUBE) => softmax(x, 1);
+        (x: CUBE) => log_softmax(x, -1);
+        (x: ANY) => sparse_softmax_cross_entropy_with_logits([2, 0], x);
+        (labels: POSITIVE, x: ANY) => softmax_cross_entropy_with_logits(labels, x);
+        (labels: POSITIVE, x: ANY) => sigmoid_cross_entropy_with_logits(labels, x);
+        (x: of(&[2, 4, 3]), scale: ROW, offset: ROW) => layer_norm(x, scale, offset, 0.01);
+        (x: ANY, mean: ROW, variance: POSITIVE, w: ROW) => batch_normalization(x, mean, variance, w, w, 0.01);
+        (q: CUBE, k: of(&[5, 4]), v: of(&[2, 5, 2])) => attention(q, k, v, Mask::Causal);
+        (q: ANY, k: ANY) => attention(q, k, k, Mask::Keep(constant([[false, false], [true, true]])));
+
+        (x: ANY) => stateless_dropout(x, 0.4, [1, 2]);
+        (mean: ROW, stddev: SCALAR) => random::stateless_normal([2, 3], [1, 2], mean, stddev, DType::F64);
+        (x: ANY) => custom_gradient(x, |x| Ok((sin(&x), move |dy: Tensor| Ok(dy * cos(&x)))))?;
+    })
+}

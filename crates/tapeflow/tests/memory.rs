@@ -1,0 +1,113 @@
+//! What stays in memory. The allocator counts for the whole process, so these tests take turns.
+
+use std::sync::{Mutex, PoisonError};
+
+use peak_alloc::PeakAlloc;
+use tapeflow::layers::{Conv2D, Dense, Dropout, Embedding};
+use tapeflow::optimizers::{Adam, Optimizer, Sgd};
+use tapeflow::{self as tf, DType, GradientTape, Module, Result, Tensor, Variable};
+
+#[global_allocator]
+static ALLOCATOR: PeakAlloc = PeakAlloc;
+
+const MB: usize = 1 << 20;
+
+/// How far memory rises while `work` runs on what `prepare` made.
+fn growth<T>(prepare: impl FnOnce() -> Result<T>, work: impl FnOnce(&T) -> Result<()>) -> usize {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    tf::config::release_cached_memory();
+    let prepared = prepare().unwrap();
+    ALLOCATOR.reset_peak_usage();
+    let before = ALLOCATOR.current_usage();
+    work(&prepared).unwrap();
+    ALLOCATOR.peak_usage().saturating_sub(before)
+}
+
+fn megabyte() -> Result<Variable> {
+    Variable::new(tf::ones([MB / 4], DType::F32))
+}
+
+#[test]
+fn memory_is_flat_over_two_thousand_training_steps() {
+    let prepare = || {
+        let model = (Embedding::new(50, 4)?, Conv2D::new(4, 8, [3, 3])?, Dropout::new(0.1)?, Dense::new(128, 10)?);
+        let variables = model.trainable_variables();
+        let adam = Adam::new(&variables, 1e-3)?;
+        let step = move || {
+            let tokens = tf::random::uniform([16, 6, 6], 0, 50, DType::I32);
+            let tape = GradientTape::new();
+            let maps = model.2.call(tf::nn::relu(model.1.call(model.0.call(tokens))), true);
+            let loss = tf::nn::sparse_softmax_cross_entropy_with_logits([3; 16], model.3.call(tf::reshape(maps, [16, -1])));
+            adam.apply(&tape.gradient(loss, &variables)?)
+        };
+        (0..20).try_for_each(|_| step()).map(|()| step)
+    };
+    // Room for one step's records; a leak of 32 bytes a step would not fit.
+    assert!(growth(prepare, |step| (0..2000).try_for_each(|_| step())) < 64_000);
+}
+
+#[test]
+fn a_kept_loss_keeps_nothing_of_its_tape() {
+    for differentiate in [false, true] {
+        let grown = growth(megabyte, |w| {
+            let step = |_| {
+                let tape = GradientTape::new();
+                let loss = tf::reduce_sum(tf::tanh(w * 2), ..);
+                if differentiate {
+                    w.assign_sub(tape.gradient(&loss, w)?)?;
+                }
+                Ok(loss)
+            };
+            (0..500).map(step).collect::<Result<Vec<Tensor>>>().map(drop)
+        });
+        assert!(grown < 5 * MB, "{grown}");
+    }
+}
+
+#[test]
+fn ops_without_a_tape_and_dropped_variables_leave_nothing() {
+    assert!(growth(megabyte, |w| (0..500).fold(w.value(), |x, _| x * w).check()) < 2 * MB);
+    assert!(growth(|| Ok(()), |()| (0..200).try_for_each(|_| megabyte().map(drop))) < 2 * MB);
+}
+
+#[test]
+fn a_tape_keeps_only_what_the_rules_need() {
+    let grown = growth(megabyte, |w| {
+        let tape = GradientTape::new();
+        let y = (0..500).fold(w.value(), |x, _| (x + w) * 0.5);
+        tape.gradient(y, w).map(drop)
+    });
+    assert!(grown < 6 * MB, "{grown}");
+}
+
+#[test]
+fn what_a_tape_needs_is_kept_until_it_is_reset() {
+    let grown = growth(megabyte, |w| {
+        let tape = GradientTape::new();
+        for _ in 0..30 {
+            (0..10).try_for_each(|_| tf::tanh(w).check())?;
+            tape.reset();
+        }
+        Ok(())
+    });
+    assert!((10 * MB..12 * MB).contains(&grown), "{grown}");
+}
+
+#[test]
+fn updates_are_in_place_and_a_sparse_step_never_builds_the_dense_gradient() {
+    let prepare = || {
+        let table = [Variable::new(tf::ones([1 << 18, 4], DType::F32))?];
+        Ok((Sgd::new(&table, 0.1)?.clip_norm(1.0), Adam::new(&table, 0.1)?, tf::ones_like(&table[0]), table))
+    };
+    let grown = growth(prepare, |(sgd, adam, dense, table)| {
+        let tape = GradientTape::new();
+        let rows = tf::gather(&table[0], [5, 7, 5], 0) + tf::gather(&table[0], [9], 0);
+        sgd.apply(&tape.gradient(rows, table)?)?;
+        adam.apply(std::slice::from_ref(dense))?;
+        table[0].assign_add(dense)?;
+        table[0].scatter_add([1], 1)?;
+        table[0].assign_slice(tf::s![2], 0)
+    });
+    assert!(grown < MB, "{grown}");
+}
