@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use crate::Real;
 use crate::buffer::{Buffer, OutOfMemory};
-use crate::gemm::{Matrix, MatrixMut, Store, gemm, sum_of_parts, threads_for};
+use crate::gemm::{Matrix, MatrixMut, Store, gemm, sum_of_parts, tasks_for, threads_for};
 use crate::parallel::{part, try_in_tasks};
 use crate::simd::vectorized_for;
 use crate::window::Window;
@@ -86,20 +86,24 @@ fn fold<T: Real>(rows: &[T], window: &Window, stops: Range<usize>, images: &mut 
     );
 }
 
-/// The number of output channels and of threads to use, or `None` if there is nothing to multiply.
+/// The number of output channels and of tasks, or `None` if there is nothing to multiply.
 fn plan(window: &Window, filter_len: usize) -> Option<(usize, usize)> {
-    let work = (window.batch * window.stops()).saturating_mul(filter_len);
-    (work > 0).then(|| (filter_len / window.patch_len(), threads_for(work)))
+    let stops = window.batch * window.stops();
+    let threads = threads_for(stops.saturating_mul(filter_len));
+    // Each task packs the filters, or has its own sum of their gradient.
+    let can_split_finely = stops / tasks_for(threads) >= TILE_PATCHES.end;
+    let tasks = if can_split_finely { tasks_for(threads) } else { threads };
+    (stops > 0 && filter_len > 0).then(|| (filter_len / window.patch_len(), tasks))
 }
 
 /// Convolves `images` with `filters`.
 pub fn conv2d<T: Real>(images: &[T], filters: &[T], window: &Window, out: &mut [T]) -> Result {
-    let Some((features, threads)) = plan(window, filters.len()) else {
+    let Some((features, tasks)) = plan(window, filters.len()) else {
         out.fill(T::ZERO);
         return Ok(());
     };
     let filters = Matrix::new(filters, window.patch_len(), features);
-    try_in_tasks(out, window.batch * window.stops(), threads, &|stops, out| {
+    try_in_tasks(out, window.batch * window.stops(), tasks, &|stops, out| {
         for_tiles(window, stops.clone(), |tile, patches| {
             unfold(images, window, tile.clone(), patches);
             let out = &mut out[(tile.start - stops.start) * features..][..tile.len() * features];
@@ -113,13 +117,13 @@ pub fn conv2d<T: Real>(images: &[T], filters: &[T], window: &Window, out: &mut [
 
 /// The gradient of [`conv2d`] for its images, given the gradient `dy` of its output.
 pub fn input_gradient<T: Real>(dy: &[T], filters: &[T], window: &Window, out: &mut [T]) -> Result {
-    let Some((features, threads)) = plan(window, filters.len()) else {
+    let Some((features, tasks)) = plan(window, filters.len()) else {
         out.fill(T::ZERO);
         return Ok(());
     };
     let filters = Matrix::new(filters, window.patch_len(), features).transposed();
     // Patches overlap, so threads take whole images. A lone image shares its products instead.
-    try_in_tasks(out, window.batch, threads, &|images, out| {
+    try_in_tasks(out, window.batch, tasks, &|images, out| {
         let dy = &dy[images.start * window.stops() * features..];
         let mut cleared = 0;
         for_tiles(window, 0..images.len() * window.stops(), |tile, patches| {
@@ -136,13 +140,13 @@ pub fn input_gradient<T: Real>(dy: &[T], filters: &[T], window: &Window, out: &m
 
 /// The gradient of [`conv2d`] for its filters, given the gradient `dy` of its output.
 pub fn filter_gradient<T: Real>(images: &[T], dy: &[T], window: &Window, out: &mut [T]) -> Result {
-    let Some((features, threads)) = plan(window, out.len()) else {
+    let Some((features, tasks)) = plan(window, out.len()) else {
         out.fill(T::ZERO);
         return Ok(());
     };
-    sum_of_parts(out, threads, Store::Overwrite, &|index, partial| {
+    sum_of_parts(out, tasks, Store::Overwrite, &|index, partial| {
         partial.fill(T::ZERO);
-        let stops = part(window.batch * window.stops(), 1, index, threads);
+        let stops = part(window.batch * window.stops(), 1, index, tasks);
         for_tiles(window, stops, |tile, patches| {
             unfold(images, window, tile.clone(), patches);
             let patches = Matrix::new(patches, tile.len(), window.patch_len()).transposed();

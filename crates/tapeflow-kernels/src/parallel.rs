@@ -11,7 +11,7 @@ use crate::threads;
 /// The least work that repays a second thread. One unit is a cheap pass over one element.
 const WORK_PER_TASK: usize = 16 * 1024;
 /// More tasks than threads let a fast thread relieve one that was interrupted.
-const TASKS_PER_THREAD: usize = 4;
+pub(crate) const TASKS_PER_THREAD: usize = 4;
 
 /// How many tasks to cut `work` into.
 pub(crate) fn task_count(work: usize) -> usize {

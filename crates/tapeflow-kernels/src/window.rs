@@ -71,25 +71,10 @@ impl Window {
 
     /// The window at each of `stops`, which are numbered through the whole batch.
     #[inline(always)]
-    pub(crate) fn patches(&self, stops: Range<usize>) -> impl Iterator<Item = Patch> {
-        let (mut image, within) = (stops.start / self.stops(), stops.start % self.stops());
-        let (mut y, mut x) = (within / self.across.output, within % self.across.output);
-        stops.map(
-            #[inline(always)]
-            move |_| {
-                let (rows, top) = self.down.taps_inside(y);
-                let (cols, left) = self.across.taps_inside(x);
-                let corner = (image * self.down.input + top) * self.across.input + left;
-                x += 1;
-                if x == self.across.output {
-                    (y, x) = (y + 1, 0);
-                    if y == self.down.output {
-                        (image, y) = (image + 1, 0);
-                    }
-                }
-                Patch { rows, cols, start: corner * self.channels }
-            },
-        )
+    pub(crate) fn patches(&self, stops: Range<usize>) -> Patches<'_> {
+        let (image, within) = (stops.start / self.stops(), stops.start % self.stops());
+        let (y, x) = (within / self.across.output, within % self.across.output);
+        Patches { window: self, left: stops.len(), image, y, x }
     }
 
     /// Calls `visit(tap, position, taps)` for each run of neighbouring taps of `patch`. `tap` numbers
@@ -127,6 +112,34 @@ impl Window {
     #[inline(always)]
     fn row_step(&self) -> usize {
         self.down.dilation * self.across.input * self.channels
+    }
+}
+
+pub(crate) struct Patches<'a> {
+    window: &'a Window,
+    left: usize,
+    image: usize,
+    y: usize,
+    x: usize,
+}
+
+impl Iterator for Patches<'_> {
+    type Item = Patch;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Patch> {
+        self.left = self.left.checked_sub(1)?;
+        let Window { down, across, channels, .. } = self.window;
+        let ((rows, top), (cols, left)) = (down.taps_inside(self.y), across.taps_inside(self.x));
+        let corner = (self.image * down.input + top) * across.input + left;
+        self.x += 1;
+        if self.x == across.output {
+            (self.y, self.x) = (self.y + 1, 0);
+            if self.y == down.output {
+                (self.image, self.y) = (self.image + 1, 0);
+            }
+        }
+        Some(Patch { rows, cols, start: corner * channels })
     }
 }
 

@@ -31,14 +31,22 @@ fn megabyte() -> Result<Variable> {
 #[test]
 fn memory_is_flat_over_two_thousand_training_steps() {
     let prepare = || {
-        let model = (Embedding::new(50, 4)?, Conv2D::new(4, 8, [3, 3])?, Dropout::new(0.1)?, Dense::new(128, 10)?);
+        let model = (
+            Embedding::new(50, 4)?,
+            Conv2D::new(4, 8, [3, 3])?,
+            Dropout::new(0.1)?,
+            Dense::new(128, 10)?,
+        );
         let variables = model.trainable_variables();
         let adam = Adam::new(&variables, 1e-3)?;
         let step = move || {
             let tokens = tf::random::uniform([16, 6, 6], 0, 50, DType::I32);
             let tape = GradientTape::new();
             let maps = model.2.call(tf::nn::relu(model.1.call(model.0.call(tokens))), true);
-            let loss = tf::nn::sparse_softmax_cross_entropy_with_logits([3; 16], model.3.call(tf::reshape(maps, [16, -1])));
+            let loss = tf::nn::sparse_softmax_cross_entropy_with_logits(
+                [3; 16],
+                model.3.call(tf::reshape(maps, [16, -1])),
+            );
             adam.apply(&tape.gradient(loss, &variables)?)
         };
         (0..20).try_for_each(|_| step()).map(|()| step)
@@ -98,7 +106,12 @@ fn what_a_tape_needs_is_kept_until_it_is_reset() {
 fn updates_are_in_place_and_a_sparse_step_never_builds_the_dense_gradient() {
     let prepare = || {
         let table = [Variable::new(tf::ones([1 << 18, 4], DType::F32))?];
-        Ok((Sgd::new(&table, 0.1)?.clip_norm(1.0), Adam::new(&table, 0.1)?, tf::ones_like(&table[0]), table))
+        Ok((
+            Sgd::new(&table, 0.1)?.clip_norm(1.0),
+            Adam::new(&table, 0.1)?,
+            tf::ones_like(&table[0]),
+            table,
+        ))
     };
     let grown = growth(prepare, |(sgd, adam, dense, table)| {
         let tape = GradientTape::new();

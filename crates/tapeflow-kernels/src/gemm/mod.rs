@@ -8,7 +8,7 @@ pub use matrix::{Matrix, MatrixMut};
 pub(crate) use tiles::multiply_in_tiles;
 
 use crate::buffer::{Buffer, OutOfMemory};
-use crate::parallel::{part, try_in_tasks};
+use crate::parallel::{TASKS_PER_THREAD, part, try_in_tasks};
 use crate::{Number, threads};
 
 /// What becomes of the values that the output held.
@@ -25,12 +25,20 @@ const WORK_PER_THREAD: usize = 1 << 18;
 /// The largest output of which each thread may have a copy.
 const MOST_COPIED_ELEMENTS: usize = 1 << 15;
 
+/// The fewest rows and columns to which a thread's share is cut further.
+const LEAST_BLOCK: (usize, usize) = (240, 128);
+
 /// How many threads should share `work` multiply-adds.
 pub(crate) fn threads_for(work: usize) -> usize {
     match work / WORK_PER_THREAD {
         0 | 1 => 1,
         worthwhile => worthwhile.min(threads::count()),
     }
+}
+
+/// How many tasks `threads` should share, where more tasks cost nothing.
+pub(crate) fn tasks_for(threads: usize) -> usize {
+    if threads == 1 { 1 } else { threads * TASKS_PER_THREAD }
 }
 
 /// Multiplies `a` by `b` into the contiguous matrix `c`.
@@ -55,6 +63,9 @@ pub fn gemm<T: Number>(
         })?;
     } else {
         let (down, across) = grid(m, n, threads);
+        // Smaller blocks let a fast thread relieve a slow one. They stay tall enough to repay packing.
+        let down = down * (m / down / LEAST_BLOCK.0).clamp(1, TASKS_PER_THREAD);
+        let across = across * (n / across / LEAST_BLOCK.1).clamp(1, TASKS_PER_THREAD);
         let rows = |index| part(m, 2, index, down);
         let cols = |index| part(n, 16, index, across);
         MatrixMut::new(c, m, n).for_blocks((down, &rows), (across, &cols), &|rows, cols, c| {
@@ -110,7 +121,7 @@ pub fn batched<'a, T: Number>(
     let threads = threads_for(c.len().saturating_mul(operands(0).0.cols().max(16)));
     // With too few products to go round evenly, each is shared instead.
     let whole = count.is_multiple_of(threads) || count >= 4 * threads;
-    try_in_tasks(c, count, if whole { threads } else { 1 }, &|range, c| {
+    try_in_tasks(c, count, if whole { tasks_for(threads) } else { 1 }, &|range, c| {
         for (index, c) in range.zip(c.chunks_exact_mut(size)) {
             let (a, b) = operands(index);
             if whole {

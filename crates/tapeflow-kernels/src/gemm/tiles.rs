@@ -223,23 +223,52 @@ fn tile<S: Simd, T: Lanes, V: SimdFloat<S, Element = T>, const M: usize, const N
 ) -> [[V; N]; M] {
     let depth = a.cols();
     assert!(a.rows() == M && panel.rows() == depth);
+    // With one stride known to be 1, the six addresses in `a` take no arithmetic in the loop.
+    if a.col_stride == 1 {
+        let rows: [&[T]; M] = std::array::from_fn(|i| &a.data[i * a.row_stride..][..depth]);
+        // SAFETY: each row has `depth` elements, and `sum_terms` keeps `k` below that.
+        sum_terms(simd, panel, |i, k| unsafe { *rows[i].get_unchecked(k) })
+    } else {
+        assert_eq!(a.row_stride, 1);
+        // SAFETY: by the assertions, `a` has an element in row `i` and column `k`.
+        sum_terms(simd, panel, |i, k| unsafe { *a.data.get_unchecked(i + k * a.col_stride) })
+    }
+}
+
+/// The sum over the panel's rows `k` of `factor(i, k)` times that row, for each `i` below `M`.
+#[inline(always)]
+fn sum_terms<S: Simd, T: Lanes, V: SimdFloat<S, Element = T>, const M: usize, const N: usize>(
+    simd: S,
+    panel: Matrix<T>,
+    factor: impl Fn(usize, usize) -> T,
+) -> [[V; N]; M] {
+    const UNROLL: usize = 4;
     assert!(panel.cols() == N * V::LEN && panel.col_stride == 1);
     let mut sums = [[V::splat(simd, T::ZERO); N]; M];
-    for k in 0..depth {
-        let mut row = [V::splat(simd, T::ZERO); N];
-        for (j, vector) in row.iter_mut().enumerate() {
-            let at = k * panel.row_stride + j * V::LEN;
-            // SAFETY: by the assertions, these elements are in row `k` of the panel.
-            *vector = V::from_slice(simd, unsafe { panel.data.get_unchecked(at..at + V::LEN) });
-        }
-        for (i, sums) in sums.iter_mut().enumerate() {
-            // SAFETY: by the assertions, `a` has an element in row `i` and column `k`.
-            let factor = unsafe { *a.data.get_unchecked(i * a.row_stride + k * a.col_stride) };
-            let factor = V::splat(simd, factor);
-            for (sum, &vector) in sums.iter_mut().zip(&row) {
-                *sum = factor.mul_add(vector, *sum);
+    macro_rules! add_term {
+        ($k:expr) => {
+            let mut row = [V::splat(simd, T::ZERO); N];
+            for (j, vector) in row.iter_mut().enumerate() {
+                let at = $k * panel.row_stride + j * V::LEN;
+                // SAFETY: by the assertion, these elements are in a row of the panel.
+                *vector = V::from_slice(simd, unsafe { panel.data.get_unchecked(at..at + V::LEN) });
             }
+            for (i, sums) in sums.iter_mut().enumerate() {
+                let factor = V::splat(simd, factor(i, $k));
+                for (sum, &vector) in sums.iter_mut().zip(&row) {
+                    *sum = factor.mul_add(vector, *sum);
+                }
+            }
+        };
+    }
+    let rounds = panel.rows() / UNROLL;
+    for round in 0..rounds {
+        for step in 0..UNROLL {
+            add_term!(round * UNROLL + step);
         }
+    }
+    for k in rounds * UNROLL..panel.rows() {
+        add_term!(k);
     }
     sums
 }

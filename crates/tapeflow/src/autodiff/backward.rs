@@ -1,19 +1,18 @@
 //! The backward pass.
 
-use smallvec::SmallVec;
-
-use super::log::{Log, Node, Record};
+use super::log::Log;
+use super::records::{Node, Record, Records};
 use crate::error::ensure;
-use crate::op::{Backward, Gradients, Origin, Upstream, apply_static};
+use crate::op::{Backward, Origin, Saved, Upstream, apply_static};
 use crate::{Result, Tensor, ops};
 
 /// The ops that lie between some sources and some targets, ready to be run backwards.
 ///
 /// It is apart from the [`Log`] because a persistent tape records its own backward pass.
 pub(super) struct Plan {
-    /// In the order in which they ran. Every use of a tensor comes after the op that made it, so in
-    /// reverse each op finds its outputs' gradients complete.
-    records: Vec<Record>,
+    /// Every use of a tensor comes after the op that made it, so in reverse each op finds its outputs'
+    /// gradients complete.
+    records: Records,
     roles: Vec<Role>,
 }
 
@@ -32,23 +31,20 @@ impl Plan {
         let mut roles = vec![Role::Irrelevant; log.node_count()];
         sources.iter().for_each(|&source| roles[source] = Role::Source);
         for (record, on_path) in
-            log.records.iter().zip(&mut on_path).filter(|(_, reached)| **reached)
+            log.records.ops.iter().zip(&mut on_path).filter(|(_, reached)| **reached)
         {
-            *on_path =
-                record.inputs.iter().flatten().any(|&input| roles[input] != Role::Irrelevant);
-            for role in &mut roles[record.outputs()] {
+            *on_path = log.records.nodes_into(record).any(|input| roles[input] != Role::Irrelevant);
+            for role in &mut roles[record.output_nodes()] {
                 if *on_path && *role == Role::Irrelevant {
                     *role = Role::Link;
                 }
             }
         }
 
-        let mut on_path = on_path.into_iter();
         let records = if persist {
-            log.records.iter().filter(|_| on_path.next() == Some(true)).cloned().collect()
+            log.records.selected(&on_path)
         } else {
-            log.records.retain(|_| on_path.next() == Some(true));
-            std::mem::take(&mut log.records)
+            std::mem::take(&mut log.records).retain(&on_path)
         };
         Self { records, roles }
     }
@@ -63,58 +59,66 @@ impl Plan {
         for (node, seed) in seeds {
             accumulate(&mut sums[node], seed)?;
         }
-        while let Some(record) = self.records.last() {
-            let upstream: Gradients = record
-                .outputs()
-                .map(|node| {
-                    if self.roles[node] == Role::Source {
-                        sums[node].clone()
-                    } else {
-                        sums[node].take()
-                    }
-                })
-                .collect();
-            if upstream.iter().any(Option::is_some) {
-                let (name, inputs) = (record.op.name(), &record.saved[..record.inputs.len()]);
-                let origin = record.origin.in_gradient_of(name);
-                Origin::scope(Some(origin), || self.step(record, upstream, &mut sums)).map_err(
-                    |error| error.at(name, inputs.iter().map(|input| input.spec()), origin),
-                )?;
+        let (mut upstream, mut wanted) = (Vec::new(), Vec::new());
+        while let Some(record) = self.records.ops.last() {
+            upstream.clear();
+            for node in record.output_nodes() {
+                upstream.push(if self.roles[node] == Role::Source {
+                    sums[node].clone()
+                } else {
+                    sums[node].take()
+                });
             }
-            self.records.truncate(self.records.len() - 1);
+            if upstream.iter().any(Option::is_some) {
+                let nodes = &self.records.input_nodes[record.inputs.clone()];
+                wanted.clear();
+                wanted.extend(
+                    nodes
+                        .iter()
+                        .map(|node| node.is_some_and(|node| self.roles[node] != Role::Irrelevant)),
+                );
+                let op = Backward {
+                    inputs: &self.records.inputs[record.inputs.clone()],
+                    outputs: &self.records.outputs[record.outputs.clone()],
+                    wanted: &wanted,
+                };
+                let (name, dy) =
+                    (record.op.name(), Upstream { gradients: &mut upstream, outputs: op.outputs });
+                let origin = record.origin.in_gradient_of(name);
+                Origin::scope(Some(origin), || step(record, &op, dy, nodes, &mut sums))
+                    .map_err(|error| error.at(name, op.inputs.iter().map(Saved::spec), origin))?;
+            }
+            self.records.pop();
         }
+        self.records.recycle();
         Ok(sums)
     }
+}
 
-    fn step(
-        &self,
-        record: &Record,
-        gradients: Gradients,
-        sums: &mut [Option<Tensor>],
-    ) -> Result<()> {
-        let (inputs, outputs) = record.saved.split_at(record.inputs.len());
-        let leads_to_source =
-            |node: &Option<Node>| node.is_some_and(|node| self.roles[node] != Role::Irrelevant);
-        let wanted: SmallVec<[bool; 8]> = record.inputs.iter().map(leads_to_source).collect();
-
-        let op = Backward { inputs, outputs, wanted: &wanted };
-        let mut gradients = record.op.gradient(&op, Upstream { gradients, outputs })?;
-
-        let (given, count) = (gradients.len(), inputs.len());
-        let is_complete = given <= count && !wanted[given..].contains(&true);
-        ensure!(is_complete, InvalidArgument, "the rule gave {given} gradients for {count} inputs");
-        for (index, gradient) in gradients.iter_mut().enumerate() {
-            if let (true, Some(node), Some(gradient)) =
-                (wanted[index], record.inputs[index], gradient.take())
-            {
-                inputs[index]
-                    .spec()
-                    .check_fit(gradient.spec()?, format_args!("the gradient of input {index}"))?;
-                accumulate(&mut sums[node], gradient)?;
-            }
+/// Runs one op's rule, checks what it gives, and adds that to the sums of the input `nodes`.
+#[inline]
+fn step(
+    record: &Record,
+    op: &Backward,
+    dy: Upstream,
+    nodes: &[Option<Node>],
+    sums: &mut [Option<Tensor>],
+) -> Result<()> {
+    let mut result = record.op.gradient(op, dy);
+    let gradients = result.as_mut().map_err(|error| error.clone())?;
+    let (given, count) = (gradients.len(), nodes.len());
+    let is_complete = given <= count && !op.wanted[given..].contains(&true);
+    ensure!(is_complete, InvalidArgument, "the rule gave {given} gradients for {count} inputs");
+    for (index, gradient) in gradients.iter_mut().enumerate() {
+        if let (true, Some(node), Some(gradient)) =
+            (op.wanted[index], nodes[index], gradient.take())
+        {
+            op.input_spec(index)
+                .check_fit(gradient.spec()?, format_args!("the gradient of input {index}"))?;
+            accumulate(&mut sums[node], gradient)?;
         }
-        Ok(())
     }
+    Ok(())
 }
 
 #[inline]

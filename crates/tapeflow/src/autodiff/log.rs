@@ -1,64 +1,31 @@
 //! What one tape has seen.
 
-use smallvec::SmallVec;
-
+use super::records::{Node, Record, Records};
 use crate::op::{Keep, OpRef, Origin, Saved};
 use crate::tensor::{Id, IdMap};
 use crate::{Error, Tensor, Variable};
 
-/// A tensor or a variable that the tape follows. Nodes are numbered as they appear.
-pub(super) type Node = usize;
-
-/// One op, with as much of its inputs and outputs as its gradient rule needs.
-#[derive(Clone)]
-pub(super) struct Record {
-    pub(super) op: OpRef,
-    pub(super) origin: Origin,
-    /// The node of each input that the tape follows.
-    pub(super) inputs: SmallVec<[Option<Node>; 2]>,
-    /// The outputs are this node and those after it.
-    pub(super) first_output: Node,
-    /// The inputs, and then the outputs.
-    pub(super) saved: SmallVec<[Saved; 3]>,
-    keep: Keep,
-}
-
-impl Record {
-    /// A record that has yet to be given its outputs. `nodes` are those of `inputs`.
-    #[inline]
-    pub(super) fn begin(
-        op: &OpRef,
-        origin: Origin,
-        inputs: &[Tensor],
-        nodes: SmallVec<[Option<Node>; 2]>,
-    ) -> Self {
-        let followed = nodes.iter().enumerate().filter(|(_, node)| node.is_some());
-        let keep = followed.fold(Keep::NOTHING, |keep, (index, _)| keep | op.keeps(index));
-        let mut saved = SmallVec::new();
-        for (index, input) in inputs.iter().enumerate() {
-            saved.push(Saved::new(input, keep.contains(Keep::input(index))));
-        }
-        Self { op: op.clone(), origin, inputs: nodes, first_output: 0, saved, keep }
-    }
-
-    pub(super) fn outputs(&self) -> std::ops::Range<Node> {
-        self.first_output..self.first_output + self.saved.len() - self.inputs.len()
-    }
-}
-
-/// The ops that depend on something watched, in the order in which they ran.
+/// The ops that depend on something watched.
 #[derive(Default)]
 pub(super) struct Log {
     nodes: IdMap<Node>,
     /// For each node, the record that made it, unless it was watched.
     producers: Vec<Option<usize>>,
-    pub(super) records: Vec<Record>,
+    pub(super) records: Records,
     pub(super) variables: Vec<Variable>,
     /// The error of the first failed tensor that was watched.
     pub(super) bad_watch: Option<Error>,
 }
 
 impl Log {
+    /// An empty log, with as much room as this thread's last one had.
+    pub(super) fn new() -> Self {
+        let records = Records::recycled();
+        let room = records.outputs.capacity();
+        let nodes = IdMap::with_capacity_and_hasher(room, Default::default());
+        Self { nodes, producers: Vec::with_capacity(room), records, ..Self::default() }
+    }
+
     #[inline]
     pub(super) fn node(&self, id: Id) -> Option<Node> {
         self.nodes.get(&id).copied()
@@ -84,17 +51,65 @@ impl Log {
         node
     }
 
+    /// Starts the record of an op that is about to run, if `node` finds any of its inputs, and returns
+    /// its number.
     #[inline]
-    pub(super) fn append(&mut self, mut record: Record, outputs: &[Tensor]) {
-        record.first_output = self.node_count();
-        for (index, output) in outputs.iter().enumerate() {
-            if output.dtype().is_differentiable() {
-                self.nodes.insert(output.id(), self.node_count());
+    pub(super) fn begin(
+        &mut self,
+        op: &OpRef,
+        origin: Origin,
+        inputs: &[Tensor],
+        node: impl Fn(&Self, &Tensor) -> Option<Node>,
+    ) -> Option<usize> {
+        let (first, mut keep) = (self.records.inputs.len(), None);
+        for (index, input) in inputs.iter().enumerate() {
+            let node = node(self, input);
+            if node.is_some() {
+                keep = Some(keep.unwrap_or(Keep::NOTHING) | op.keeps(index));
             }
-            self.producers.push(Some(self.records.len()));
-            record.saved.push(Saved::new(output, record.keep.contains(Keep::output(index))));
+            self.records.input_nodes.push(node);
         }
-        self.records.push(record);
+        let Some(keep) = keep else {
+            self.records.input_nodes.truncate(first);
+            return None;
+        };
+        for (index, input) in inputs.iter().enumerate() {
+            Saved::push(&mut self.records.inputs, input, keep.contains(Keep::input(index)));
+        }
+        let inputs = first..first + inputs.len();
+        self.records.ops.push(Record {
+            op: op.clone(),
+            origin,
+            inputs,
+            outputs: 0..0,
+            first_output: 0,
+            keep,
+        });
+        Some(self.records.ops.len() - 1)
+    }
+
+    /// Completes a record, or withdraws it if none of `outputs` can carry a gradient.
+    #[inline]
+    pub(super) fn finish(&mut self, number: usize, outputs: &[Tensor]) {
+        let Records { ops, inputs, input_nodes, outputs: saved } = &mut self.records;
+        let is_last = number + 1 == ops.len();
+        let Some(record) = ops.get_mut(number) else { return };
+        if outputs.iter().any(|output| output.dtype().is_differentiable()) {
+            record.outputs = saved.len()..saved.len() + outputs.len();
+            record.first_output = self.producers.len();
+            for (index, output) in outputs.iter().enumerate() {
+                if output.dtype().is_differentiable() {
+                    self.nodes.insert(output.id(), self.producers.len());
+                }
+                self.producers.push(Some(number));
+                Saved::push(saved, output, record.keep.contains(Keep::output(index)));
+            }
+        } else if is_last {
+            // Otherwise its kernel has applied ops of its own. It then stays, and no node leads to it.
+            inputs.truncate(record.inputs.start);
+            input_nodes.truncate(record.inputs.start);
+            ops.truncate(number);
+        }
     }
 
     /// Marks the records that `nodes` depend on. The walk goes behind a node only if `enter`, which
@@ -104,7 +119,7 @@ impl Log {
         nodes: impl IntoIterator<Item = Node>,
         mut enter: impl FnMut(Node, bool) -> bool,
     ) -> Vec<bool> {
-        let mut reached = vec![false; self.records.len()];
+        let mut reached = vec![false; self.records.ops.len()];
         let mut stack: Vec<Node> = nodes.into_iter().collect();
         while let Some(node) = stack.pop() {
             let producer = self.producers[node];
@@ -112,7 +127,9 @@ impl Log {
                 && let Some(record) = producer
                 && !std::mem::replace(&mut reached[record], true)
             {
-                stack.extend(self.records[record].inputs.iter().flatten());
+                self.records
+                    .nodes_into(&self.records.ops[record])
+                    .for_each(|input| stack.push(input));
             }
         }
         reached

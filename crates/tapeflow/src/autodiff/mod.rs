@@ -4,6 +4,7 @@ mod backward;
 mod custom;
 mod log;
 mod recorder;
+mod records;
 mod sources;
 mod tape;
 

@@ -3,9 +3,10 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
-use super::log::{Log, Node, Record};
+use super::log::Log;
+use super::records::Node;
 use crate::op::{OpRef, Origin};
 use crate::{Tensor, Variable, ops};
 
@@ -23,7 +24,7 @@ thread_local! {
 impl Recorder {
     pub(super) fn start() -> Rc<Self> {
         let recorder = Rc::new(Self {
-            log: RefCell::default(),
+            log: RefCell::new(Log::new()),
             pauses: Cell::new(0),
             watches_variables: Cell::new(true),
         });
@@ -64,40 +65,38 @@ pub(crate) fn without_recording<R>(body: impl FnOnce() -> R) -> R {
 }
 
 /// The records of an op that is about to run, one for each tape that follows any of its inputs.
-pub(crate) struct Pending(SmallVec<[(Rc<Recorder>, Record); 1]>);
+#[derive(Default)]
+pub(crate) struct Pending(SmallVec<[(Rc<Recorder>, usize); 4]>);
 
 impl Pending {
     #[inline]
-    pub(crate) fn begin(op: &OpRef, inputs: &[Tensor], origin: Origin) -> Self {
-        let mut records = SmallVec::new();
+    pub(crate) fn begin(&mut self, op: &OpRef, inputs: &[Tensor], origin: Origin) {
         for_each_recording(|recorder| {
-            let log = recorder.log.borrow();
-            let nodes: SmallVec<_> = inputs.iter().map(|input| log.node(input.id())).collect();
-            if nodes.iter().any(Option::is_some) {
-                records.push((recorder.clone(), Record::begin(op, origin, inputs, nodes)));
+            let node = |log: &Log, input: &Tensor| log.node(input.id());
+            if let Some(number) = recorder.log.borrow_mut().begin(op, origin, inputs, node) {
+                self.0.push((recorder.clone(), number));
             }
         });
-        Self(records)
     }
 
+    /// `outputs` is empty if the op failed.
     #[inline]
-    pub(crate) fn finish(mut self, outputs: &[Tensor]) {
-        if outputs.iter().any(|output| output.dtype().is_differentiable()) {
-            while let Some((recorder, record)) = self.0.pop() {
-                recorder.log.borrow_mut().append(record, outputs);
-            }
+    pub(crate) fn finish(&self, outputs: &[Tensor]) {
+        for (recorder, number) in &self.0 {
+            recorder.log.borrow_mut().finish(*number, outputs);
         }
     }
 }
 
 /// Tells the tapes that `value` is a read of `variable`.
 pub(crate) fn note_read(variable: &Variable, value: &Tensor, origin: Origin) {
+    let value = std::slice::from_ref(value);
     for_each_recording(|recorder| {
-        if let Some(node) = recorder.access(variable) {
-            let value = std::slice::from_ref(value);
-            let record =
-                Record::begin(&OpRef::Static(&ops::Identity), origin, value, smallvec![Some(node)]);
-            recorder.log.borrow_mut().append(record, value);
+        let node = recorder.access(variable);
+        let mut log = recorder.log.borrow_mut();
+        if let Some(number) = log.begin(&OpRef::Static(&ops::Identity), origin, value, |_, _| node)
+        {
+            log.finish(number, value);
         }
     });
 }

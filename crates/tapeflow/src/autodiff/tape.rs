@@ -5,8 +5,9 @@ use std::marker::PhantomData;
 use std::rc::Rc;
 
 use super::backward::Plan;
-use super::log::{Log, Node};
+use super::log::Log;
 use super::recorder::Recorder;
+use super::records::Node;
 use super::sources::{Answers, Unconnected};
 use crate::error::ensure;
 use crate::nest::{Leaf, leaves, slots};
@@ -279,7 +280,7 @@ impl<Kind> Drop for GradientTape<Kind> {
 
 impl<Kind> fmt::Debug for GradientTape<Kind> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ops = self.recorder.log.borrow().records.len();
+        let ops = self.recorder.log.borrow().records.ops.len();
         f.debug_struct("GradientTape").field("ops", &ops).finish_non_exhaustive()
     }
 }

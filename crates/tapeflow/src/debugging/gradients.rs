@@ -30,17 +30,28 @@ const ROUNDING: f64 = 32.0 * f64::EPSILON / STEP;
 /// # Ok::<(), tf::Error>(())
 /// ```
 #[track_caller]
-pub fn check_gradients(function: impl Fn(&[Tensor]) -> Result<Tensor>, inputs: &[Tensor], order: usize) -> Result<()> {
+pub fn check_gradients(
+    function: impl Fn(&[Tensor]) -> Result<Tensor>,
+    inputs: &[Tensor],
+    order: usize,
+) -> Result<()> {
     try_compose("CheckGradients", [], |[]| {
         ensure!(order > 0 && !inputs.is_empty(), InvalidArgument, "there is nothing to check");
         for input in inputs {
             let dtype = input.spec()?.dtype;
-            ensure!(dtype.real() == DType::F64, DType, "finite differences need f64 or complex128, not {dtype}");
+            ensure!(
+                dtype.real() == DType::F64,
+                DType,
+                "finite differences need f64 or complex128, not {dtype}"
+            );
         }
         // Not linear, so that the second order also moves the gradient that enters each rule.
         let loss = |inputs: &[Tensor]| {
             let y = Origin::scope(None, || function(inputs))?;
-            let y = crate::cast(&y, if y.dtype().is_complex() { DType::Complex128 } else { DType::F64 });
+            let y = crate::cast(
+                &y,
+                if y.dtype().is_complex() { DType::Complex128 } else { DType::F64 },
+            );
             Ok(dot(&direction(&y, [0, 0]), &y) + dot(&(direction(&y, [0, 1]) * &y), &y) / 4)
         };
         check_from(1, order, &loss, inputs)
@@ -49,12 +60,17 @@ pub fn check_gradients(function: impl Fn(&[Tensor]) -> Result<Tensor>, inputs: &
 
 /// Checks the gradient of a real scalar `loss`, which is a derivative of order `order - 1`.
 fn check_from(order: usize, last: usize, loss: Function, inputs: &[Tensor]) -> Result<()> {
-    let directions: Vec<_> = inputs.iter().enumerate().map(|(i, input)| direction(input, [order, i])).collect();
+    let directions: Vec<_> =
+        inputs.iter().enumerate().map(|(i, input)| direction(input, [order, i])).collect();
     let slopes = |inputs: &[Tensor]| -> Result<Vec<Tensor>> {
         let (tape, inputs) = (GradientTape::new(), inputs.iter().map(identity).collect::<Vec<_>>());
         tape.watch(&inputs);
         let gradients = tape.gradient(loss(&inputs)?, or_zeros(&inputs))?;
-        Ok(gradients.iter().zip(&directions).map(|(gradient, direction)| dot(gradient, direction)).collect())
+        Ok(gradients
+            .iter()
+            .zip(&directions)
+            .map(|(gradient, direction)| dot(gradient, direction))
+            .collect())
     };
 
     for (index, slope) in slopes(inputs)?.iter().enumerate() {
@@ -66,7 +82,8 @@ fn check_from(order: usize, last: usize, loss: Function, inputs: &[Tensor]) -> R
         let (ahead, behind, slope) = (loss_at(STEP)?, loss_at(-STEP)?, slope.scalar::<f64>()?);
         let measured = (ahead - behind) / (2.0 * STEP);
         ensure!(
-            (slope - measured).abs() <= RELATIVE_TOLERANCE * measured.abs() + ROUNDING * ahead.abs(),
+            (slope - measured).abs()
+                <= RELATIVE_TOLERANCE * measured.abs() + ROUNDING * ahead.abs(),
             InvalidArgument,
             "the derivative of order {order} along input {index} is {slope}, but finite differences give {measured}"
         );
@@ -78,7 +95,9 @@ fn check_from(order: usize, last: usize, loss: Function, inputs: &[Tensor]) -> R
 }
 
 fn direction(like: &Tensor, [order, index]: [usize; 2]) -> Tensor {
-    let draw = |part| stateless_uniform(like.dynamic_shape(), [order, 2 * index + part], -1, 1, DType::F64);
+    let draw = |part| {
+        stateless_uniform(like.dynamic_shape(), [order, 2 * index + part], -1, 1, DType::F64)
+    };
     if like.dtype().is_complex() { complex(draw(0), draw(1)) } else { draw(0) }
 }
 

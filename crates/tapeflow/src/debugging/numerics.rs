@@ -45,10 +45,13 @@ impl Drop for CheckNumerics {
 }
 
 /// Fails if the checks are on and one of an op's `outputs` is not finite.
+#[inline]
 pub(crate) fn inspect(outputs: &[Tensor]) -> Result<()> {
-    if CHECKS.get() == 0 {
-        return Ok(());
-    }
+    if CHECKS.get() == 0 { Ok(()) } else { check_finite(outputs) }
+}
+
+#[cold]
+fn check_finite(outputs: &[Tensor]) -> Result<()> {
     for output in outputs.iter().filter(|output| output.dtype().is_differentiable()) {
         for (index, value) in output.widened()?.enumerate() {
             let value = match value {

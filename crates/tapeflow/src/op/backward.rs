@@ -65,14 +65,19 @@ pub(crate) enum Saved {
 }
 
 impl Saved {
-    #[inline]
-    pub(crate) fn new(tensor: &Tensor, keep_value: bool) -> Self {
+    /// Stands where a value has been freed.
+    pub(crate) const NOTHING: Self =
+        Self::Spec(TensorSpec { dtype: DType::Bool, shape: Shape::SCALAR });
+
+    /// Appends to `saved` as much of `tensor` as is needed.
+    #[inline(always)]
+    pub(crate) fn push(saved: &mut Vec<Self>, tensor: &Tensor, keep_value: bool) {
         let spec = tensor.spec_unchecked();
         // An unknown size can only be had from the tensor itself.
         if keep_value || spec.shape.known().is_none() {
-            Self::Value(tensor.clone())
+            saved.push(Self::Value(tensor.clone()));
         } else {
-            Self::Spec(spec.clone())
+            saved.push(Self::Spec(spec.clone()));
         }
     }
 
@@ -166,7 +171,7 @@ fn kept(saved: &[Saved], role: &str, index: usize) -> Tensor {
 
 /// The gradients of an op's outputs.
 pub struct Upstream<'a> {
-    pub(crate) gradients: Gradients,
+    pub(crate) gradients: &'a mut [Option<Tensor>],
     pub(crate) outputs: &'a [Saved],
 }
 
@@ -184,7 +189,7 @@ impl Upstream<'_> {
 
     /// The gradients of all outputs, with `None` for those that no target depends on.
     pub fn connected(self) -> Gradients {
-        self.gradients
+        self.gradients.iter_mut().map(Option::take).collect()
     }
 
     #[inline]

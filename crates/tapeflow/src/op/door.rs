@@ -50,37 +50,44 @@ pub(crate) fn apply_static(op: &'static dyn Op, inputs: &mut [Tensor]) -> Tensor
 }
 
 fn enter_one(op: OpRef, inputs: &mut [Tensor], origin: Origin) -> Tensor {
-    match enter(&op, inputs, origin).and_then(only) {
-        Ok(output) => output,
-        Err(error) => {
-            let dtype = inputs.first().map_or(DType::F32, Tensor::dtype);
-            Tensor::failed(dtype, error.at(op.name(), [], origin))
-        }
+    let output = enter_with(&op, inputs, origin, |op, inputs| Ok([evaluate_one(op, inputs)?]));
+    match output {
+        Ok([output]) => output,
+        Err(error) => Tensor::failed(inputs.first().map_or(DType::F32, Tensor::dtype), error),
     }
 }
 
-#[inline]
-fn only(outputs: Several<Tensor>) -> Result<Tensor> {
-    outputs
-        .into_only()
-        .ok_or_else(|| error!(InvalidArgument, "expected one output; use `apply_many`"))
+fn enter(op: &OpRef, inputs: &mut [Tensor], origin: Origin) -> Result<Several<Tensor>> {
+    enter_with(op, inputs, origin, evaluate)
 }
 
-#[inline]
-fn enter(op: &OpRef, inputs: &mut [Tensor], origin: Origin) -> Result<Several<Tensor>> {
+/// The door itself. It is generic so that a lone output can stay in registers.
+#[inline(always)]
+fn enter_with<Outputs: AsMut<[Tensor]>>(
+    op: &OpRef,
+    inputs: &mut [Tensor],
+    origin: Origin,
+    evaluate: impl FnOnce(&dyn Op, &mut [Tensor]) -> Result<Outputs>,
+) -> Result<Outputs> {
     inputs.iter().try_for_each(Tensor::check)?;
     #[cfg(test)]
     crate::ops::checked::note(&**op);
     // Tapes take what they will need first, so that the kernel does not overwrite it.
-    let pending = Pending::begin(op, inputs, origin);
-    let outputs = evaluate(&**op, inputs).and_then(|mut outputs| {
-        debugging::inspect(&outputs)?;
-        outputs.iter_mut().for_each(Tensor::renew_id);
-        Ok(outputs)
-    });
-    let outputs = outputs.map_err(|error| locate(error, &**op, inputs, origin))?;
-    pending.finish(&outputs);
-    Ok(outputs)
+    let mut pending = Pending::default();
+    pending.begin(op, inputs, origin);
+    let outputs = evaluate(&**op, inputs)
+        .and_then(|mut outputs| debugging::inspect(outputs.as_mut()).map(|()| outputs));
+    match outputs {
+        Ok(mut outputs) => {
+            outputs.as_mut().iter_mut().for_each(Tensor::renew_id);
+            pending.finish(outputs.as_mut());
+            Ok(outputs)
+        }
+        Err(error) => {
+            pending.finish(&[]);
+            Err(locate(error, &**op, inputs, origin))
+        }
+    }
 }
 
 #[cold]
@@ -97,8 +104,13 @@ pub(crate) fn evaluate(op: &dyn Op, inputs: &mut [Tensor]) -> Result<Several<Ten
 }
 
 /// As [`evaluate`], for an op with one output.
+#[inline]
 pub(crate) fn evaluate_one(op: &dyn Op, inputs: &mut [Tensor]) -> Result<Tensor> {
-    evaluate(op, inputs).and_then(only)
+    if let Some(output) = op.shortcut(inputs) {
+        return Ok(output);
+    }
+    let output = evaluate(op, inputs)?.into_only();
+    output.ok_or_else(|| error!(InvalidArgument, "expected one output; use `apply_many`"))
 }
 
 /// Runs an op whose inputs have been checked, and checks that it gives the outputs it promised.

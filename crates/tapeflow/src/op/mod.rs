@@ -69,6 +69,13 @@ pub trait Op: Any + Debug + Send + Sync {
     /// Computes the outputs that [`infer`](Self::infer) described.
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>>;
 
+    /// Does the work of `infer` and `run` at once, where the inputs are so small and so plainly right
+    /// that checking them would cost more than computing with them.
+    #[doc(hidden)]
+    fn shortcut(&self, _inputs: &mut [Tensor]) -> Option<Tensor> {
+        None
+    }
+
     /// Whether [`run`](Self::run) should see half-precision tensors as `f32`, with its results
     /// rounded back.
     fn computes_halves_in_f32(&self) -> bool {

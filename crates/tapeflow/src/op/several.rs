@@ -12,6 +12,11 @@ type Items<T> = SmallVec<[T; 2]>;
 pub struct Several<T>(Items<T>);
 
 impl<T> Several<T> {
+    #[inline]
+    pub(crate) fn pair(first: T, second: T) -> Self {
+        Self(Items::from_buf([first, second]))
+    }
+
     pub(crate) fn push(&mut self, item: T) {
         self.0.push(item);
     }
@@ -54,7 +59,10 @@ impl<T> From<Vec<T>> for Several<T> {
 impl<T> FromIterator<T> for Several<T> {
     #[inline]
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
-        Self(items.into_iter().collect())
+        // For one or two items, this beats the vector's own `extend`.
+        let mut several = Items::new();
+        items.into_iter().for_each(|item| several.push(item));
+        Self(several)
     }
 }
 

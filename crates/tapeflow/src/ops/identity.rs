@@ -40,6 +40,6 @@ impl Op for Identity {
     }
 
     fn gradient(&self, _: &Backward, dy: Upstream) -> Result<Gradients> {
-        Ok(dy.connected())
+        Ok(Some(dy.first()).into())
     }
 }

@@ -148,6 +148,10 @@ impl Op for AddN {
         Ok(sum.into())
     }
 
+    fn shortcut(&self, inputs: &mut [Tensor]) -> Option<Tensor> {
+        if inputs.len() == 2 { arithmetic::Add.shortcut(inputs) } else { None }
+    }
+
     fn keeps(&self, _: usize) -> Keep {
         Keep::NOTHING
     }

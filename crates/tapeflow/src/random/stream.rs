@@ -68,12 +68,12 @@ impl Stream<'_> {
     pub(crate) fn reserve(self, count: &Dim) -> Result<Tensor> {
         let count = count.to_tensor(DType::I64);
         Ok(match self {
-            Self::OfThread => apply(Reserve::FromThread, count),
+            Self::OfThread => apply(Reserve(Source::Thread), count),
             Self::Of(generator) => {
-                update(std::slice::from_ref(&generator.state), Reserve::FromState, [count])?[1]
+                update(std::slice::from_ref(&generator.state), Reserve(Source::State), [count])?[1]
                     .clone()
             }
-            Self::Seeded(seed) => apply(Reserve::FromSeed, seed),
+            Self::Seeded(seed) => apply(Reserve(Source::Seed), seed),
         })
     }
 }
@@ -97,13 +97,16 @@ pub(super) fn decode(place: &Tensor) -> Result<Philox> {
 
 /// Gives a place to draw from.
 #[derive(Debug)]
-pub(crate) enum Reserve {
+pub(crate) struct Reserve(Source);
+
+#[derive(Debug, PartialEq)]
+enum Source {
     /// Takes a count, and moves the thread's generator past that many values.
-    FromThread,
+    Thread,
     /// Takes a state and a count, and gives the next state before the place.
-    FromState,
+    State,
     /// Takes a seed.
-    FromSeed,
+    Seed,
 }
 
 impl Op for Reserve {
@@ -113,21 +116,21 @@ impl Op for Reserve {
 
     fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
         let ([first], place) = (specs(inputs)?, TensorSpec::new(DType::I64, [3]));
-        if let Self::FromSeed = self {
+        if self.0 == Source::Seed {
             let is_seed = first.dtype.is_integer() && first.shape.is_compatible_with(&[2].into());
             ensure!(is_seed, InvalidArgument, "a seed is two integers");
         }
-        Ok(if let Self::FromState = self { [place.clone(), place].into() } else { place.into() })
+        Ok(if self.0 == Source::State { [place.clone(), place].into() } else { place.into() })
     }
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
-        Ok(match self {
-            Self::FromThread => encode(take_from_thread(inputs[0].scalar()?)).into(),
-            Self::FromState => {
+        Ok(match self.0 {
+            Source::Thread => encode(take_from_thread(inputs[0].scalar()?)).into(),
+            Source::State => {
                 let place = decode(&inputs[0])?;
                 [after(place, inputs[1].scalar()?), place].map(encode).into()
             }
-            Self::FromSeed => {
+            Source::Seed => {
                 let seed = crate::ops::convert(&inputs[0], DType::U64)?.to_vec()?;
                 encode(Philox::scrambled([seed[0], seed[1]])).into()
             }

@@ -7,8 +7,9 @@ use bytemuck::Pod;
 use super::{Inner, Plain, Storage, Value, Wide, dispatch};
 use crate::error::{ensure, try_with_capacity};
 use crate::ops::RowSparse;
-use crate::{Result, Tensor, TensorSpec};
+use crate::{Element, Result, Shape, Tensor, TensorSpec};
 
+#[inline]
 fn byte_len(spec: &TensorSpec) -> Result<usize> {
     Ok(spec.shape.dims()?.iter().product::<usize>() * spec.dtype.width())
 }
@@ -72,6 +73,35 @@ impl Tensor {
     /// The elements, as the type that stores this dtype.
     pub(crate) fn values<T: Pod>(&self) -> Result<&[T]> {
         Ok(bytemuck::cast_slice(self.bytes()?))
+    }
+
+    /// The value, if this is a scalar of type `T`.
+    #[inline]
+    pub(crate) fn as_scalar<T: Element + Pod>(&self) -> Option<T> {
+        match &*self.inner {
+            Inner { spec, value: Value::Dense(storage, _) }
+                if spec.dtype == T::DTYPE && spec.shape.rank() == 0 =>
+            {
+                bytemuck::try_pod_read_unaligned(storage.bytes()).ok()
+            }
+            _ => None,
+        }
+    }
+
+    /// The scalar `value`, in place of this scalar of the same type if nothing else can see it.
+    #[inline]
+    pub(crate) fn with_scalar<T: Element + Pod>(&mut self, value: T) -> Self {
+        if Arc::strong_count(&self.inner) == 1
+            && let Some(Inner { value: Value::Dense(storage, _), .. }) =
+                Arc::get_mut(&mut self.inner)
+        {
+            *storage = Storage::scalar(value);
+            return self.clone();
+        }
+        Self::new(
+            TensorSpec::of(T::DTYPE, Shape::SCALAR),
+            Value::Dense(Storage::scalar(value), None),
+        )
     }
 
     /// Whether writing to this tensor would need no copy.

@@ -9,6 +9,7 @@ mod literal;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod shape;
+mod sizes;
 mod storage;
 mod strings;
 

@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use smallvec::SmallVec;
-
+use super::sizes::Sizes;
 use crate::error::{ensure, error};
 use crate::{DType, Result};
 
@@ -18,19 +17,12 @@ const UNKNOWN: usize = usize::MAX;
 ///
 /// Write one as an array of integers, with -1 for an unknown size: `Shape::from([-1, 784])`. A tensor
 /// has at most 64 axes and 2⁴⁸ elements.
-#[derive(PartialEq, Eq, Hash, Default)]
-pub struct Shape(SmallVec<[usize; 4]>);
-
-impl Clone for Shape {
-    #[inline]
-    fn clone(&self) -> Self {
-        Self(SmallVec::from_slice(&self.0))
-    }
-}
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Shape(Sizes);
 
 impl Shape {
     /// The shape with no axes.
-    pub const SCALAR: Self = Self(SmallVec::new_const());
+    pub const SCALAR: Self = Self(Sizes::EMPTY);
 
     /// The number of axes.
     #[inline]
@@ -49,14 +41,14 @@ impl Shape {
     /// The sizes, if all are known.
     #[inline]
     pub fn known(&self) -> Option<&[usize]> {
-        (!self.0.contains(&UNKNOWN)).then_some(&self.0)
+        self.0.iter().all(|&size| size != UNKNOWN).then_some(&self.0)
     }
 
     /// Whether one tensor could have both shapes.
     #[inline]
     pub fn is_compatible_with(&self, other: &Self) -> bool {
         let fits = |(&a, &b): (&usize, &usize)| a == b || a == UNKNOWN || b == UNKNOWN;
-        self.rank() == other.rank() && self.0.iter().zip(&other.0).all(fits)
+        self.rank() == other.rank() && self.0.iter().zip(other.0.iter()).all(fits)
     }
 
     /// The size of an axis that exists.
@@ -207,7 +199,11 @@ impl TensorSpec {
     }
 
     /// Fails, calling the tensor `what`, unless `found` is compatible.
+    #[inline]
     pub(crate) fn check_fit(&self, found: &Self, what: impl fmt::Display) -> Result<()> {
+        if self == found {
+            return Ok(());
+        }
         ensure!(self.dtype == found.dtype, DType, "{what} should be {self}, but is {found}");
         ensure!(self.is_compatible_with(found), Shape, "{what} should be {self}, but is {found}");
         Ok(())

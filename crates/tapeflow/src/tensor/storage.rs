@@ -33,6 +33,13 @@ impl Storage {
         })
     }
 
+    #[inline]
+    pub(super) fn scalar<T: bytemuck::Pod>(value: T) -> Self {
+        let mut inline = Inline::default();
+        bytemuck::cast_slice_mut(&mut inline)[0] = value;
+        Self::Inline(inline, size_of::<T>() as u8)
+    }
+
     pub(super) fn copy_of(bytes: &[u8]) -> Result<Self> {
         Self::build(bytes.len(), |out| {
             out.copy_from_slice(bytes);

@@ -27,7 +27,11 @@ fn every_range_slices_as_in_python() -> Result<()> {
         for (start, end) in (-7..7).flat_map(|start| (-7..7).map(move |end| (start, end))) {
             for step in [1, 2, -1, -3, i64::MAX, i64::MIN] {
                 let found = x.slice([SliceItem::stepped(start..end, step)]).to_vec::<i64>()?;
-                assert_eq!(found, python_slice(size, start, end, step), "{size}: {start}..{end};{step}");
+                assert_eq!(
+                    found,
+                    python_slice(size, start, end, step),
+                    "{size}: {start}..{end};{step}"
+                );
             }
         }
     }
@@ -86,7 +90,10 @@ fn slices_are_gathered_and_scattered() {
 #[test]
 fn tensors_are_made_from_descriptions() {
     assert_is(tf::one_hot([1, -1, 3], 3), [[0, 1, 0], [0, 0, 0], [0, 0, 0]]);
-    assert_is(tf::one_hot_with([1, 0, 1], 2, OneHotOptions::default().values(7, -1).axis(0)), [[-1, 7, -1], [7, -1, 7]]);
+    assert_is(
+        tf::one_hot_with([1, 0, 1], 2, OneHotOptions::default().values(7, -1).axis(0)),
+        [[-1, 7, -1], [7, -1, 7]],
+    );
     assert_is(tf::range(5, 0, -2), [5, 3, 1]);
     assert_is(tf::range(0f32, 0.3, 0.1), [0.0, 0.1, 0.2]);
     assert_is(tf::linspace(1.0, 2.0, 3), [1.0, 1.5, 2.0]);

@@ -16,7 +16,10 @@ fn with_slope(factor: i32, f: impl Fn(&Tensor) -> Tensor, x: &Tensor) -> Tensor 
 fn a_custom_gradient_replaces_the_derived_one() {
     let naive = |x: &Tensor| tf::log(1 + tf::exp(x));
     let stable = |x: &Tensor| {
-        custom_gradient(x, |x| Ok((naive(&x), move |dy: Tensor| Ok(dy * (1 - 1 / (1 + tf::exp(&x))))))).unwrap()
+        custom_gradient(x, |x| {
+            Ok((naive(&x), move |dy: Tensor| Ok(dy * (1 - 1 / (1 + tf::exp(&x))))))
+        })
+        .unwrap()
     };
     assert_is(d(naive, &c(100)), f32::NAN);
     assert_is(d(stable, &c([100, 0])), [1.0, 0.5]);
@@ -24,7 +27,9 @@ fn a_custom_gradient_replaces_the_derived_one() {
 
 #[test]
 fn higher_orders_differentiate_the_backward_function_and_its_captures() {
-    let of_input = |x: &Tensor| custom_gradient(x, |x| Ok((&x * &x * &x, move |dy: Tensor| Ok(dy * 10 * &x * &x)))).unwrap();
+    let of_input = |x: &Tensor| {
+        custom_gradient(x, |x| Ok((&x * &x * &x, move |dy: Tensor| Ok(dy * 10 * &x * &x)))).unwrap()
+    };
     let of_intermediate = |x: &Tensor| {
         let forward = |x: Tensor| {
             let k = &x * &x;
@@ -48,9 +53,13 @@ fn custom_gradients_nest_and_the_outermost_wins() {
 #[test]
 fn a_backward_function_may_have_a_custom_gradient_too() {
     fn backward(x: &Tensor, dy: &Tensor) -> Result<Tensor> {
-        custom_gradient((x, dy), |(x, dy)| Ok((2 * x * &dy, move |ddy: Tensor| Ok((ddy * &dy * 7, None::<Tensor>)))))
+        custom_gradient((x, dy), |(x, dy)| {
+            Ok((2 * x * &dy, move |ddy: Tensor| Ok((ddy * &dy * 7, None::<Tensor>))))
+        })
     }
-    let square = |x: &Tensor| custom_gradient(x, |x| Ok((&x * &x, move |dy: Tensor| backward(&x, &dy)))).unwrap();
+    let square = |x: &Tensor| {
+        custom_gradient(x, |x| Ok((&x * &x, move |dy: Tensor| backward(&x, &dy)))).unwrap()
+    };
     assert_is(d(square, &c(3)), 6);
     assert_is(d(|x| d(square, x), &c(3)), 7);
 }
@@ -59,7 +68,9 @@ fn a_backward_function_may_have_a_custom_gradient_too() {
 fn variables_enter_as_inputs() -> Result<()> {
     let (x, w) = (c(3), v(2));
     let tape = watching(&x);
-    let y = custom_gradient((&x, &w), |(x, w)| Ok((&x * &w, move |dy: Tensor| Ok((&dy * &w, dy * &x * 10)))))?;
+    let y = custom_gradient((&x, &w), |(x, w)| {
+        Ok((&x * &w, move |dy: Tensor| Ok((&dy * &w, dy * &x * 10))))
+    })?;
     assert_is(tf::stack(<[_; 2]>::from(tape.gradient(&y, (&x, &w))?), 0), [2, 30]);
     Ok(())
 }
@@ -68,7 +79,8 @@ fn variables_enter_as_inputs() -> Result<()> {
 fn capturing_a_watched_value_is_an_error() -> Result<()> {
     let (x, k, w) = (c(3), c(5), v(2));
     let tape = watching([&x, &k]);
-    let through = |f: &dyn Fn(Tensor) -> Tensor| custom_gradient(&x, |x| Ok((f(x), |dy: Tensor| Ok(dy))));
+    let through =
+        |f: &dyn Fn(Tensor) -> Tensor| custom_gradient(&x, |x| Ok((f(x), |dy: Tensor| Ok(dy))));
     assert_fails(through(&|x| x * &k), ErrorKind::NoGradient, "not among its inputs");
     assert_fails(through(&|x| x * &w), ErrorKind::NoGradient, "not among its inputs");
     assert_fails(through(&|_| k.clone()), ErrorKind::NoGradient, "not among its inputs");
@@ -80,7 +92,9 @@ fn capturing_a_watched_value_is_an_error() -> Result<()> {
 fn a_backward_function_gets_zeros_for_unused_outputs_and_may_give_none() -> Result<()> {
     let (a, b) = (c(1), c(2));
     let tape = watching([&a, &b]);
-    let backward = |(first, second): (Tensor, Tensor)| Ok([Some(first * 3 + tf::reduce_sum(second + 1, ..)), None]);
+    let backward = |(first, second): (Tensor, Tensor)| {
+        Ok([Some(first * 3 + tf::reduce_sum(second + 1, ..)), None])
+    };
     let (y, _) = custom_gradient([&a, &b], |[a, b]| Ok(((a, tf::stack([&b, &b], 0)), backward)))?;
     assert_some(tape.gradient(&y, tf::or_none([&a, &b]))?, [Some(5), None]);
     Ok(())

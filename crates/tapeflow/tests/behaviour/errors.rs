@@ -26,12 +26,28 @@ fn errors_name_their_cause() {
         (tf::gather_nd(&x, [[0, 3]]), OutOfRange, "[0, 3] is outside shape [2, 3]"),
         (tf::pad_with(&x, [[2, 0], [0, 0]], PadMode::Reflect), Shape, "only 1 cells"),
         (tf::range(0, 5, -1), InvalidArgument, "do not lead"),
-        (nn::sparse_softmax_cross_entropy_with_logits([0, 3], &x), OutOfRange, "index 3 is not in 0..3"),
-        (nn::sigmoid_cross_entropy_with_logits([[0], [1]], &x), Shape, "the labels should be f32[2, 3]"),
-        (nn::conv2d(&images, tf::ones([1, 1, 3, 1], x.dtype()), [1, 1], Padding::Same), Shape, "2 channels"),
+        (
+            nn::sparse_softmax_cross_entropy_with_logits([0, 3], &x),
+            OutOfRange,
+            "index 3 is not in 0..3",
+        ),
+        (
+            nn::sigmoid_cross_entropy_with_logits([[0], [1]], &x),
+            Shape,
+            "the labels should be f32[2, 3]",
+        ),
+        (
+            nn::conv2d(&images, tf::ones([1, 1, 3, 1], x.dtype()), [1, 1], Padding::Same),
+            Shape,
+            "2 channels",
+        ),
         (nn::max_pool2d(&images, [2, 2], [0, 1], Padding::Same), InvalidArgument, "stride of 0"),
         (nn::avg_pool2d(&images, [9, 9], [1, 1], Padding::Valid), Shape, "does not fit"),
-        (nn::max_pool2d(&images, [1, 1], [1, 1], Padding::Explicit([[1, 0]; 2])), InvalidArgument, "only padding"),
+        (
+            nn::max_pool2d(&images, [1, 1], [1, 1], Padding::Explicit([[1, 0]; 2])),
+            InvalidArgument,
+            "only padding",
+        ),
         (nn::dropout(&x, 1.0), InvalidArgument, "rate"),
         (tf::zeros([1usize << 40, 1 << 40, 0], x.dtype()), TooLarge, "past the limit"),
         (tf::zeros([1usize << 46], x.dtype()), TooLarge, "no memory"),
@@ -58,10 +74,13 @@ fn a_failed_split_still_gives_its_parts_with_their_dtype() {
 
 /// Tensors of awkward shapes in every class of dtype, and a failed one.
 fn awkward() -> Vec<Tensor> {
-    let shapes: [&[usize]; 9] = [&[], &[0], &[2], &[2, 0], &[0, 2], &[2, 2], &[1, 2, 2, 1], &[0, 2, 2, 1], &[1, 0, 2, 0]];
+    let shapes: [&[usize]; 9] =
+        [&[], &[0], &[2], &[2, 0], &[0, 2], &[2, 2], &[1, 2, 2, 1], &[0, 2, 2, 1], &[1, 0, 2, 0]];
     let dtypes = [DType::F32, DType::F16, DType::I32, DType::Complex64, DType::Bool, DType::String];
     let tensors = shapes.iter().flat_map(|&shape| dtypes.map(|dtype| tf::zeros(shape, dtype)));
-    tensors.chain([tf::constant([1i8, -128]), tf::constant(u64::MAX), tf::reshape(c(1), [7, 7])]).collect()
+    tensors
+        .chain([tf::constant([1i8, -128]), tf::constant(u64::MAX), tf::reshape(c(1), [7, 7])])
+        .collect()
 }
 
 #[test]

@@ -24,14 +24,19 @@ fn complex_gradients_are_conjugated() {
 
 #[test]
 fn half_precision_gradients_keep_their_dtype() {
-    for (dtype, at_a_tenth, at_200) in [(DType::F16, 0.199951171875, f64::INFINITY), (DType::BF16, 0.2001953125, 119808.0)] {
+    for (dtype, at_a_tenth, at_200) in
+        [(DType::F16, 0.199951171875, f64::INFINITY), (DType::BF16, 0.2001953125, 119808.0)]
+    {
         let gradient = d(|x| x * x, &tf::cast(0.1, dtype));
         assert_eq!(gradient.dtype(), dtype);
         assert_is(gradient, at_a_tenth);
         assert_is(d(|x| x * x * x, &tf::cast(200, dtype)), at_200);
         assert_is(d(|x| x * tf::ones([4096], dtype), &tf::cast(1, dtype)), 4096);
         assert_is(d(|x| tf::gather(x, [0; 4096], 0), &tf::cast([1], dtype)), [4096]);
-        assert_is(d(|x| tf::reduce_mean(x, ..), &tf::ones([1 << 17], dtype)).slice(s![0]) * 1024, 1.0 / 128.0);
+        assert_is(
+            d(|x| tf::reduce_mean(x, ..), &tf::ones([1 << 17], dtype)).slice(s![0]) * 1024,
+            1.0 / 128.0,
+        );
     }
 }
 
@@ -89,7 +94,10 @@ fn whole_powers_have_finite_derivatives_at_zero() {
     }
     for (power, factorial) in [(0, 1), (1, 1), (2, 2), (3, 6)] {
         for order in 1..5 {
-            assert_is(nth(order, &|x| tf::pow(x, power), &c(0)), if order == power { factorial } else { 0 });
+            assert_is(
+                nth(order, &|x| tf::pow(x, power), &c(0)),
+                if order == power { factorial } else { 0 },
+            );
         }
     }
     // Here the gradient that enters the power depends on `x` too: exp(x²) = 1 + x² + x⁴/2 + ...
@@ -105,7 +113,11 @@ fn a_switch_names_the_op_and_line_of_the_first_nan_or_infinity() {
     assert_fails(forward.check(), ErrorKind::NotFinite, &format!("{}:{line}", file!()));
 
     let (root, line) = (tf::sqrt(tf::reduce_sum(&x * &x, ..)), line!());
-    assert_fails(tape.gradient(&root, &x), ErrorKind::NotFinite, &format!("gradient of Sqrt at {}:{line}", file!()));
+    assert_fails(
+        tape.gradient(&root, &x),
+        ErrorKind::NotFinite,
+        &format!("gradient of Sqrt at {}:{line}", file!()),
+    );
     drop(checking);
     assert_is(tf::log(&x), [f32::NEG_INFINITY; 2]);
 }

@@ -33,7 +33,12 @@ fn a_derived_module_lists_each_variable_once_under_its_path() -> Result<()> {
     let shared = v(1);
     let model = Model {
         blocks: vec![Pair(None, 0), Pair(Some(shared.clone()), 1)],
-        heads: [("z", Head::Linear { r#type: Box::new(v(2)) }), ("b", Head::Identity), ("a", Head::Linear { r#type: Box::new([v(3)]) })].into(),
+        heads: [
+            ("z", Head::Linear { r#type: Box::new(v(2)) }),
+            ("b", Head::Identity),
+            ("a", Head::Linear { r#type: Box::new([v(3)]) }),
+        ]
+        .into(),
         tied: shared,
         norm: BatchNorm::new(2)?,
         _hidden: (v(4), || ()),
@@ -51,10 +56,15 @@ fn a_derived_module_lists_each_variable_once_under_its_path() -> Result<()> {
 #[test]
 fn layers_apply_their_weights() -> Result<()> {
     let kernel = Initializer::Value(c([[1, 2], [3, 4]]));
-    let dense = Dense::builder(2, 2).kernel_initializer(kernel).bias_initializer(Initializer::Ones).build()?;
+    let dense = Dense::builder(2, 2)
+        .kernel_initializer(kernel)
+        .bias_initializer(Initializer::Ones)
+        .build()?;
     assert_is(dense.call([[[1, 1]], [[1, 0]]]), [[[5, 7]], [[2, 3]]]);
 
-    let conv = Conv2D::builder(1, 1, [1, 2]).strides([1, 2]).kernel_initializer(Initializer::Constant(2.0));
+    let conv = Conv2D::builder(1, 1, [1, 2])
+        .strides([1, 2])
+        .kernel_initializer(Initializer::Constant(2.0));
     let conv = conv.bias_initializer(Initializer::Ones).dtype(DType::F64).build()?;
     assert_is(conv.call([[[[1], [2], [3], [4]]]]), [[[[7], [15]]]]);
 
@@ -72,8 +82,14 @@ fn layers_apply_their_weights() -> Result<()> {
 #[test]
 fn batch_normalization_follows_keras() -> Result<()> {
     let (norm, x) = (BatchNorm::builder(2).momentum(0.9).build()?, c([[1, 2], [3, 8], [8, 5]]));
-    assert_is(norm.call(&x, true), [[-1.0189904, -1.2246429], [-0.3396635, 1.2246428], [1.3586539, 0.0]]);
-    assert_is(norm.call(&x, false), [[0.45128512, 1.2243367], [1.9555688, 6.121684], [5.7162786, 3.67301]]);
+    assert_is(
+        norm.call(&x, true),
+        [[-1.0189904, -1.2246429], [-0.3396635, 1.2246428], [1.3586539, 0.0]],
+    );
+    assert_is(
+        norm.call(&x, false),
+        [[0.45128512, 1.2243367], [1.9555688, 6.121684], [5.7162786, 3.67301]],
+    );
     assert_fails(norm.call([[1], [2]], true).check(), ErrorKind::Shape, "[batch, ..., 2]");
     assert_is(norm.moving_mean(), [0.4, 0.5]);
     assert_is(norm.moving_variance(), [1.7666667, 1.5]);
@@ -101,10 +117,17 @@ fn initializers_have_the_variance_that_their_fans_call_for() -> Result<()> {
         ([GlorotUniform, GlorotNormal], 2.0 / (fan_in + fan_out)),
         ([HeUniform, HeNormal], 2.0 / fan_in),
         ([LecunUniform, LecunNormal], 1.0 / fan_in),
-        ([RandomUniform { minval: -3.0, maxval: 3.0 }, RandomNormal { mean: 0.0, stddev: 3f64.sqrt() }], 3.0),
+        (
+            [
+                RandomUniform { minval: -3.0, maxval: 3.0 },
+                RandomNormal { mean: 0.0, stddev: 3f64.sqrt() },
+            ],
+            3.0,
+        ),
     ] {
         for initializer in initializers {
-            let found = math::reduce_mean(tf::square(initializer.sample([3, 3, 50, 100], DType::F64)), ..);
+            let found =
+                math::reduce_mean(tf::square(initializer.sample([3, 3, 50, 100], DType::F64)), ..);
             assert!((found.scalar::<f64>()? / variance - 1.0).abs() < 0.03, "{initializer:?}");
         }
     }

@@ -129,7 +129,10 @@ fn a_reset_forgets_ops_and_watches_and_goes_on_recording() -> Result<()> {
     let y = &x * &x;
     tape.reset();
     assert!(tape.watched_variables().is_empty());
-    assert_some(<[_; 2]>::from(tape.gradient(y + &x * &k, tf::or_none((&x, &k)))?), [Some(2), None]);
+    assert_some(
+        <[_; 2]>::from(tape.gradient(y + &x * &k, tf::or_none((&x, &k)))?),
+        [Some(2), None],
+    );
     Ok(())
 }
 
@@ -146,7 +149,10 @@ fn stop_gradient_blocks_every_order() {
 fn an_op_that_owns_its_input_does_not_overwrite_what_a_tape_needs() -> Result<()> {
     let (x, tape) = (v([0.5; 1000]), GradientTape::new());
     let y = tf::sin(tf::exp(&x * 2) + 1) * 3;
-    assert_is(tape.gradient(y, &x)? / 16, [6.0 * (1f32.exp() + 1.0).cos() * 1f32.exp() / 16.0; 1000]);
+    assert_is(
+        tape.gradient(y, &x)? / 16,
+        [6.0 * (1f32.exp() + 1.0).cos() * 1f32.exp() / 16.0; 1000],
+    );
     assert_is(&x, [0.5; 1000]);
     Ok(())
 }

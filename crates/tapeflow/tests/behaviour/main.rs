@@ -16,7 +16,9 @@ mod threads;
 mod variables;
 mod watching;
 
-use tapeflow::{self as tf, DType, ErrorKind, GradientTape, IntoTensor, Literal, Result, Tensor, Variable};
+use tapeflow::{
+    self as tf, DType, ErrorKind, GradientTape, IntoTensor, Literal, Result, Tensor, Variable,
+};
 
 /// An `f32` constant.
 fn c(value: impl Literal) -> Tensor {
@@ -52,11 +54,16 @@ fn d(f: impl Fn(&Tensor) -> Tensor, x: &Tensor) -> Tensor {
 fn assert_is(found: impl IntoTensor, expected: impl IntoTensor) {
     let (found, expected) = (found.into_tensor(), expected.into_tensor());
     assert_eq!(found.dims().unwrap(), expected.dims().unwrap());
-    let tolerance = if matches!(found.dtype(), DType::F64 | DType::Complex128) { 1e-12 } else { 1e-6 };
-    let [found, expected] = [found, expected].map(|x| tf::cast(x, DType::Complex128).to_vec::<tf::Complex<f64>>().unwrap());
+    let tolerance =
+        if matches!(found.dtype(), DType::F64 | DType::Complex128) { 1e-12 } else { 1e-6 };
+    let [found, expected] = [found, expected]
+        .map(|x| tf::cast(x, DType::Complex128).to_vec::<tf::Complex<f64>>().unwrap());
     for (a, b) in found.iter().zip(&expected) {
         let is_close = b.is_finite() && (a - b).norm() <= tolerance * b.norm().max(1.0);
-        assert!(a == b || a.is_nan() && b.is_nan() || is_close, "found {found:?}\nexpected {expected:?}");
+        assert!(
+            a == b || a.is_nan() && b.is_nan() || is_close,
+            "found {found:?}\nexpected {expected:?}"
+        );
     }
 }
 
@@ -64,7 +71,8 @@ fn assert_is(found: impl IntoTensor, expected: impl IntoTensor) {
 #[track_caller]
 fn assert_some<const N: usize>(found: impl AsRef<[Option<Tensor>]>, expected: [Option<i32>; N]) {
     let value = |gradient: &Tensor| f64::from(gradient.scalar::<f32>().unwrap());
-    let found: Vec<_> = found.as_ref().iter().map(|gradient| gradient.as_ref().map(value)).collect();
+    let found: Vec<_> =
+        found.as_ref().iter().map(|gradient| gradient.as_ref().map(value)).collect();
     assert_eq!(found, expected.map(|value| value.map(f64::from)));
 }
 
@@ -72,12 +80,18 @@ fn assert_some<const N: usize>(found: impl AsRef<[Option<Tensor>]>, expected: [O
 #[track_caller]
 fn assert_fails<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, part: &str) {
     let error = result.unwrap_err();
-    assert!(error.kind() == kind && error.to_string().contains(part), "{:?}: {error}", error.kind());
+    assert!(
+        error.kind() == kind && error.to_string().contains(part),
+        "{:?}: {error}",
+        error.kind()
+    );
 }
 
 /// What each module of tests imports.
 mod prelude {
-    pub(crate) use tapeflow::{self as tf, DType, ErrorKind, GradientTape, Result, Tensor, Variable, s};
+    pub(crate) use tapeflow::{
+        self as tf, DType, ErrorKind, GradientTape, Result, Tensor, Variable, s,
+    };
 
     pub(crate) use super::{assert_fails, assert_is, assert_some, c, d, try_d, v, watching};
 }

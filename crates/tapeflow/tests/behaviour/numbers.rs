@@ -42,12 +42,22 @@ fn activations_match_their_definitions() {
 #[test]
 fn nan_passes_through_maxima() {
     let x = c([NAN, 1.0]);
-    for y in [tf::maximum(&x, 1), tf::maximum(1, &x), tf::minimum(1, &x), nn::relu(&x), nn::relu6(&x), tf::sign(&x)] {
+    for y in [
+        tf::maximum(&x, 1),
+        tf::maximum(1, &x),
+        tf::minimum(1, &x),
+        nn::relu(&x),
+        nn::relu6(&x),
+        tf::sign(&x),
+    ] {
         assert_is(y, [NAN, 1.0]);
     }
     assert_is(tf::reduce_min(tf::reverse(&x, 0), ..), NAN);
     assert_is(tf::reduce_max(&x, ..), NAN);
-    assert_is(nn::max_pool2d(tf::reshape(&x, [1, 1, 2, 1]), [1, 2], [1, 1], Padding::Valid), [[[[NAN]]]]);
+    assert_is(
+        nn::max_pool2d(tf::reshape(&x, [1, 1, 2, 1]), [1, 2], [1, 1], Padding::Valid),
+        [[[[NAN]]]],
+    );
 }
 
 #[test]
@@ -72,7 +82,10 @@ fn complex_division_does_not_overflow() {
 fn casts_convert_as_rust_does() {
     assert_is(tf::cast([-1.9, 300.0], DType::I8), [-1, 127]);
     assert_is(tf::cast([-1, 300], DType::U8), [255, 44]);
-    assert_is(tf::cast([Complex::new(0.0, 1.0), Complex::new(0.0, 0.0)], DType::Bool), [true, false]);
+    assert_is(
+        tf::cast([Complex::new(0.0, 1.0), Complex::new(0.0, 0.0)], DType::Bool),
+        [true, false],
+    );
     assert_is(tf::cast(c([2049, 70000]), DType::F16), [2048.0, INFINITY]);
     assert_fails(tf::cast("1", DType::F32).check(), ErrorKind::DType, "string");
 }
@@ -102,7 +115,8 @@ fn empty_reductions_give_their_identities() {
 
 #[test]
 fn matrix_products_broadcast_and_transpose() {
-    let (rows, columns) = (tf::constant([[[[1, 2]]], [[[3, 4]]]]), tf::constant([[[1], [0]], [[1], [1]]]));
+    let (rows, columns) =
+        (tf::constant([[[[1, 2]]], [[[3, 4]]]]), tf::constant([[[1], [0]], [[1], [1]]]));
     assert_is(tf::matmul(&rows, &columns), [[[[1]], [[3]]], [[[3]], [[7]]]]);
     let both = MatMulOptions::default().transpose_a(true).transpose_b(true);
     assert_is(tf::matmul_with(c([[1, 2]]), [[3], [4]], both), [[3, 4], [6, 8]]);
@@ -114,11 +128,18 @@ fn windows_slide_as_in_tensorflow() {
     let images = tf::reshape(tf::range(0f32, 32, 1), [1, 4, 4, 2]);
     let filters = tf::reshape(tf::range(-5f32, 7, 1), [2, 3, 2, 1]);
     let flat = |x| tf::reshape(x, [-1]);
-    let dilated = Conv2dOptions::default().dilations([2, 2]).padding(Padding::Explicit([[1, 0], [0, 2]]));
+    let dilated =
+        Conv2dOptions::default().dilations([2, 2]).padding(Padding::Explicit([[1, 0], [0, 2]]));
     assert_is(flat(nn::conv2d(&images, &filters, [2, 2], Padding::Same)), [218, 68, 314, 4]);
     assert_is(flat(nn::conv2d_with(&images, &filters, dilated)), [114, 134, 168, 160, 136, 128]);
-    assert_is(flat(nn::avg_pool2d(&images, [3, 3], [2, 2], Padding::Same)), [10, 11, 13, 14, 22, 23, 25, 26]);
-    assert_is(flat(nn::max_pool2d(-images, [3, 3], [3, 3], Padding::Same)), [0, -1, -4, -5, -16, -17, -20, -21]);
+    assert_is(
+        flat(nn::avg_pool2d(&images, [3, 3], [2, 2], Padding::Same)),
+        [10, 11, 13, 14, 22, 23, 25, 26],
+    );
+    assert_is(
+        flat(nn::max_pool2d(-images, [3, 3], [3, 3], Padding::Same)),
+        [0, -1, -4, -5, -16, -17, -20, -21],
+    );
 }
 
 #[test]
@@ -127,14 +148,21 @@ fn cross_entropies_match_their_definitions() {
     assert_is(nn::softmax(&logits, 0), [[1.0, 0.75], [0.0, 0.25]]);
     assert_is(nn::sparse_softmax_cross_entropy_with_logits([0, 1], &logits), [4f64.ln(), 0.0]);
     assert_is(nn::softmax_cross_entropy_with_logits([[1, 0], [0, 1]], &logits), [4f64.ln(), 0.0]);
-    assert_is(nn::sigmoid_cross_entropy_with_logits([0.25], [3f64.ln()]), [4f64.ln() - 0.25 * 3f64.ln()]);
+    assert_is(
+        nn::sigmoid_cross_entropy_with_logits([0.25], [3f64.ln()]),
+        [4f64.ln() - 0.25 * 3f64.ln()],
+    );
 }
 
 #[test]
 fn attention_weighs_values_by_scaled_scores() {
     // The scores are 0 and log(3), after division by the root of the depth.
-    let (query, key, value) = ([[1.0; 4]; 2], tf::constant([[0.0; 4], [3f64.ln() / 2.0; 4]]), [[4.0], [8.0]]);
+    let (query, key, value) =
+        ([[1.0; 4]; 2], tf::constant([[0.0; 4], [3f64.ln() / 2.0; 4]]), [[4.0], [8.0]]);
     assert_is(nn::attention(query, &key, value, Mask::None), [[7], [7]]);
     assert_is(nn::attention(query, &key, value, Mask::Causal), [[4], [7]]);
-    assert_is(nn::attention(query, &key, value, Mask::Keep(tf::constant([[false; 2], [false, true]]))), [[0], [8]]);
+    assert_is(
+        nn::attention(query, &key, value, Mask::Keep(tf::constant([[false; 2], [false, true]]))),
+        [[0], [8]],
+    );
 }

@@ -18,8 +18,14 @@ fn assert_steps<O: Optimizer>(make: impl Fn(&[Variable]) -> Result<O>, expected:
 
 #[test]
 fn sgd_follows_keras() {
-    assert_steps(|w| Sgd::new(w, 0.01), &[[0.98, -1.96], [0.96040004, -1.9208001], [0.94119203, -1.8823841]]);
-    assert_steps(|w| Ok(Sgd::new(w, 0.1)?.momentum(0.9)), &[[0.8, -1.6], [0.46, -0.92], [0.062000006, -0.12400001]]);
+    assert_steps(
+        |w| Sgd::new(w, 0.01),
+        &[[0.98, -1.96], [0.96040004, -1.9208001], [0.94119203, -1.8823841]],
+    );
+    assert_steps(
+        |w| Ok(Sgd::new(w, 0.1)?.momentum(0.9)),
+        &[[0.8, -1.6], [0.46, -0.92], [0.062000006, -0.12400001]],
+    );
     assert_steps(
         |w| Ok(Sgd::new(w, 0.1)?.momentum(0.9).nesterov(true)),
         &[[0.62, -1.24], [0.22240001, -0.44480002], [-0.108351946, 0.21670389]],
@@ -30,7 +36,9 @@ fn sgd_follows_keras() {
 fn a_changed_learning_rate_enters_the_momentum() -> Result<()> {
     let w = [v([1, -2])];
     let sgd: Box<dyn Optimizer> = Box::new(Sgd::new(&w, 1.0)?.momentum(0.9));
-    for (rate, expected) in [(0.1, [0.8, -1.6]), (0.05, [0.54, -1.08]), (0.025, [0.27900004, -0.5580001])] {
+    for (rate, expected) in
+        [(0.1, [0.8, -1.6]), (0.05, [0.54, -1.08]), (0.025, [0.27900004, -0.5580001])]
+    {
         sgd.set_learning_rate(rate)?;
         sgd.apply(&[&w[0] * 2])?;
         assert_is(&w[0], expected);
@@ -40,8 +48,14 @@ fn a_changed_learning_rate_enters_the_momentum() -> Result<()> {
 
 #[test]
 fn adam_follows_keras() {
-    assert_steps(|w| Adam::new(w, 0.001), &[[0.999, -1.999], [0.998, -1.998], [0.9970001, -1.9970001]]);
-    assert_steps(|w| Adam::new(w, 0.1), &[[0.9000008, -1.9000008], [0.80041414, -1.8001684], [0.70158863, -1.7006257]]);
+    assert_steps(
+        |w| Adam::new(w, 0.001),
+        &[[0.999, -1.999], [0.998, -1.998], [0.9970001, -1.9970001]],
+    );
+    assert_steps(
+        |w| Adam::new(w, 0.1),
+        &[[0.9000008, -1.9000008], [0.80041414, -1.8001684], [0.70158863, -1.7006257]],
+    );
     assert_steps(
         |w| Ok(Adam::new(w, 0.1)?.epsilon(1.0)),
         &[[0.9940517, -1.9887713], [0.9858674, -1.973639], [0.97606343, -1.9557757]],
@@ -54,7 +68,10 @@ fn adam_follows_keras() {
 
 #[test]
 fn adamw_follows_keras() {
-    assert_steps(|w| AdamW::new(w, 0.001), &[[0.998996, -1.998992], [0.99799204, -1.997984], [0.9969881, -1.9969761]]);
+    assert_steps(
+        |w| AdamW::new(w, 0.001),
+        &[[0.998996, -1.998992], [0.99799204, -1.997984], [0.9969881, -1.9969761]],
+    );
     assert_steps(
         |w| Ok(AdamW::new(w, 0.1)?.weight_decay(0.1)),
         &[[0.8900008, -1.8800008], [0.7815738, -1.7614108], [0.67510355, -1.6443709]],
@@ -63,7 +80,10 @@ fn adamw_follows_keras() {
 
 #[test]
 fn rmsprop_follows_keras() {
-    assert_steps(|w| RmsProp::new(w, 0.001), &[[0.99683774, -1.9968377], [0.994547, -1.9945453], [0.99263066, -1.9926267]]);
+    assert_steps(
+        |w| RmsProp::new(w, 0.001),
+        &[[0.99683774, -1.9968377], [0.994547, -1.9945453], [0.99263066, -1.9926267]],
+    );
     assert_steps(
         |w| Ok(RmsProp::new(w, 0.1)?.epsilon(1.0)),
         &[[0.83096915, -1.7519305], [0.7010431, -1.5689732], [0.5956311, -1.4191321]],
@@ -76,7 +96,10 @@ fn rmsprop_follows_keras() {
 
 #[test]
 fn adagrad_follows_keras() {
-    assert_steps(|w| Adagrad::new(w, 0.001), &[[0.9990123, -1.999003], [0.9983099, -1.9982972], [0.99773544, -1.9977207]]);
+    assert_steps(
+        |w| Adagrad::new(w, 0.001),
+        &[[0.9990123, -1.999003], [0.9983099, -1.9982972], [0.99773544, -1.9977207]],
+    );
     assert_steps(
         |w| Ok(Adagrad::new(w, 0.1)?.epsilon(1.0)),
         &[[0.9114385, -1.9032699], [0.84862876, -1.8355436], [0.79814637, -1.7808588]],
@@ -127,8 +150,16 @@ fn bad_settings_are_errors() -> Result<()> {
     assert_fails(Sgd::new(&[w[0].clone(), w[0].clone()], 0.1), ErrorKind::InvalidArgument, "twice");
     assert_fails(Sgd::new(&[Variable::new(1)?], 0.1), ErrorKind::DType, "i32");
     assert_fails(Sgd::new(&w, f64::NAN), ErrorKind::InvalidArgument, "learning rate");
-    assert_fails(Adam::new(&w, 0.1)?.beta_1(1.0).apply(&[c(1)]), ErrorKind::InvalidArgument, "beta_1");
-    assert_fails(Adam::new(&w, 0.1)?.clip_norm(0.0).apply(&[c(1)]), ErrorKind::InvalidArgument, "clipping");
+    assert_fails(
+        Adam::new(&w, 0.1)?.beta_1(1.0).apply(&[c(1)]),
+        ErrorKind::InvalidArgument,
+        "beta_1",
+    );
+    assert_fails(
+        Adam::new(&w, 0.1)?.clip_norm(0.0).apply(&[c(1)]),
+        ErrorKind::InvalidArgument,
+        "clipping",
+    );
     Ok(())
 }
 

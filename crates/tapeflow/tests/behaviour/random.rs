@@ -22,7 +22,8 @@ fn stateless_normal_numbers_are_tensorflows() {
     let normal = |dtype| random::stateless_normal([5], [1, 2], 0, 1, dtype).slice(s![2..]);
     assert_is(normal(DType::F32), [0.07356432, 0.04643455, -1.3015898]);
     assert_is(normal(DType::F64), [-1.469047669443883, 1.147747453689489, -0.7218813856153005]);
-    let cut = |dtype| random::stateless_truncated_normal([39], [1, -2], 0, 1, dtype).slice(s![-5..;2]);
+    let cut =
+        |dtype| random::stateless_truncated_normal([39], [1, -2], 0, 1, dtype).slice(s![-5..;2]);
     assert_is(cut(DType::F32), [1.7529004, 0.20049003, -0.17326503]);
     assert_is(cut(DType::F64), [-1.0901643396334864, 0.5638181030668624, -1.2396084759618802]);
 }

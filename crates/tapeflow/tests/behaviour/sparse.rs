@@ -28,8 +28,16 @@ fn gathering_rows_gives_a_sparse_gradient_with_its_duplicates() -> Result<()> {
 fn a_sum_is_sparse_only_if_every_term_is() {
     let rows = |x: &Tensor, indices: &[i32]| tf::reduce_sum(tf::gather(x, indices, 0), ..);
     for (gradient, sparse, expected) in [
-        (gradient(|x| rows(x, &[2, 0, 2]) + rows(x, &[0]) + rows(x, &[])), true, [[2, 2], [0, 0], [2, 2]]),
-        (gradient(|x| rows(x, &[2, 0, 2]) + tf::reduce_sum(x, ..)), false, [[2, 2], [1, 1], [3, 3]]),
+        (
+            gradient(|x| rows(x, &[2, 0, 2]) + rows(x, &[0]) + rows(x, &[])),
+            true,
+            [[2, 2], [0, 0], [2, 2]],
+        ),
+        (
+            gradient(|x| rows(x, &[2, 0, 2]) + tf::reduce_sum(x, ..)),
+            false,
+            [[2, 2], [1, 1], [3, 3]],
+        ),
         (gradient(|x| rows(&(x * 2), &[2, 0, 2])), false, [[2, 2], [0, 0], [4, 4]]),
         (gradient(|x| tf::gather(x, [1, 1], 1)), false, [[0, 2]; 3]),
     ] {

@@ -21,7 +21,8 @@ fn no_gradient_is_not_a_zero_gradient() {
     let x = c([1.5, -2.5]);
     assert_is(d(|x| x * 0, &x), [0, 0]);
     assert_is(d(|x| tf::sign(x), &x), [0, 0]);
-    let flat: [fn(&Tensor) -> Tensor; 4] = [|x| tf::floor(x), |x| tf::round(x), |x| tf::zeros_like(x), |x| tf::argmax(x, 0)];
+    let flat: [fn(&Tensor) -> Tensor; 4] =
+        [|x| tf::floor(x), |x| tf::round(x), |x| tf::zeros_like(x), |x| tf::argmax(x, 0)];
     assert!(flat.iter().all(|f| try_d(f, &x).is_none()));
 }
 
@@ -43,7 +44,11 @@ impl Op for Faulty {
     }
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
-        Ok(if *self == Self::GivesAnotherShape { c([1, 2]).into() } else { (&inputs[0] * 2).into() })
+        Ok(if *self == Self::GivesAnotherShape {
+            c([1, 2]).into()
+        } else {
+            (&inputs[0] * 2).into()
+        })
     }
 
     fn keeps(&self, _: usize) -> Keep {
@@ -51,7 +56,11 @@ impl Op for Faulty {
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
-        Ok(if *self == Self::GivesNoGradients { Gradients::default() } else { Some(dy.first() * op.input(0)).into() })
+        Ok(if *self == Self::GivesNoGradients {
+            Gradients::default()
+        } else {
+            Some(dy.first() * op.input(0)).into()
+        })
     }
 }
 
@@ -61,7 +70,11 @@ fn the_faults_of_a_users_op_are_errors() {
     let tape = watching(&x);
     let gradient = |op| tape.gradient(tf::op::apply(op, x.clone()), &x);
     assert_fails(gradient(Faulty::ReadsWhatItDidNotKeep), ErrorKind::InvalidArgument, "`keeps`");
-    assert_fails(gradient(Faulty::GivesNoGradients), ErrorKind::InvalidArgument, "0 gradients for 1");
+    assert_fails(
+        gradient(Faulty::GivesNoGradients),
+        ErrorKind::InvalidArgument,
+        "0 gradients for 1",
+    );
     assert_fails(gradient(Faulty::GivesAnotherShape), ErrorKind::Shape, "should be f32[]");
 }
 
@@ -127,7 +140,11 @@ fn output_gradients_are_checked_for_count_shape_and_dtype() {
     assert_fails(tape.gradient_with(y(), c(2), &x), ErrorKind::Shape, "f32[3]");
     assert_fails(tape.gradient_with(y(), c([1, 2]), &x), ErrorKind::Shape, "f32[2]");
     assert_fails(tape.gradient_with(y(), tf::constant([1.0; 3]), &x), ErrorKind::DType, "f64[3]");
-    assert_fails(tape.gradient_with(y(), [&x, &x], &x), ErrorKind::InvalidArgument, "2 output gradients");
+    assert_fails(
+        tape.gradient_with(y(), [&x, &x], &x),
+        ErrorKind::InvalidArgument,
+        "2 output gradients",
+    );
 }
 
 #[test]
@@ -142,7 +159,8 @@ fn an_output_gradient_is_itself_differentiable() -> Result<()> {
 
 #[test]
 fn broadcasting_is_undone_by_summing() -> Result<()> {
-    let (p, q, scalar, empty) = (c([[1], [2]]), c([10, 20, 30]), c(2), tf::zeros([0, 3], DType::F32));
+    let (p, q, scalar, empty) =
+        (c([[1], [2]]), c([10, 20, 30]), c(2), tf::zeros([0, 3], DType::F32));
     let tape = watching([&p, &q, &scalar, &empty]);
     let [dp, dq] = tape.gradient(&p * &q, [&p, &q])?;
     assert_is(dp, [[60], [60]]);
@@ -169,7 +187,12 @@ fn reuse_adds_up_without_walking_each_path() {
 fn sources_nest_with_a_policy_for_each_part() -> Result<()> {
     let (a, b, unused) = (v(2), v(3), v(4));
     let tape = GradientTape::new();
-    let sources = (BTreeMap::from([("a", &a)]), vec![[&b]], tf::or_none(&unused), tf::or_zeros([&unused, &a]));
+    let sources = (
+        BTreeMap::from([("a", &a)]),
+        vec![[&b]],
+        tf::or_none(&unused),
+        tf::or_zeros([&unused, &a]),
+    );
     let (map, list, none, zeros) = tape.gradient(&a * &b, sources)?;
     assert_is(tf::stack([&map["a"], &list[0][0], &zeros[0], &zeros[1]], 0), [3, 2, 0, 3]);
     assert!(none.is_none());

@@ -12,7 +12,11 @@ fn survives_movement<T: Element + PartialEq + std::fmt::Debug>([a, b, zero]: [T;
     assert_eq!(tf::equal(&x, &other).to_vec::<bool>()?, [false, true]);
 
     let square = tf::reshape(tf::pad(tf::concat([&other, &x], 0), [[0, 1]]), [2, 2]);
-    let moved = tf::select([true, false], tf::transpose(tf::reverse(square, 1), [1, 0]), tf::gather(&x, [0], 0));
+    let moved = tf::select(
+        [true, false],
+        tf::transpose(tf::reverse(square, 1), [1, 0]),
+        tf::gather(&x, [0], 0),
+    );
     assert_eq!(moved.to_vec::<T>()?, [a.clone(), a.clone(), b.clone(), a.clone()]);
 
     let variable = Variable::new(tf::zeros([3], T::DTYPE))?;
@@ -46,7 +50,11 @@ fn a_literal_takes_the_dtype_beside_it_if_nothing_is_lost() -> Result<()> {
     assert_eq!((0.5 * tf::cast([3], DType::F16)).to_vec::<f16>()?, [f16::from_f32(1.5)]);
     assert_eq!(tf::equal(["a", "b"], "b").to_vec::<bool>()?, [false, true]);
     assert_fails((&bytes + 256).check(), ErrorKind::OutOfRange, "256 does not fit in u8");
-    assert_fails((-1 + tf::constant(1u64)).check(), ErrorKind::OutOfRange, "-1 does not fit in u64");
+    assert_fails(
+        (-1 + tf::constant(1u64)).check(),
+        ErrorKind::OutOfRange,
+        "-1 does not fit in u64",
+    );
     assert_fails((&bytes * 2.0).check(), ErrorKind::DType, "f64 cannot stand for u8");
     assert_fails((c(1) + Complex::new(0.0, 1.0)).check(), ErrorKind::DType, "complex128");
     Ok(())
@@ -56,7 +64,11 @@ fn a_literal_takes_the_dtype_beside_it_if_nothing_is_lost() -> Result<()> {
 fn nested_host_values_keep_their_shape() -> Result<()> {
     assert_is(vec![[1, 2], [3, 4]], [&[1, 2][..], &[3, 4]]);
     assert_eq!(tf::constant(Vec::<[[f32; 3]; 2]>::new()).dims()?, [0, 2, 3]);
-    assert_fails(tf::constant(vec![vec![1, 2, 3], vec![4]]).check(), ErrorKind::Shape, "differ in length");
+    assert_fails(
+        tf::constant(vec![vec![1, 2, 3], vec![4]]).check(),
+        ErrorKind::Shape,
+        "differ in length",
+    );
     assert_fails(Tensor::from_vec(vec![1, 2, 3], [2, 2]), ErrorKind::Shape, "3 values");
     Ok(())
 }
@@ -65,7 +77,11 @@ fn nested_host_values_keep_their_shape() -> Result<()> {
 fn reading_as_the_wrong_thing_is_an_error() {
     assert_fails(c(1).to_vec::<f64>(), ErrorKind::DType, "holds f32, not f64");
     assert_fails(c([1, 2]).scalar::<f32>(), ErrorKind::Shape, "[2]");
-    assert_fails(tf::constant(Box::<[u8]>::from(*b"\xff")).scalar::<String>(), ErrorKind::DType, "UTF-8");
+    assert_fails(
+        tf::constant(Box::<[u8]>::from(*b"\xff")).scalar::<String>(),
+        ErrorKind::DType,
+        "UTF-8",
+    );
 }
 
 #[test]
@@ -81,9 +97,18 @@ fn tensors_print_as_numpy_prints_them() {
         (tf::complex(c([1.0, -0.5]), [2.0, -1.25]), "[ 1. +2.j   -0.5-1.25j]"),
         (count(0, &[0, 3]), "[]"),
         (count(8, &[2, 2, 2]), "[[[0 1]\n  [2 3]]\n\n [[4 5]\n  [6 7]]]"),
-        (count(2000, &[2, -1]), "[[   0    1    2 ...  997  998  999]\n [1000 1001 1002 ... 1997 1998 1999]]"),
-        (count(1400, &[-1, 2]), "[[   0    1]\n [   2    3]\n [   4    5]\n ...\n [1394 1395]\n [1396 1397]\n [1398 1399]]"),
-        (count(14, &[14]) * 1000, "[    0  1000  2000  3000  4000  5000  6000  7000  8000  9000 10000 11000\n 12000 13000]"),
+        (
+            count(2000, &[2, -1]),
+            "[[   0    1    2 ...  997  998  999]\n [1000 1001 1002 ... 1997 1998 1999]]",
+        ),
+        (
+            count(1400, &[-1, 2]),
+            "[[   0    1]\n [   2    3]\n [   4    5]\n ...\n [1394 1395]\n [1396 1397]\n [1398 1399]]",
+        ),
+        (
+            count(14, &[14]) * 1000,
+            "[    0  1000  2000  3000  4000  5000  6000  7000  8000  9000 10000 11000\n 12000 13000]",
+        ),
     ] {
         assert_eq!(tensor.to_string(), expected);
     }
@@ -92,6 +117,9 @@ fn tensors_print_as_numpy_prints_them() {
 #[test]
 fn strings_booleans_and_failures_print_plainly() {
     assert_eq!(tf::constant(["a\"\n", "é"]).to_string(), r#"["a\"\n" "é"]"#);
-    assert_eq!(format!("{:?}", tf::constant([true, false])), "Tensor([ true false], shape=[2], dtype=bool)");
+    assert_eq!(
+        format!("{:?}", tf::constant([true, false])),
+        "Tensor([ true false], shape=[2], dtype=bool)"
+    );
     assert!(tf::matmul(c(1), c(1)).to_string().starts_with("<error: MatMul"));
 }

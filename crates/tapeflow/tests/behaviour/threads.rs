@@ -20,7 +20,9 @@ fn threads_with_their_own_tapes_share_a_variable() {
         let tape = GradientTape::new();
         tape.gradient(k * w * w, w).unwrap()
     };
-    let slopes = thread::scope(|scope| [1, 2, 3, 4].map(|k| scope.spawn(move || slope(k))).map(|t| t.join().unwrap()));
+    let slopes = thread::scope(|scope| {
+        [1, 2, 3, 4].map(|k| scope.spawn(move || slope(k))).map(|t| t.join().unwrap())
+    });
     assert_is(tf::stack(slopes, 0), [6, 12, 18, 24]);
 }
 

@@ -8,7 +8,10 @@ use crate::prelude::*;
 fn a_variable_takes_its_defaults_from_its_value() -> Result<()> {
     let (plain, named) = (Variable::new(1f32)?, Variable::builder([1, 2]).name("w").build()?);
     assert_eq!((plain.name(), plain.trainable(), plain.dtype()), ("Variable:0", true, DType::F32));
-    assert_eq!((named.name(), named.dtype(), named.shape()), ("w:0", DType::I32, Some(&Shape::from([2]))));
+    assert_eq!(
+        (named.name(), named.dtype(), named.shape()),
+        ("w:0", DType::I32, Some(&Shape::from([2])))
+    );
     assert_ne!(named, Variable::builder([1, 2]).name("w").build()?);
     assert_eq!(Variable::builder(2).dtype(DType::F64).build()?.value().scalar::<f64>()?, 2.0);
     assert_fails(Variable::builder(c(1)).dtype(DType::F64).build(), ErrorKind::DType, "f32[]");
@@ -69,7 +72,9 @@ fn an_atomic_add_returns_a_snapshot() -> Result<()> {
 #[test]
 fn assignments_never_broadcast_or_cast() -> Result<()> {
     let w = v([1, 2]);
-    for bad in [c([1, 2, 3]), c(1), c([1]), c([[1, 1]]), tf::constant([1.0, 2.0]), tf::constant([1, 2])] {
+    for bad in
+        [c([1, 2, 3]), c(1), c([1]), c([[1, 1]]), tf::constant([1.0, 2.0]), tf::constant([1, 2])]
+    {
         let kind = if bad.dtype() == DType::F32 { ErrorKind::Shape } else { ErrorKind::DType };
         for result in [w.assign(&bad), w.assign_add(&bad), w.assign_sub(&bad)] {
             assert_fails(result, kind, "should be f32[2]");

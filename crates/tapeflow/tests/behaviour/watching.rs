@@ -125,6 +125,10 @@ fn work_outside_the_tape_or_on_the_host_is_constant() -> Result<()> {
     let y = &before * &before;
     assert!(matches!(tape.gradient(&y, tf::or_none((&x, &before)))?, (None, None)));
     assert_fails(tape.gradient(&y, &x), ErrorKind::Unconnected, "not read");
-    assert_fails(tape.gradient(c((&x * &x).scalar::<f32>()?), &x), ErrorKind::Unconnected, "host number");
+    assert_fails(
+        tape.gradient(c((&x * &x).scalar::<f32>()?), &x),
+        ErrorKind::Unconnected,
+        "host number",
+    );
     Ok(())
 }

@@ -25,7 +25,9 @@ thread_local! {
 
 /// Called for each op that is applied.
 pub(crate) fn note(op: &dyn Op) {
-    APPLIED.with_borrow_mut(|applied| applied.iter_mut().for_each(|set| _ = set.insert(leading_name(&format!("{op:?}")))));
+    APPLIED.with_borrow_mut(|applied| {
+        applied.iter_mut().for_each(|set| _ = set.insert(leading_name(&format!("{op:?}"))))
+    });
 }
 
 fn leading_name(text: &str) -> String {
@@ -42,9 +44,15 @@ struct Input {
 
 impl Input {
     fn draw(self, seed: [usize; 2]) -> Tensor {
-        let part = |seed, (low, high): (f64, f64)| stateless_uniform(self.dims, seed, low, high, DType::F64);
+        let part = |seed, (low, high): (f64, f64)| {
+            stateless_uniform(self.dims, seed, low, high, DType::F64)
+        };
         let real = part(seed, self.range);
-        if self.is_complex { complex(real, part([seed[0], seed[1] + 100], (0.2, 0.9))) } else { real }
+        if self.is_complex {
+            complex(real, part([seed[0], seed[1] + 100], (0.2, 0.9)))
+        } else {
+            real
+        }
     }
 }
 
@@ -81,7 +89,10 @@ fn every_primitive_has_an_entry() -> Result<()> {
     for (name, reason) in EXEMPT {
         assert!(missing.remove(name), "{name}, which {reason}, no longer exists");
     }
-    assert!(missing.contains("MatMul") && missing.contains("Tanh"), "the search for primitives is broken");
+    assert!(
+        missing.contains("MatMul") && missing.contains("Tanh"),
+        "the search for primitives is broken"
+    );
 
     for entry in table::entries() {
         let (tape, inputs) = (GradientTape::new(), entry.inputs(0));
@@ -97,7 +108,9 @@ fn every_primitive_has_an_entry() -> Result<()> {
 /// Adds the types that implement `Op`, and the element-wise rows, in the files under `path`.
 fn declared_primitives(path: &Path, names: &mut BTreeSet<String>) {
     if path.is_dir() && !path.ends_with("checked") {
-        path.read_dir().unwrap().for_each(|entry| declared_primitives(&entry.unwrap().path(), names));
+        path.read_dir()
+            .unwrap()
+            .for_each(|entry| declared_primitives(&entry.unwrap().path(), names));
     } else if path.is_file() {
         let text = std::fs::read_to_string(path).unwrap();
         for line in text.lines().map(str::trim).filter(|line| !line.starts_with("//")) {

@@ -37,7 +37,10 @@ fn flipped(a: bool, b: bool) -> MatMulOptions {
 }
 
 fn dilated() -> Conv2dOptions {
-    Conv2dOptions::default().dilations([2, 1]).strides([1, 2]).padding(Padding::Explicit([[1, 0], [2, 1]]))
+    Conv2dOptions::default()
+        .dilations([2, 1])
+        .strides([1, 2])
+        .padding(Padding::Explicit([[1, 0], [2, 1]]))
 }
 
 fn overlapping() -> Pool2dOptions {

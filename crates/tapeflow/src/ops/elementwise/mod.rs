@@ -28,7 +28,9 @@ pub(crate) mod logic;
 
 use std::fmt;
 
+use bytemuck::{bytes_of, bytes_of_mut};
 use smallvec::SmallVec;
+use tapeflow_kernels::Real;
 use tapeflow_kernels::map::{self, Kernel, Map, Operand};
 
 use super::specs;
@@ -54,6 +56,19 @@ struct Partial {
 impl Row {
     pub(crate) fn kernel(&self, dtype: DType) -> Result<(&'static dyn Kernel, DType)> {
         (self.kernel)(dtype.computed_as()).ok_or_else(|| dtype.unsupported())
+    }
+
+    /// The result, if the inputs and it are all scalars of type `T`. Switching the processor to flush
+    /// denormals takes longer than all of this, so those are left to the long way.
+    #[inline(always)]
+    fn run_on_scalars<T: Real + Element>(&self, inputs: &mut [Tensor]) -> Option<Tensor> {
+        let (kernel, _) = (self.kernel)(T::DTYPE).filter(|&(_, result)| result == T::DTYPE)?;
+        let (mut values, mut result) = ([T::ZERO; 2], T::ZERO);
+        for (value, input) in values.iter_mut().zip(&*inputs) {
+            *value = input.as_scalar().filter(|value: &T| !value.is_subnormal())?;
+        }
+        kernel.run(values.each_ref().map(bytes_of).get(..inputs.len())?, bytes_of_mut(&mut result));
+        (!result.is_subnormal()).then(|| inputs[0].with_scalar(result))
     }
 }
 
@@ -84,6 +99,14 @@ impl Op for Row {
         Ok(run_kernel(kernel, self.cost, inputs, &outputs[0])?.into())
     }
 
+    fn shortcut(&self, inputs: &mut [Tensor]) -> Option<Tensor> {
+        match inputs.first()?.dtype() {
+            DType::F32 => self.run_on_scalars::<f32>(inputs),
+            DType::F64 => self.run_on_scalars::<f64>(inputs),
+            _ => None,
+        }
+    }
+
     fn computes_halves_in_f32(&self) -> bool {
         true
     }
@@ -93,16 +116,17 @@ impl Op for Row {
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
-        let last = (0..self.partials.len()).rfind(|&index| op.wants(index));
-        let mut dy = Some(conjugate(dy.first()));
-        let gradient = |index| {
-            let partial = self.partials.get(index).filter(|_| op.wants(index))?;
-            // The last rule is handed `dy` itself, and may overwrite it.
-            let dy = if Some(index) == last { dy.take()? } else { dy.clone()? };
-            let gradient = op.unbroadcast(index, (partial.rule)(op, dy));
+        let dy = conjugate(dy.first());
+        let gradient = |index: usize, dy| {
+            let gradient = op.unbroadcast(index, (self.partials.get(index)?.rule)(op, dy));
             Some(conjugate(super::cast::cast_if_needed(gradient, op.input_spec(index).dtype)))
         };
-        Ok((0..op.input_count()).map(gradient).collect())
+        // The last rule is handed `dy` itself, and may overwrite it.
+        Ok(match (op.wants(0), op.wants(1)) {
+            (true, true) => Several::pair(gradient(0, dy.clone()), gradient(1, dy)),
+            (false, true) => Several::pair(None, gradient(1, dy)),
+            (_, false) => gradient(0, dy).into(),
+        })
     }
 }
 
@@ -133,15 +157,11 @@ pub(crate) fn run_kernel(
     }
 
     let dims = output.shape.dims()?;
-    if dims.iter().product::<usize>() <= FEW
-        && inputs.iter().all(|x| x.spec_unchecked().shape == output.shape)
-    {
-        let mut blocks: [&[u8]; 3] = [&[]; 3];
-        for (block, input) in blocks.iter_mut().zip(&*inputs) {
-            *block = input.bytes()?;
-        }
+    let is_alike = |input: &Tensor| input.spec_unchecked().shape == output.shape;
+    if dims.iter().product::<usize>() <= FEW && inputs.iter().all(is_alike) {
+        let blocks = inputs.iter().map(Tensor::bytes).collect::<Result<Several<_>>>()?;
         return Tensor::build(output, |out| {
-            kernel.run(&blocks[..inputs.len()], out);
+            kernel.run(&blocks, out);
             Ok(())
         });
     }
