@@ -17,7 +17,7 @@ type Result = std::result::Result<(), OutOfMemory>;
 
 /// The size to which a tile of patches is held, unless that leaves too few to repay packing.
 const TILE_BYTES: usize = 128 << 10;
-const TILE_PATCHES: Range<usize> = 96..768;
+const TILE_PATCHES: Range<usize> = 192..768;
 /// A hard limit, for huge filters.
 const MOST_TILE_BYTES: usize = 8 << 20;
 
@@ -42,15 +42,26 @@ fn for_tiles<T: Real>(
 /// Copies the patches at `stops` into the rows of `out`, with zeros for the padding.
 fn unfold<T: Real>(images: &[T], window: &Window, stops: Range<usize>, out: &mut [T]) {
     let (channels, taps) = (window.channels, window.down.taps * window.across.taps);
-    for (patch, row) in window.patches(stops).zip(out.chunks_exact_mut(window.patch_len())) {
-        if patch.taps() < taps {
-            row.fill(T::ZERO);
-        }
-        window.for_runs(&patch, |tap, position, taps| {
-            let len = taps * channels;
-            copy_run(&images[position..][..len], &mut row[tap * channels..][..len]);
-        });
-    }
+    vectorized_for::<T, _>(
+        #[inline(always)]
+        || {
+            let mut rows = out.chunks_exact_mut(window.patch_len());
+            for patch in window.patches(stops) {
+                let row = rows.next().expect("a row for each patch");
+                if patch.taps() < taps {
+                    row.fill(T::ZERO);
+                }
+                window.for_runs(
+                    &patch,
+                    #[inline(always)]
+                    |tap, position, taps| {
+                        let len = taps * channels;
+                        copy_run(&images[position..][..len], &mut row[tap * channels..][..len]);
+                    },
+                );
+            }
+        },
+    );
 }
 
 /// A copy that spares a run of a few elements the call to `memcpy`.

@@ -6,6 +6,7 @@
 //!
 //! Outputs may hold stale values on entry. Arrays are row-major.
 
+pub mod attention;
 pub mod buffer;
 pub mod conv;
 pub mod descent;

@@ -85,14 +85,14 @@ fn in_tasks<R: Rows>(out: R, rows: usize, tasks: usize, body: &(dyn Fn(Range<usi
     });
 }
 
-type FallibleTask<'a, T> = dyn Fn(Range<usize>, &mut [T]) -> Result<(), OutOfMemory> + Sync + 'a;
+type FallibleTask<'a, R> = dyn Fn(Range<usize>, R) -> Result<(), OutOfMemory> + Sync + 'a;
 
 /// [`in_tasks`] for work that allocates.
-pub(crate) fn try_in_tasks<T: Send>(
-    out: &mut [T],
+pub(crate) fn try_in_tasks<R: Rows>(
+    out: R,
     rows: usize,
     tasks: usize,
-    body: &FallibleTask<T>,
+    body: &FallibleTask<R>,
 ) -> Result<(), OutOfMemory> {
     let failure = OnceLock::new();
     in_tasks(out, rows, tasks, &|range, out| {

@@ -59,22 +59,20 @@ fn spread<T: Real>(
     });
 }
 
-/// Channels that are handled at once, in registers.
-const GROUP: usize = 8;
-
-/// Calls `$body` with `$first` at each group of channels, and `$n` its constant size.
+/// Calls `$body` with `$first` at each group of channels, and `$n` its constant size: as many as fill
+/// a few registers, then one register, then the rest one by one.
 macro_rules! for_groups {
     ($channels:expr, |$first:ident, $n:ident| $body:block) => {{
-        let grouped = $channels / GROUP * GROUP;
-        for $first in (0..grouped).step_by(GROUP) {
-            const $n: usize = GROUP;
-            $body
-        }
-        for $first in grouped..$channels {
-            const $n: usize = 1;
-            $body
-        }
+        let mut $first = 0;
+        for_groups!(@sizes $channels, $first, $n, $body, 32 8 1);
     }};
+    (@sizes $channels:expr, $first:ident, $n:ident, $body:block, $($size:literal)*) => {$(
+        while $first + $size <= $channels {
+            const $n: usize = $size;
+            $body
+            $first += $size;
+        }
+    )*};
 }
 
 #[inline(always)]

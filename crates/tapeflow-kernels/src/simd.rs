@@ -46,7 +46,7 @@ pub(crate) fn fold_pairs<T: Copy>(
 ) -> T {
     let (a_blocks, a_rest) = a.as_chunks::<LANES>();
     let (b_blocks, b_rest) = b[..a.len()].as_chunks::<LANES>();
-    let mut total = identity;
+    let mut eight = [identity; 8];
     if !a_blocks.is_empty() {
         let mut lanes = [identity; LANES];
         for (a, b) in a_blocks.iter().zip(b_blocks) {
@@ -54,13 +54,20 @@ pub(crate) fn fold_pairs<T: Copy>(
                 lanes[lane] = combine(lanes[lane], term(a[lane], b[lane]));
             }
         }
-        let quarter = |i: usize| {
-            combine(combine(lanes[i], lanes[i + 16]), combine(lanes[i + 8], lanes[i + 24]))
-        };
-        let eighths: [T; 8] = std::array::from_fn(quarter);
-        let fourths: [T; 4] = std::array::from_fn(|i| combine(eighths[i], eighths[i + 4]));
-        total = combine(combine(fourths[0], fourths[2]), combine(fourths[1], fourths[3]));
+        for (i, eight) in eight.iter_mut().enumerate() {
+            *eight =
+                combine(combine(lanes[i], lanes[i + 16]), combine(lanes[i + 8], lanes[i + 24]));
+        }
     }
+    let ((a_eights, a_rest), (b_eights, b_rest)) =
+        (a_rest.as_chunks::<8>(), b_rest.as_chunks::<8>());
+    for (a, b) in a_eights.iter().zip(b_eights) {
+        for lane in 0..8 {
+            eight[lane] = combine(eight[lane], term(a[lane], b[lane]));
+        }
+    }
+    let four: [T; 4] = std::array::from_fn(|i| combine(eight[i], eight[i + 4]));
+    let mut total = combine(combine(four[0], four[2]), combine(four[1], four[3]));
     for (&a, &b) in a_rest.iter().zip(b_rest) {
         total = combine(total, term(a, b));
     }
@@ -71,4 +78,17 @@ pub(crate) fn fold_pairs<T: Copy>(
 #[inline(always)]
 pub(crate) fn fold<T: Copy>(values: &[T], identity: T, combine: impl Fn(T, T) -> T) -> T {
     fold_pairs(values, values, identity, |value, _| value, combine)
+}
+
+/// Asks for the cache lines of `len` elements from `start`, which need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch<T>(start: *const T, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..len * size_of::<T>()).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch reads nothing and faults on no address, and every x86-64 has SSE.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.cast::<i8>().wrapping_add(offset)) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (start, len);
 }

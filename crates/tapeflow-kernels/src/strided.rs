@@ -175,16 +175,20 @@ pub fn write(source: &[u8], view: &View, width: usize, out: &mut [u8]) {
 
 /// Joins arrays of `rows` rows each, side by side.
 pub fn concat(parts: &[&[u8]], rows: usize, out: &mut [u8]) {
-    let work = out.len() / size_of::<f32>();
-    for_rows(out, rows, work, |range, out| {
-        let (row_len, mut column) = (out.len() / range.len(), 0);
-        for part in parts.iter().filter(|part| !part.is_empty()) {
-            let len = part.len() / rows;
-            let pieces = part[range.start * len..].chunks_exact(len);
-            for (row, piece) in out.chunks_exact_mut(row_len).zip(pieces) {
-                row[column..][..len].copy_from_slice(piece);
+    let (len, work) = (out.len(), out.len() / size_of::<f32>());
+    for_rows(out, len, work, |range, mut out| {
+        let row_len = len / rows;
+        let lens: SmallVec<[usize; 4]> = parts.iter().map(|part| part.len() / rows).collect();
+        let (mut row, mut skipped) = (range.start / row_len, range.start % row_len);
+        while !out.is_empty() {
+            for (part, &len) in parts.iter().zip(&lens) {
+                let piece = &part[row * len..][..len];
+                let rest = piece.get(skipped..).unwrap_or_default();
+                skipped -= piece.len() - rest.len();
+                let taken = out.split_off_mut(..rest.len().min(out.len())).expect("within `out`");
+                taken.copy_from_slice(&rest[..taken.len()]);
             }
-            column += len;
+            row += 1;
         }
     });
 }

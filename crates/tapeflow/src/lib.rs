@@ -139,3 +139,12 @@ pub mod nn {
     pub use crate::ops::window::Padding;
     pub use crate::random::dropout::{dropout, stateless_dropout};
 }
+
+/// Has the tests compile and run the snippets of the manual.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../../../README.md")]
+    struct Readme;
+    #[doc = include_str!("../../../docs/tapes-and-variables.md")]
+    struct TapesAndVariables;
+}

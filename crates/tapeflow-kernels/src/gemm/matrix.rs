@@ -49,8 +49,15 @@ impl<'a, T: Copy> Matrix<'a, T> {
         self.data[row * self.row_stride + col * self.col_stride]
     }
 
+    /// Row number `index` of a matrix that is stored by rows.
     #[inline(always)]
-    pub(super) fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
+    pub(crate) fn row(&self, index: usize) -> &'a [T] {
+        assert!(self.col_stride == 1 && index < self.rows);
+        &self.data[index * self.row_stride..][..self.cols]
+    }
+
+    #[inline(always)]
+    pub(crate) fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
         assert!(rows.end <= self.rows && cols.end <= self.cols);
         let data = if rows.is_empty() || cols.is_empty() {
             &[]

@@ -8,7 +8,7 @@ pub use matrix::{Matrix, MatrixMut};
 pub(crate) use tiles::multiply_in_tiles;
 
 use crate::buffer::{Buffer, OutOfMemory};
-use crate::parallel::{TASKS_PER_THREAD, part, try_in_tasks};
+use crate::parallel::{TASKS_PER_THREAD, for_rows, part, try_in_tasks};
 use crate::{Number, threads};
 
 /// What becomes of the values that the output held.
@@ -23,7 +23,7 @@ pub enum Store {
 /// The fewest multiply-adds that repay another thread.
 const WORK_PER_THREAD: usize = 1 << 18;
 /// The largest output of which each thread may have a copy.
-const MOST_COPIED_ELEMENTS: usize = 1 << 15;
+const MOST_COPIED_ELEMENTS: usize = 1 << 16;
 
 /// The fewest rows and columns to which a thread's share is cut further.
 const LEAST_BLOCK: (usize, usize) = (240, 128);
@@ -53,7 +53,7 @@ pub fn gemm<T: Number>(
     let threads = threads_for((m * n.max(8)).saturating_mul(depth));
     if threads == 1 {
         T::multiply(a, b, MatrixMut::new(c, m, n), store);
-    } else if depth >= 4 * m.max(n) && m * n <= MOST_COPIED_ELEMENTS {
+    } else if depth >= 2 * m.max(n) && m * n <= MOST_COPIED_ELEMENTS {
         // A weight's gradient: each thread keeps to the rows of the batch that it already holds.
         sum_of_parts(c, threads, store, &|index, partial| {
             let range = part(depth, 1, index, threads);
@@ -96,15 +96,18 @@ pub(crate) fn sum_of_parts<T: Number>(
 ) -> Result<(), OutOfMemory> {
     let mut buffer = Buffer::of::<T>(out.len().saturating_mul(parts))?;
     let partials = buffer.typed::<T>();
-    try_in_tasks(partials, parts, parts, &|range, partial| compute(range.start, partial))?;
-    if store == Store::Overwrite {
-        out.fill(T::ZERO);
-    }
-    for partial in partials.chunks_exact(out.len()) {
-        for (total, &term) in out.iter_mut().zip(partial) {
-            *total = total.plus(term);
+    try_in_tasks(&mut *partials, parts, parts, &|range, partial| compute(range.start, partial))?;
+    let len = out.len();
+    for_rows(out, len, partials.len(), |range, out| {
+        for (index, partial) in partials.chunks_exact(len).enumerate() {
+            let terms = &partial[range.clone()];
+            if index == 0 && store == Store::Overwrite {
+                out.copy_from_slice(terms);
+            } else {
+                out.iter_mut().zip(terms).for_each(|(total, &term)| *total = total.plus(term));
+            }
         }
-    }
+    });
     Ok(())
 }
 

@@ -4,6 +4,9 @@ use fearless_simd::{Simd, SimdBase};
 
 use super::Matrix;
 use super::tiles::Lanes;
+use crate::simd::prefetch;
+
+const ROWS_AHEAD: usize = 6;
 
 /// Lays `source` out as panels of `width` columns, each row-major, padding the last with zeros.
 ///
@@ -23,6 +26,8 @@ pub(super) fn panels<S: Simd, T: Lanes, V: SimdBase<S, Element = T>>(
     if source.col_stride == 1 {
         for row in 0..rows {
             let values = &source.data[row * source.row_stride..][..cols];
+            // Rows that lie far apart are more than the processor's own prefetcher follows.
+            prefetch(values.as_ptr().wrapping_add(ROWS_AHEAD * source.row_stride), cols);
             let mut pieces = values.chunks_exact(width);
             for (panel, piece) in (&mut pieces).enumerate() {
                 out[(panel * rows + row) * width..][..width].copy_from_slice(piece);

@@ -194,44 +194,54 @@ fn tile_row<S: Simd, T: Lanes, V: SimdFloat<S, Element = T>, const M: usize, con
     simd: S,
     a: Matrix<T>,
     panels: &Panels<T>,
-    mut c: MatrixMut<T>,
+    c: MatrixMut<T>,
     store: Store,
 ) {
     simd.vectorize(
         #[inline(always)]
         move || {
-            let (width, n) = (N * V::LEN, c.shape().1);
-            for col in (0..n).step_by(width) {
-                let sums = tile::<S, T, V, M, N>(simd, a, panels.at(col, width));
-                if col + width <= n {
-                    for (i, sums) in sums.iter().enumerate() {
-                        store_vectors(simd, sums, &mut c.row(i)[col..col + width], store);
-                    }
-                } else {
-                    store_edge::<S, T, V, M, N>(sums, c.block(0..M, col..n), store);
-                }
+            let depth = a.cols();
+            assert!(a.rows() == M && panels.in_place.rows() == depth);
+            // With one stride known to be 1, the addresses in `a` take no arithmetic in the loop.
+            if a.col_stride == 1 {
+                let rows: [&[T]; M] = std::array::from_fn(|i| a.row(i));
+                // SAFETY: each row has `depth` elements, as many as a panel has rows.
+                tiles::<S, T, V, M, N>(
+                    simd,
+                    |i, k| unsafe { *rows[i].get_unchecked(k) },
+                    panels,
+                    c,
+                    store,
+                );
+            } else {
+                assert_eq!(a.row_stride, 1);
+                // SAFETY: by the assertions, `a` has an element in row `i` and column `k`.
+                let factor = |i, k| unsafe { *a.data.get_unchecked(i + k * a.col_stride) };
+                tiles::<S, T, V, M, N>(simd, factor, panels, c, store);
             }
         },
     );
 }
 
+/// Fills `c` tile by tile. `factor(i, k)` is asked only for `i` below `M`, and rows `k` of a panel.
 #[inline(always)]
-fn tile<S: Simd, T: Lanes, V: SimdFloat<S, Element = T>, const M: usize, const N: usize>(
+fn tiles<S: Simd, T: Lanes, V: SimdFloat<S, Element = T>, const M: usize, const N: usize>(
     simd: S,
-    a: Matrix<T>,
-    panel: Matrix<T>,
-) -> [[V; N]; M] {
-    let depth = a.cols();
-    assert!(a.rows() == M && panel.rows() == depth);
-    // With one stride known to be 1, the six addresses in `a` take no arithmetic in the loop.
-    if a.col_stride == 1 {
-        let rows: [&[T]; M] = std::array::from_fn(|i| &a.data[i * a.row_stride..][..depth]);
-        // SAFETY: each row has `depth` elements, and `sum_terms` keeps `k` below that.
-        sum_terms(simd, panel, |i, k| unsafe { *rows[i].get_unchecked(k) })
-    } else {
-        assert_eq!(a.row_stride, 1);
-        // SAFETY: by the assertions, `a` has an element in row `i` and column `k`.
-        sum_terms(simd, panel, |i, k| unsafe { *a.data.get_unchecked(i + k * a.col_stride) })
+    factor: impl Fn(usize, usize) -> T + Copy,
+    panels: &Panels<T>,
+    mut c: MatrixMut<T>,
+    store: Store,
+) {
+    let (width, n) = (N * V::LEN, c.shape().1);
+    assert_eq!(c.shape().0, M);
+    for col in (0..n).step_by(width) {
+        let sums = sum_terms::<S, T, V, M, N>(simd, panels.at(col, width), factor);
+        if col + width > n {
+            return store_edge::<S, T, V, M, N>(sums, c.block(0..M, col..n), store);
+        }
+        for (i, sums) in sums.iter().enumerate() {
+            store_vectors(simd, sums, &mut c.row(i)[col..col + width], store);
+        }
     }
 }
 

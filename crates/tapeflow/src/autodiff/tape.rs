@@ -11,7 +11,7 @@ use super::records::Node;
 use super::sources::{Answers, Unconnected};
 use crate::error::ensure;
 use crate::nest::{Leaf, leaves, slots};
-use crate::op::try_compose;
+use crate::op::{Gradients, try_compose};
 use crate::{Nest, Result, Sources, Tensor, Variable};
 
 /// Records ops, so that it can differentiate them.
@@ -306,4 +306,21 @@ impl fmt::Debug for Paused {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Paused")
     }
+}
+
+/// Runs `function` on `inputs` and sends `upstream` back through it. A fused op's rule uses this to
+/// differentiate its definition in ordinary ops.
+pub(crate) fn pull_back(
+    inputs: impl IntoIterator<Item = Tensor>,
+    upstream: Gradients,
+    function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
+) -> Result<Gradients> {
+    // Fresh identities keep apart the parts that one tensor plays twice.
+    let inputs: Vec<_> = inputs.into_iter().map(crate::identity).collect();
+    let tape = GradientTape::new().watch_accessed_variables(false);
+    tape.watch(&inputs);
+    let outputs = function(&inputs)?.into_iter().zip(upstream);
+    let (targets, seeds): (Vec<_>, Vec<_>) =
+        outputs.filter_map(|(output, seed)| Some((output, seed?))).unzip();
+    Ok(tape.gradient_with(targets, seeds, crate::or_none(&inputs))?.into())
 }

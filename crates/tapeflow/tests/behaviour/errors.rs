@@ -60,9 +60,9 @@ fn errors_name_their_cause() {
 
 #[test]
 fn an_error_inside_a_composed_op_names_both() {
-    let (failed, line) = (nn::attention(c([[1, 2]]), c([[1]]), c([[1]]), Mask::None), line!());
-    assert_fails(failed.check(), ErrorKind::Shape, "MatMul: 2 columns cannot meet 1 rows");
-    assert_fails(failed.check(), ErrorKind::Shape, &format!("in Attention at {}:{line}", file!()));
+    let (failed, line) = (nn::attention([[1.0]], [[1.0]], [[1.0]], Mask::Keep(c(1))), line!());
+    assert_fails(failed.check(), ErrorKind::DType, "Select: the condition must be bool");
+    assert_fails(failed.check(), ErrorKind::DType, &format!("in Attention at {}:{line}", file!()));
 }
 
 #[test]

@@ -166,3 +166,27 @@ fn attention_weighs_values_by_scaled_scores() {
         [[0], [8]],
     );
 }
+
+#[test]
+fn fused_attention_matches_its_definition_in_values_and_gradients() -> Result<()> {
+    for (heads, queries, keys) in [(3, 53, 70), (2, 70, 29), (1, 130, 401)] {
+        let draw = |seed, shape: [i32; 3]| {
+            tf::random::stateless_normal(shape, [seed, 0], 0, 1, DType::F64)
+        };
+        let inputs =
+            [draw(0, [heads, queries, 19]), draw(1, [1, keys, 19]), draw(2, [heads, keys, 7])];
+        let ([q, k, v], dy, tape) = (&inputs, draw(3, [heads, queries, 7]), watching(&inputs));
+        let is_later =
+            tf::less(tf::expand_dims(tf::range(0, queries, 1), 1), tf::range(0, keys, 1));
+        for (mask, penalty) in [(Mask::None, 0.0), (Mask::Causal, f64::INFINITY)] {
+            let scores = tf::matmul(q, tf::linalg::matrix_transpose(k)) / 19f64.sqrt();
+            let weights = tf::exp(scores - tf::select(&is_later, penalty, 0));
+            let expected = tf::matmul(&weights / tf::reduce_sum(&weights, tf::keep_dims(-1)), v);
+            let found = nn::attention(q, k, v, mask);
+            assert_is(&found, &expected);
+            let [found, expected] = [found, expected].map(|y| tape.gradient_with(y, &dy, &inputs));
+            found?.iter().zip(&expected?).for_each(|(found, expected)| assert_is(found, expected));
+        }
+    }
+    Ok(())
+}
