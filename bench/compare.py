@@ -30,7 +30,14 @@ def measure(command: list[str], times: Times) -> None:
 def compare(workload: str, args: argparse.Namespace, peer_options: list[str]) -> Times:
     threads = ["--threads", str(args.threads)] if args.threads else []
     peers = [f"--peer={peer}" for peer in args.peer or PEERS]
-    theirs = [sys.executable, str(HERE / "peers.py"), f"--workload={workload}", *peers, *threads, *peer_options]
+    theirs = [
+        sys.executable,
+        str(HERE / "peers.py"),
+        f"--workload={workload}",
+        *peers,
+        *threads,
+        *peer_options,
+    ]
     times: Times = defaultdict(list)
     for _ in range(args.rounds):
         measure([*OURS, "--", workload, *threads], times)

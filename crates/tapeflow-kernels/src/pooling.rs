@@ -67,7 +67,7 @@ macro_rules! for_groups {
         for_groups!(@sizes $channels, $first, $n, $body, 32 8 1);
     }};
     (@sizes $channels:expr, $first:ident, $n:ident, $body:block, $($size:literal)*) => {$(
-        while $first + $size <= $channels {
+        while $channels - $first >= $size {
             const $n: usize = $size;
             $body
             $first += $size;

@@ -93,8 +93,10 @@ fn captures(recorder: &Recorder, start: usize, inputs: &[Tensor], outputs: &[Ten
 /// Takes the function's outputs and then its inputs, and gives the outputs.
 struct CustomGradient {
     outputs: usize,
-    backward: Box<dyn Fn(Vec<Tensor>) -> Result<Vec<Option<Tensor>>> + Send + Sync>,
+    backward: Box<BackwardFunction>,
 }
+
+type BackwardFunction = dyn Fn(Vec<Tensor>) -> Result<Vec<Option<Tensor>>> + Send + Sync;
 
 impl CustomGradient {
     const NAME: &str = "CustomGradient";

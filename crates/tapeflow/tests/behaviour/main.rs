@@ -1,5 +1,7 @@
 //! What users can rely on. Expected values are TensorFlow's, NumPy's or worked out on paper.
 
+#![allow(clippy::erasing_op, reason = "a tensor times zero still has a shape and a gradient")]
+
 mod arrays;
 mod custom;
 mod errors;

@@ -41,11 +41,13 @@ use crate::{DType, Element, Result, Tensor, TensorSpec};
 pub(crate) struct Row {
     name: &'static str,
     cost: usize,
-    check: Option<fn(&[Tensor]) -> Result<()>>,
+    check: Option<Check>,
     /// The kernel for inputs of a dtype, and the dtype of its result.
     kernel: fn(DType) -> Option<(&'static dyn Kernel, DType)>,
     partials: &'static [Partial],
 }
+
+type Check = fn(&[Tensor]) -> Result<()>;
 
 /// The gradient of one argument of a [`Row`].
 struct Partial {
