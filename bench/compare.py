@@ -45,15 +45,20 @@ def compare(workload: str, args: argparse.Namespace, peer_options: list[str]) ->
     return times
 
 
+def speedup(ours: list[float], theirs: list[float]) -> str:
+    """How many times as fast we are: the median of the rounds' ratios, and their range."""
+    ratios = [their_ms / our_ms for our_ms, their_ms in zip(ours, theirs, strict=True)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+
+
 def report(workload: str, times: Times) -> str:
-    """One row for each of our modes and each peer. A ratio above 1 means that we are faster."""
+    """One row for each peer."""
+    eager, traced = times["tapeflow-eager"], times["tapeflow-traced"]
     rows = []
-    for ours in (name for name in times if name not in PEERS):
-        for peer in (name for name in times if name in PEERS):
-            ratios = [theirs / own for own, theirs in zip(times[ours], times[peer], strict=True)]
-            own_ms, their_ms = (f"{statistics.median(times[name]):.3g}" for name in (ours, peer))
-            ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-            rows.append(f"| {workload} | {ours} | {own_ms} | {peer} | {their_ms} | {ratio} |")
+    for peer in (name for name in times if name in PEERS):
+        medians = [f"{statistics.median(ms):.3g}" for ms in (times[peer], eager, traced)]
+        ratios = [speedup(eager, times[peer]), speedup(traced, times[peer]), speedup(traced, eager)]
+        rows.append(f"| {' | '.join([workload, peer, *medians, *ratios])} |")
     return "\n".join(rows)
 
 
@@ -67,8 +72,9 @@ def main() -> None:
     args, peer_options = parser.parse_known_args()
 
     subprocess.run([*OURS, "--no-run"], check=True)
-    print("| Workload | Ours | ms | Peer | ms | Times the peer's speed |")
-    print("|---|---|--:|---|--:|--:|")
+    speeds = "Eager over peer | Traced over peer | Traced over eager"
+    print(f"| Workload | Peer | Peer, ms | Eager, ms | Traced, ms | {speeds} |")
+    print("|---|---|" + "--:|" * 6)
     for workload in args.workload or STEPPED:
         print(report(workload, compare(workload, args, peer_options)), flush=True)
 

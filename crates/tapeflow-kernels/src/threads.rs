@@ -5,6 +5,7 @@
 //! busy runs its job alone. How a job is cut into tasks never depends on who runs them, so results
 //! do not either.
 
+use std::cell::Cell;
 use std::num::NonZero;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -29,7 +30,26 @@ static THREAD_COUNT: LazyLock<AtomicUsize> = LazyLock::new(|| {
 
 /// How many threads share a kernel's work, the caller included.
 pub fn count() -> usize {
-    THREAD_COUNT.load(Relaxed)
+    OWN_COUNT.get().unwrap_or_else(|| THREAD_COUNT.load(Relaxed))
+}
+
+thread_local! {
+    static OWN_COUNT: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+/// Runs `body` with another [`count`] for the calling thread alone, or with the process's for `None`.
+pub fn with_count<R>(threads: Option<usize>, body: impl FnOnce() -> R) -> R {
+    struct Restore(Option<usize>);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            OWN_COUNT.set(self.0);
+        }
+    }
+
+    let _restore =
+        Restore(OWN_COUNT.replace(threads.map(|threads| threads.clamp(1, MOST_THREADS))));
+    body()
 }
 
 /// Sets [`count`], to at least 1 and at most [`MOST_THREADS`].

@@ -33,6 +33,12 @@ pub enum ErrorKind {
     NotFinite,
     /// A tensor is past a limit, or larger than the memory that is free.
     TooLarge,
+    /// Nothing has the name that was given.
+    NotFound,
+    /// An assertion does not hold.
+    AssertionFailed,
+    /// A session's run took longer than its timeout.
+    DeadlineExceeded,
 }
 
 /// An error, with the op that met it, what the op was given, and the line that called it.
@@ -112,8 +118,7 @@ impl fmt::Display for Error {
             let more = if inputs.len() > MOST_SHOWN { ", ..." } else { "" };
             write!(f, "given {}{more}; ", shown.join(", "))?;
         }
-        origin.describe(op, f)?;
-        f.write_str(")")
+        write!(f, "{})", origin.described(op))
     }
 }
 

@@ -35,10 +35,13 @@ pub mod optimizers;
 pub mod random;
 
 mod autodiff;
+mod control;
 mod error;
+mod graph;
 mod module;
 mod nest;
 mod ops;
+mod scoped;
 mod tensor;
 mod variable;
 
@@ -46,9 +49,14 @@ pub use half::{bf16, f16};
 pub use num_complex::Complex;
 pub use tapeflow_derive::Module;
 
+pub use autodiff::{ForwardAccumulator, gradients, hessian, hessian_vector_product};
 pub use autodiff::{GradientTape, OrNone, OrZeros, Paused, Persistent, Plain, Sources};
-pub use autodiff::{custom_gradient, or_none, or_zeros};
+pub use autodiff::{custom_gradient, or_none, or_zeros, override_gradient, recompute_grad};
+pub use control::{TensorArray, cond, map_fn, scan, switch_case, while_loop};
 pub use error::{Error, ErrorKind, Result};
+pub use graph::{Function, Traceable, executing_eagerly, function, run_functions_eagerly};
+pub use graph::{Graph, Operation, Session, SessionOptions, control_dependencies, group};
+pub use graph::{name_scope, named, placeholder, placeholder_with_default};
 pub use module::Module;
 pub use nest::Nest;
 pub use tensor::{

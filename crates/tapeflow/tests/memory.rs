@@ -124,3 +124,85 @@ fn updates_are_in_place_and_a_sparse_step_never_builds_the_dense_gradient() {
     });
     assert!(grown < MB, "{grown}");
 }
+
+#[test]
+fn functions_and_their_variables_leave_nothing() {
+    let use_once = |_| {
+        let w = megabyte()?;
+        tf::function(|x: Tensor| tf::cond(true, || Ok(&x * &w), || Ok(-&w)))
+            .call(tf::constant(2f32))
+            .map(drop)
+    };
+    assert!(growth(|| Ok(()), |()| (0..200).try_for_each(use_once)) < 4 * MB);
+}
+
+#[test]
+fn ever_new_shapes_do_not_grow_memory_without_bound() {
+    let body = |x: Tensor| Ok((0..20).fold(x, |x, _| tf::sin(x)));
+    for has_signature in [false, true] {
+        let call = |f: &tf::Function<Tensor, Tensor>, len: usize| {
+            f.call(tf::zeros([len % 40, len / 40], DType::F32)).map(drop)
+        };
+        let prepare = || {
+            let f = tf::function(body);
+            let f = if has_signature {
+                f.input_signature([tf::TensorSpec::new(DType::F32, [-1, -1])])
+            } else {
+                f
+            };
+            (1000..1200).try_for_each(|len| call(&f, len)).map(|()| f)
+        };
+        // Each shape costs several kilobytes for as long as it is kept.
+        let grown = growth(prepare, |f| (0..1000).try_for_each(|len| call(f, len)));
+        assert!(grown < MB / 4, "{grown}");
+    }
+}
+
+#[test]
+fn a_traced_function_frees_each_buffer_after_its_last_use() {
+    let grown = growth(megabyte, |w| {
+        tf::function(|x: Tensor| Ok((0..50).fold(x, |x, _| tf::reverse(&x, 0) + x)))
+            .call(w.value())
+            .map(drop)
+    });
+    assert!(grown < 4 * MB, "{grown}");
+}
+
+#[test]
+fn a_loops_second_derivative_takes_memory_linear_in_its_length() {
+    let curvature = |steps: usize| {
+        let f = tf::function(|xs: Tensor| {
+            let tape = GradientTape::persistent();
+            tape.watch(&xs);
+            let states =
+                tf::scan(|h, x| Ok(tf::sin(h + x)), xs.clone(), tf::zeros([256], DType::F32))?;
+            tape.gradient(tf::square(tape.gradient(states, &xs)?), &xs)
+        });
+        growth(|| Ok(tf::ones([steps, 256], DType::F32)), |xs| f.call(xs.clone()).map(drop))
+    };
+    let (short, long) = (curvature(256), curvature(1024));
+    assert!(long < 5 * short, "{short} and {long}");
+}
+
+#[test]
+fn recomputation_takes_under_a_third_of_the_memory() {
+    let block = |x: Tensor| Ok((0..10).fold(x, |x, _| tf::tanh(x)));
+    let gradient = |x: Tensor, recomputes: bool| {
+        let tape = GradientTape::new();
+        tape.watch(&x);
+        let y = (0..10).try_fold(x.clone(), |x, _| {
+            if recomputes { tf::recompute_grad(x, block) } else { block(x) }
+        })?;
+        tape.gradient(y, &x)
+    };
+    for is_traced in [false, true] {
+        let [plain, recomputed] = [false, true].map(|recomputes| {
+            let f = tf::function(|x| gradient(x, recomputes));
+            growth(megabyte, |w| {
+                if is_traced { f.call(w.value()) } else { gradient(w.value(), recomputes) }
+                    .map(drop)
+            })
+        });
+        assert!(3 * recomputed < plain, "{recomputed} against {plain}");
+    }
+}

@@ -1,15 +1,16 @@
 //! Times the workloads that `bench/README.md` defines, after checking their first three values.
-//! Prints one line of JSON for each.
+//! Prints one line of JSON for each, run eagerly and traced.
 
 mod models;
 mod source;
 
+use std::error::Error;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
 use tapeflow as tf;
 
-use models::{Step, WORKLOADS};
+use models::{Step, WORKLOADS, Workload};
 
 #[derive(Parser)]
 struct Options {
@@ -27,42 +28,95 @@ struct Options {
     bench: bool,
 }
 
-/// The milliseconds of each step, sorted.
-fn time(step: &mut Step, least_steps: usize, least_time: Duration) -> tf::Result<Vec<f64>> {
-    let (start, mut times) = (Instant::now(), Vec::new());
-    while times.len() < least_steps || start.elapsed() < least_time {
-        let before = Instant::now();
-        step()?;
-        times.push(before.elapsed().as_secs_f64() * 1e3);
-    }
-    times.sort_by(f64::total_cmp);
-    Ok(times)
+/// One workload, run one way.
+struct Contestant {
+    peer: &'static str,
+    is_eager: bool,
+    step: Step,
+    /// The milliseconds of each step.
+    times: Vec<f64>,
 }
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
+impl Contestant {
+    fn run(&self) -> tf::Result<f32> {
+        if self.is_eager { tf::run_functions_eagerly(|| self.step.run()) } else { self.step.run() }
+    }
+
+    /// The first three values, if they are the reference's.
+    fn check(&self, workload: Workload) -> Result<[f32; 3], Box<dyn Error>> {
+        let (values, Workload { name, reference, .. }) =
+            ([self.run()?, self.run()?, self.run()?], workload);
+        let is_close =
+            |(value, reference): (&f32, f32)| (value - reference).abs() <= 1e-3 * reference.abs();
+        if !values.iter().zip(reference).all(is_close) {
+            return Err(
+                format!("{name} gave {values:?} in {}, not {reference:?}", self.peer).into()
+            );
+        }
+        Ok(values)
+    }
+
+    /// Times steps for `turn`, and at least one.
+    fn time(&mut self, turn: Duration) -> tf::Result<()> {
+        let start = Instant::now();
+        loop {
+            let before = Instant::now();
+            self.run()?;
+            self.times.push(before.elapsed().as_secs_f64() * 1e3);
+            if start.elapsed() >= turn {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// Gives each contestant `time`, in short turns, so that both meet the same noise.
+fn race(contestants: &mut [Contestant; 2], time: Duration) -> tf::Result<()> {
+    contestants.iter_mut().for_each(|contestant| contestant.times.clear());
+    let start = Instant::now();
+    while contestants[0].times.len() < 5 || start.elapsed() < 2 * time {
+        contestants
+            .iter_mut()
+            .try_for_each(|contestant| contestant.time(Duration::from_millis(50)))?;
+    }
+    Ok(())
+}
+
+fn measure(workload: Workload, options: &Options) -> Result<(), Box<dyn Error>> {
+    let contestant = |peer, is_eager| {
+        (workload.build)().map(|step| Contestant { peer, is_eager, step, times: Vec::new() })
+    };
+    let mut contestants =
+        [contestant("tapeflow-eager", true)?, contestant("tapeflow-traced", false)?];
+    let values = [contestants[0].check(workload)?, contestants[1].check(workload)?];
+    if options.bench {
+        race(&mut contestants, Duration::from_millis(300))?;
+        race(&mut contestants, Duration::from_millis(options.milliseconds))?;
+    }
+    for (Contestant { peer, mut times, .. }, values) in contestants.into_iter().zip(values) {
+        times.sort_by(f64::total_cmp);
+        let fields = match (times.first(), times.len()) {
+            (None, _) => format!(r#""values": {values:?}"#),
+            (Some(least), steps) => {
+                format!(
+                    r#""median_ms": {:.4}, "min_ms": {least:.4}, "steps": {steps}"#,
+                    times[steps / 2]
+                )
+            }
+        };
+        println!(r#"{{"peer": "{peer}", "workload": "{}", {fields}}}"#, workload.name);
+    }
+    Ok(())
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
     let options = Options::parse();
     tf::config::set_num_threads(options.threads.unwrap_or_else(tf::config::num_threads));
     for workload in WORKLOADS {
         let name = workload.name;
-        if !options.workloads.is_empty() && !options.workloads.iter().any(|chosen| chosen == name) {
-            continue;
+        if options.workloads.is_empty() || options.workloads.iter().any(|chosen| chosen == name) {
+            measure(workload, &options)?;
         }
-        let mut step = (workload.build)()?;
-        let values = [step()?, step()?, step()?];
-        let is_close =
-            |(value, reference): (&f32, f32)| (value - reference).abs() <= 1e-3 * reference.abs();
-        if !values.iter().zip(workload.reference).all(is_close) {
-            return Err(format!("{name} gave {values:?}, not {:?}", workload.reference).into());
-        }
-        let result = if options.bench {
-            time(&mut step, 3, Duration::from_millis(300))?;
-            let times = time(&mut step, 5, Duration::from_millis(options.milliseconds))?;
-            let (steps, median) = (times.len(), times[times.len() / 2]);
-            format!(r#""median_ms": {median:.4}, "min_ms": {:.4}, "steps": {steps}"#, times[0])
-        } else {
-            format!(r#""values": {values:?}"#)
-        };
-        println!(r#"{{"peer": "tapeflow-eager", "workload": "{name}", {result}}}"#);
     }
     Ok(())
 }

@@ -4,12 +4,28 @@ use std::f64::consts::PI;
 
 use tapeflow::nn::{self, Mask, Padding};
 use tapeflow::optimizers::{Adam, Optimizer};
-use tapeflow::{self as tf, DType, GradientTape, Result, Tensor, Variable, s};
+use tapeflow::{self as tf, DType, Function, GradientTape, Result, Tensor, Variable, s};
 
 use crate::source::{Affine, Source};
 
-/// Runs one step and returns its checked value.
-pub(crate) type Step = Box<dyn FnMut() -> Result<f32>>;
+/// A function that does one step and gives its checked value, and the inputs of every step.
+pub(crate) struct Step {
+    function: Function<'static, Vec<Tensor>, Tensor>,
+    inputs: Vec<Tensor>,
+}
+
+impl Step {
+    fn new(
+        inputs: Vec<Tensor>,
+        body: impl Fn(Vec<Tensor>) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        Ok(Self { function: tf::function(body), inputs })
+    }
+
+    pub(crate) fn run(&self) -> Result<f32> {
+        self.function.call(self.inputs.clone())?.scalar()
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Workload {
@@ -34,16 +50,16 @@ pub(crate) const WORKLOADS: [Workload; 8] = [
 fn training(
     source: Source,
     inputs: [Tensor; 2],
-    loss: impl Fn([Tensor; 2]) -> Result<Tensor> + 'static,
+    loss: impl Fn([Tensor; 2]) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Step> {
     let parameters = source.parameters;
     let adam = Adam::new(&parameters, 1e-3)?.epsilon(1e-8);
-    Ok(Box::new(move || {
+    Step::new(inputs.into(), move |inputs| {
         let tape = GradientTape::new();
-        let loss = loss(inputs.clone())?;
+        let loss = loss([0, 1].map(|index| inputs[index].clone()))?;
         adam.apply(&tape.gradient(&loss, &parameters)?)?;
-        loss.scalar()
-    }))
+        Ok(loss)
+    })
 }
 
 fn dense(x: Tensor, layer: &Affine) -> Tensor {
@@ -65,11 +81,13 @@ fn cross_entropy(labels: Tensor, logits: Tensor) -> Result<Tensor> {
 fn scalar() -> Result<Step> {
     let (start, a, b) =
         (Variable::new(0.5f32)?, Variable::new(0.999f32)?, Variable::new(0.001f32)?);
-    Ok(Box::new(move || {
+    Step::new(Vec::new(), move |_| {
         let tape = GradientTape::new();
         let x = (0..333).fold(start.value(), |x, _| tf::sin(x) * &a + &b);
-        tape.gradient(tf::sin(x), (&start, &a, &b))?.1.scalar()
-    }))
+        let (of_start, of_a, of_b) = tape.gradient(tf::sin(x), (&start, &a, &b))?;
+        // All three are used, so that a compiler cannot drop two of them.
+        Ok(tf::stack([of_start, of_a, of_b], 0).slice(s![1]))
+    })
 }
 
 fn tiny() -> Result<Step> {
@@ -174,5 +192,5 @@ fn pinn() -> Result<Step> {
 fn matmul() -> Result<Step> {
     let mut source = Source::default();
     let (a, b) = (source.uniform(&[1024, 1024])?, source.uniform(&[1024, 1024])?);
-    Ok(Box::new(move || tf::matmul(&a, &b).slice(s![0, 0]).scalar()))
+    Step::new(vec![a, b], |x| Ok(tf::matmul(&x[0], &x[1]).slice(s![0, 0])))
 }

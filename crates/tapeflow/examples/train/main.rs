@@ -33,6 +33,9 @@ struct Options {
     /// The seed of the first weights and of the shuffling
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// Run each step op by op, without tracing it
+    #[arg(long)]
+    eager: bool,
 }
 
 #[derive(Module)]
@@ -62,29 +65,31 @@ impl Net {
     }
 }
 
-fn train(data: &Dataset, epochs: usize, seed: u64) -> Result<Net, Box<dyn Error>> {
-    tf::random::set_seed(seed);
-    let net = Net::new(data)?;
+fn train(net: &Net, data: &Dataset, epochs: usize, seed: u64) -> Result<(), Box<dyn Error>> {
     let variables = net.trainable_variables();
     let adam = Adam::new(&variables, 1e-3)?;
     let batches = Batches::new(&data.train, 128)?.shuffle(seed);
+
+    let step = tf::function(|(images, labels): Examples| {
+        let tape = GradientTape::new();
+        let losses = nn::sparse_softmax_cross_entropy_with_logits(labels, net.logits(images));
+        let loss = tf::reduce_mean(losses, ..);
+        adam.apply(&tape.gradient(&loss, &variables)?)?;
+        Ok(loss)
+    });
 
     let progress = ProgressBar::new(epochs.saturating_mul(batches.len()) as u64)
         .with_style(ProgressStyle::with_template("{bar:40} {percent:>3}%  {eta} left  {msg}")?);
     for epoch in 0..epochs {
         adam.set_learning_rate(2e-3 * (1.0 - epoch as f64 / epochs as f64))?;
-        for (images, labels) in batches.epoch(epoch) {
-            let tape = GradientTape::new();
-            let losses = nn::sparse_softmax_cross_entropy_with_logits(labels, net.logits(images));
-            let loss = tf::reduce_mean(losses, ..);
-            adam.apply(&tape.gradient(&loss, &variables)?)?;
-
+        for batch in batches.epoch(epoch) {
+            let loss = step.call(batch)?;
             progress.set_message(format!("epoch {}  loss {:.3}", epoch + 1, loss.scalar::<f32>()?));
             progress.inc(1);
         }
     }
     progress.finish();
-    Ok(net)
+    Ok(())
 }
 
 fn accuracy(net: &Net, examples: &Examples) -> tf::Result<f64> {
@@ -96,24 +101,34 @@ fn accuracy(net: &Net, examples: &Examples) -> tf::Result<f64> {
     Ok(right / examples.1.dims()?[0] as f64)
 }
 
-fn run(options: Options) -> Result<(), Box<dyn Error>> {
+/// Trains a network, and returns its accuracy on the held-out images.
+fn run(options: Options) -> Result<f64, Box<dyn Error>> {
     let (data, usual_epochs) = match &options.data {
         Some(folder) => (Dataset::read(folder)?, 8),
         None => (Dataset::digits()?, 30),
     };
-    let net = train(&data, options.epochs.unwrap_or(usual_epochs), options.seed)?;
-    println!("test accuracy {:.3}", accuracy(&net, &data.test)?);
-    Ok(())
+    tf::random::set_seed(options.seed);
+    let net = Net::new(&data)?;
+    let train = || train(&net, &data, options.epochs.unwrap_or(usual_epochs), options.seed);
+    if options.eager {
+        tf::run_functions_eagerly(train)?
+    } else {
+        train()?
+    }
+    Ok(accuracy(&net, &data.test)?)
 }
 
 fn main() -> ExitCode {
-    let outcome = run(Options::parse()).inspect_err(|error| eprintln!("error: {error}"));
+    let outcome = run(Options::parse());
+    match &outcome {
+        Ok(accuracy) => println!("test accuracy {accuracy:.3}"),
+        Err(error) => eprintln!("error: {error}"),
+    }
     if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 #[test]
 fn the_network_learns_the_digits() -> Result<(), Box<dyn Error>> {
-    let data = Dataset::digits()?;
-    assert!(accuracy(&train(&data, 30, 0)?, &data.test)? >= 0.97);
+    assert!(run(Options::parse_from(["train"]))? >= 0.97);
     Ok(())
 }

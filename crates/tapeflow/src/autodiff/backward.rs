@@ -1,10 +1,13 @@
 //! The backward pass.
 
+use std::collections::BTreeMap;
+
 use super::log::Log;
 use super::records::{Node, Record, Records};
 use crate::error::ensure;
 use crate::op::{Backward, Origin, Saved, Upstream, apply_static};
-use crate::{Result, Tensor, ops};
+use crate::ops::cast::cast_if_needed;
+use crate::{DType, Result, Tensor, ops};
 
 /// The ops that lie between some sources and some targets, ready to be run backwards.
 ///
@@ -55,18 +58,19 @@ impl Plan {
         mut self,
         seeds: impl IntoIterator<Item = (Node, Tensor)>,
     ) -> Result<Vec<Option<Tensor>>> {
-        let mut sums = vec![None; self.roles.len()];
+        let mut sums = Sums { totals: vec![None; self.roles.len()], widened: BTreeMap::new() };
         for (node, seed) in seeds {
-            accumulate(&mut sums[node], seed)?;
+            sums.add(node, seed)?;
         }
         let (mut upstream, mut wanted) = (Vec::new(), Vec::new());
         while let Some(record) = self.records.ops.last() {
             upstream.clear();
             for node in record.output_nodes() {
+                let total = sums.finish(node);
                 upstream.push(if self.roles[node] == Role::Source {
-                    sums[node].clone()
+                    total.clone()
                 } else {
-                    sums[node].take()
+                    total.take()
                 });
             }
             if upstream.iter().any(Option::is_some) {
@@ -91,7 +95,10 @@ impl Plan {
             self.records.pop();
         }
         self.records.recycle();
-        Ok(sums)
+        while let Some((&node, _)) = sums.widened.first_key_value() {
+            sums.finish(node);
+        }
+        Ok(sums.totals)
     }
 }
 
@@ -102,7 +109,7 @@ fn step(
     op: &Backward,
     dy: Upstream,
     nodes: &[Option<Node>],
-    sums: &mut [Option<Tensor>],
+    sums: &mut Sums,
 ) -> Result<()> {
     let mut result = record.op.gradient(op, dy);
     let gradients = result.as_mut().map_err(|error| error.clone())?;
@@ -115,17 +122,41 @@ fn step(
         {
             op.input_spec(index)
                 .check_fit(gradient.spec()?, format_args!("the gradient of input {index}"))?;
-            accumulate(&mut sums[node], gradient)?;
+            sums.add(node, gradient)?;
         }
     }
     Ok(())
 }
 
-#[inline]
-fn accumulate(sum: &mut Option<Tensor>, term: Tensor) -> Result<()> {
-    let total = match sum.take() {
-        Some(sum) => apply_static(&ops::AddN, &mut [sum, term]),
-        None => term,
-    };
-    sum.insert(total).check()
+/// The gradient that has reached each node so far.
+struct Sums {
+    totals: Vec<Option<Tensor>>,
+    /// The half-precision nodes whose totals are kept in `f32`, where a long sum does not stall.
+    widened: BTreeMap<Node, DType>,
+}
+
+impl Sums {
+    #[inline]
+    fn add(&mut self, node: Node, term: Tensor) -> Result<()> {
+        let total = match self.totals[node].take() {
+            None => term,
+            Some(sum) if term.dtype().is_half() => {
+                self.widened.insert(node, term.dtype());
+                apply_static(&ops::AddN, &mut [sum, term].map(|x| cast_if_needed(x, DType::F32)))
+            }
+            Some(sum) => apply_static(&ops::AddN, &mut [sum, term]),
+        };
+        self.totals[node].insert(total).check()
+    }
+
+    /// The total of a node that will get no more terms.
+    #[inline]
+    fn finish(&mut self, node: Node) -> &mut Option<Tensor> {
+        if !self.widened.is_empty()
+            && let Some(dtype) = self.widened.remove(&node)
+        {
+            self.totals[node] = self.totals[node].take().map(|total| crate::cast(total, dtype));
+        }
+        &mut self.totals[node]
+    }
 }

@@ -1,12 +1,18 @@
 //! Replacing the derivative of a piece of a program.
 
-use std::fmt;
+use std::cell::Cell;
 
-use super::recorder::{Recorder, for_each_recording};
-use crate::error::{ensure, error};
+use super::capture::CaptureWatch;
+use super::reroute::{Reroute, Rule};
+use crate::error::ensure;
+use crate::graph::{Body, Node, Parameter, flatten, refill, trace};
 use crate::nest::{Leaf, leaves, rebuild, slots};
-use crate::op::{Backward, Gradients, Keep, Op, Origin, Several, Upstream, apply_many};
-use crate::{Nest, Result, Tensor, TensorSpec};
+use crate::op::Origin;
+use crate::tensor::IdSet;
+use crate::variable::read_by;
+use crate::{Nest, Result, Tensor, scoped};
+
+const NAME: &str = "CustomGradient";
 
 /// Runs `forward` on `inputs`, and has tapes differentiate it with the function that it returns.
 ///
@@ -47,99 +53,79 @@ where
     for leaf in leaves(&inputs) {
         values.push(leaf.read());
     }
-    let mut starts = Vec::new();
-    for_each_recording(|recorder| {
-        starts.push((recorder.clone(), recorder.log.borrow().node_count()))
-    });
+    let watch = CaptureWatch::new(&values);
+    let trace = trace::current().map(|trace| (trace.clone(), trace.contents().nodes.len()));
 
     let (outputs, backward) = forward(rebuild(&inputs, values.iter().cloned()))?;
 
     let results: Vec<Tensor> = leaves(&outputs).into_iter().map(Leaf::read).collect();
-    if starts.iter().any(|(recorder, start)| captures(recorder, *start, &values, &results)) {
-        let error = error!(
-            NoGradient,
-            "the function uses a watched tensor or variable that is not among its inputs, whose \
-             gradient would be lost; pass it in, or wrap it in `stop_gradient`"
-        );
-        return Err(error.here(CustomGradient::NAME));
+    if let Err(error) = watch.check(&results) {
+        return Err(error.here(NAME));
     }
 
     // Only the structure is kept, so that the tape does not hold the outputs.
     let structure = outputs.map_leaves(&mut |_| crate::constant(false));
-    let backward = Box::new(move |dy: Vec<Tensor>| {
-        let gradients = backward(rebuild(&structure, dy))?;
+    let backward = move |dy: Vec<Tensor>| {
+        let gradients = Origin::scope(None, || backward(rebuild(&structure, dy)))?;
         Ok(slots(&gradients).into_iter().map(|slot| slot.map(Leaf::read)).collect())
-    });
-    let op = CustomGradient { outputs: results.len(), backward };
-    let results = apply_many(op, results.into_iter().chain(values).collect::<Vec<_>>())?;
-    Ok(rebuild(&outputs, results))
-}
-
-/// Whether `outputs` depend on something that the tape follows, other than through `inputs`. The
-/// nodes from `start` on were made in between.
-fn captures(recorder: &Recorder, start: usize, inputs: &[Tensor], outputs: &[Tensor]) -> bool {
-    let log = recorder.log.borrow();
-    let node = |tensor: &Tensor| log.node(tensor.id());
-    let inputs: Vec<_> = inputs.iter().filter_map(node).collect();
-    let mut captured = false;
-    log.walk_back(outputs.iter().filter_map(node), |node, has_record| {
-        let is_inside = node >= start && has_record;
-        captured |= !is_inside && !inputs.contains(&node);
-        is_inside
-    });
-    captured
-}
-
-/// Takes the function's outputs and then its inputs, and gives the outputs.
-struct CustomGradient {
-    outputs: usize,
-    backward: Box<BackwardFunction>,
-}
-
-type BackwardFunction = dyn Fn(Vec<Tensor>) -> Result<Vec<Option<Tensor>>> + Send + Sync;
-
-impl CustomGradient {
-    const NAME: &str = "CustomGradient";
-}
-
-impl Op for CustomGradient {
-    fn name(&self) -> &'static str {
-        Self::NAME
-    }
-
-    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
-        inputs[..self.outputs].iter().map(|output| output.spec().cloned()).collect()
-    }
-
-    fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
-        Ok(inputs[..self.outputs].iter().cloned().collect())
-    }
-
-    fn keeps(&self, _: usize) -> Keep {
-        Keep::NOTHING
-    }
-
-    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
-        let dy = dy.all();
-        let gradients = Origin::scope(None, || (self.backward)(dy))?;
-        let (given, count) = (gradients.len(), op.input_count() - self.outputs);
-        ensure!(
-            given == count,
-            InvalidArgument,
-            "the backward function gave {given} gradients for {count} inputs"
-        );
-        for (index, gradient) in gradients.iter().enumerate() {
-            if let Some(gradient) = gradient {
-                let input = op.input_spec(self.outputs + index);
-                input.check_fit(gradient.spec()?, format_args!("the gradient of input {index}"))?;
-            }
+    };
+    let (barred, kept, rule): (_, _, Box<Rule>) = match trace {
+        None => (Vec::new(), Vec::new(), Box::new(move |_, dy| backward(dy.all()))),
+        Some((trace, first_node)) => {
+            let barred =
+                captured_in_graph(&trace.contents().nodes[first_node..], &values, &results);
+            let (kept, rule) = traced_rule(&results, backward);
+            (barred, kept, rule)
         }
-        Ok(std::iter::repeat_n(None, self.outputs).chain(gradients).collect())
-    }
+    };
+    Ok(rebuild(&outputs, Reroute::apply(NAME, [results, values, barred, kept], rule)?))
 }
 
-impl fmt::Debug for CustomGradient {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(Self::NAME)
+/// Traces a backward function now, since the symbolic tensors that it has captured will mean nothing
+/// later. Gives those tensors, and the rule. An error waits until the gradient is asked for.
+fn traced_rule(
+    outputs: &[Tensor],
+    backward: impl FnOnce(Vec<Tensor>) -> Result<Vec<Option<Tensor>>>,
+) -> (Vec<Tensor>, Box<Rule>) {
+    /// A backward function may use the very function whose gradient it is, and would be traced for ever.
+    const DEEPEST: usize = 5;
+    thread_local! {
+        static DEPTH: Cell<usize> = const { Cell::new(0) };
     }
+    let parameters =
+        outputs.iter().map(|output| Parameter::Tensor(output.spec_unchecked().clone()));
+    let traced = Body::trace(parameters, |dy| {
+        ensure!(
+            DEPTH.get() < DEEPEST,
+            NoGradient,
+            "a graph holds custom gradients of custom gradients only {DEEPEST} deep"
+        );
+        scoped::with(&DEPTH, DEPTH.get() + 1, || backward(dy))
+            .map(|gradients| (flatten(&gradients), gradients))
+    });
+    let kept = traced.as_ref().map_or(Vec::new(), |(body, _)| body.captures());
+    let traced = traced.map(|(body, structure)| (body.taking(&kept), structure));
+    let rule: Box<Rule> = Box::new(move |kept, dy| {
+        let (body, structure) = traced.as_ref().map_err(Clone::clone)?;
+        Ok(refill(structure, body.replay([dy.all(), kept].concat())?))
+    });
+    (kept, rule)
+}
+
+/// The tensors and reads of variables, other than `inputs`, from which `nodes` send a gradient's path to
+/// `outputs`. No tape is there yet to say whether they are watched.
+fn captured_in_graph(nodes: &[Node], inputs: &[Tensor], outputs: &[Tensor]) -> Vec<Tensor> {
+    let mut seen: IdSet = inputs.iter().map(Tensor::id).collect();
+    let mut fresh = |tensors: &[Tensor]| {
+        let fresh = tensors.iter().filter(|x| x.dtype().is_differentiable() && seen.insert(x.id()));
+        fresh.map(|x| (x.id(), x.clone())).collect::<Vec<_>>()
+    };
+    let mut open: std::collections::BTreeMap<_, _> = fresh(outputs).into_iter().collect();
+    for node in nodes.iter().rev().filter(|node| read_by(&*node.op, &node.inputs).is_none()) {
+        let closed = node.outputs.iter().filter_map(|output| open.remove(&output.id())).count();
+        if closed > 0 && !node.op.blocks_gradients() {
+            open.extend(fresh(&node.inputs));
+        }
+    }
+    open.into_values().collect()
 }

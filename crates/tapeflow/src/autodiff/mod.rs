@@ -1,15 +1,31 @@
-//! Reverse-mode differentiation. Nothing here knows any mathematics: the rules belong to the ops.
+//! Differentiation. Nothing here knows any mathematics: the rules belong to the ops.
 
 mod backward;
+mod capture;
 mod custom;
+mod forward;
+mod jacobian;
 mod log;
+mod overrides;
+mod recompute;
 mod recorder;
 mod records;
+mod reroute;
 mod sources;
+mod symbolic;
 mod tape;
+mod trail;
 
+pub(crate) use capture::CaptureWatch;
 pub use custom::custom_gradient;
-pub(crate) use recorder::{Pending, note_access, note_read, without_recording};
+pub use forward::ForwardAccumulator;
+pub use jacobian::{hessian, hessian_vector_product};
+pub use overrides::override_gradient;
+pub(crate) use overrides::{is_overriding, overridden};
+pub use recompute::recompute_grad;
+pub(crate) use recorder::{Pending, any_tape_follows, note_access, note_read, without_recording};
 pub use sources::{OrNone, OrZeros, Sources, or_none, or_zeros};
+pub use symbolic::gradients;
 pub(crate) use tape::pull_back;
 pub use tape::{GradientTape, Paused, Persistent, Plain};
+pub(crate) use trail::Trail;

@@ -22,9 +22,9 @@ thread_local! {
 }
 
 impl Recorder {
-    pub(super) fn start() -> Rc<Self> {
+    pub(super) fn start(log: Log) -> Rc<Self> {
         let recorder = Rc::new(Self {
-            log: RefCell::new(Log::new()),
+            log: RefCell::new(log),
             pauses: Cell::new(0),
             watches_variables: Cell::new(true),
         });
@@ -38,10 +38,14 @@ impl Recorder {
             ACTIVE.try_with(|active| active.borrow_mut().retain(|other| !Rc::ptr_eq(other, self)));
     }
 
+    fn would_watch(&self, variable: &Variable) -> bool {
+        self.watches_variables.get() && variable.trainable()
+    }
+
     /// The node of a variable that is being used, if this tape watches it or starts to now.
     fn access(&self, variable: &Variable) -> Option<Node> {
         let mut log = self.log.borrow_mut();
-        if self.watches_variables.get() && variable.trainable() {
+        if self.would_watch(variable) {
             Some(log.watch_variable(variable))
         } else {
             log.node(variable.id())
@@ -55,6 +59,25 @@ pub(super) fn for_each_recording(visit: impl FnMut(&Rc<Recorder>)) {
     let _ = ACTIVE.try_with(|active| {
         active.borrow().iter().filter(|recorder| recorder.pauses.get() == 0).for_each(visit);
     });
+}
+
+pub(super) fn is_recording() -> bool {
+    let mut is_recording = false;
+    for_each_recording(|_| is_recording = true);
+    is_recording
+}
+
+/// Whether a tape would record an op on one of `tensors`, or a read of a variable whose handle is one.
+pub(crate) fn any_tape_follows(tensors: &[Tensor]) -> bool {
+    let mut follows = false;
+    for_each_recording(|recorder| {
+        let log = recorder.log.borrow();
+        follows |= tensors.iter().any(|tensor| match Variable::of_handle(tensor) {
+            Some(variable) => recorder.would_watch(variable) || log.node(variable.id()).is_some(),
+            None => log.node(tensor.id()).is_some(),
+        });
+    });
+    follows
 }
 
 /// Runs `body` unseen by the tapes that exist now.
@@ -94,7 +117,8 @@ pub(crate) fn note_read(variable: &Variable, value: &Tensor, origin: Origin) {
     for_each_recording(|recorder| {
         let node = recorder.access(variable);
         let mut log = recorder.log.borrow_mut();
-        if let Some(number) = log.begin(&OpRef::Static(&ops::Identity), origin, value, |_, _| node)
+        if let Some(number) =
+            log.begin(&OpRef::Static(&ops::PassOn::Identity), origin, value, |_, _| node)
         {
             log.finish(number, value);
         }

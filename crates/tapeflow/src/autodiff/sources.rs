@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::error::error;
 use crate::nest::{Leaf, for_tuples};
-use crate::{Nest, Result, Tensor, Variable};
+use crate::{DynamicShape, Nest, Result, Tensor, Variable};
 
 /// What a gradient is taken with respect to: a tensor or a variable, or references, tuples, arrays,
 /// slices, vectors and `BTreeMap`s of those. Any part may be wrapped in [`or_none`] or [`or_zeros`].
@@ -20,6 +20,8 @@ pub trait Sources: Nest {
 pub struct Answers {
     answers: std::vec::IntoIter<Result<Tensor, Unconnected>>,
     position: usize,
+    /// The shape of each source's zeros, where that is not the source's own.
+    zero_shapes: Vec<DynamicShape>,
 }
 
 /// The likely reason that no gradient reached a source.
@@ -30,11 +32,23 @@ pub(crate) enum Unconnected {
     NotTrainable,
     NotRead,
     OffThePath,
+    /// In forward mode, where it is a target that is cut off.
+    NoPrimal,
 }
 
 impl Answers {
     pub(crate) fn new(answers: Vec<Result<Tensor, Unconnected>>) -> Self {
-        Self { answers: answers.into_iter(), position: 0 }
+        Self { answers: answers.into_iter(), position: 0, zero_shapes: Vec::new() }
+    }
+
+    pub(crate) fn with_zeros_of(self, zero_shapes: Vec<DynamicShape>) -> Self {
+        Self { zero_shapes, ..self }
+    }
+
+    /// The zeros for the source whose answer was taken last.
+    fn zeros(&self, source: Leaf) -> Tensor {
+        let shape = self.zero_shapes.get(self.position - 1).cloned();
+        crate::zeros(shape.unwrap_or_else(|| source.peek().dynamic_shape()), source.dtype())
     }
 
     fn next(&mut self) -> Result<Tensor, Unconnected> {
@@ -54,14 +68,16 @@ impl Answers {
                 Unconnected::NotWatched => "it is not watched; call `watch` on it before it is used",
                 Unconnected::NotTrainable => "it is not trainable; call `watch` on it before it is used",
                 Unconnected::NotRead => "it was not read on this thread while the tape was recording",
+                Unconnected::NoPrimal => "it does not depend on the accumulator's primals",
                 Unconnected::OffThePath => {
                     "it is not on the path to a target, or the path is cut by `stop_gradient`, a \
                      rounding, an integer, a host number or work that the tape did not record"
                 }
             };
+            let role = if let Unconnected::NoPrimal = reason { "target" } else { "source" };
             error!(
                 Unconnected,
-                "no gradient reaches source {position}, {source}: {cause}. If that is intended, wrap it in \
+                "no gradient reaches {role} {position}, {source}: {cause}. If that is intended, wrap it in \
                  `or_none` or `or_zeros`"
             )
         })
@@ -118,7 +134,7 @@ impl<N: Nest> Sources for OrZeros<N> {
     fn collect(&self, answers: &mut Answers) -> Result<Self::Gradients> {
         let mut outcome = Ok(());
         let gradients = self.map_leaves(&mut |source| {
-            let gradient = answers.next().unwrap_or_else(|_| crate::zeros_like(source.peek()));
+            let gradient = answers.next().unwrap_or_else(|_| answers.zeros(source));
             outcome = outcome.clone().and(gradient.check());
             gradient
         });

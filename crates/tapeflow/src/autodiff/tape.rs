@@ -55,7 +55,7 @@ use crate::{Nest, Result, Sources, Tensor, Variable};
 /// ```
 #[must_use = "a tape records only while it lives"]
 pub struct GradientTape<Kind = Plain> {
-    recorder: Rc<Recorder>,
+    pub(super) recorder: Rc<Recorder>,
     _kind: PhantomData<Kind>,
 }
 
@@ -126,7 +126,7 @@ impl GradientTape<Persistent> {
 
 impl<Kind> GradientTape<Kind> {
     fn start() -> Self {
-        Self { recorder: Recorder::start(), _kind: PhantomData }
+        Self { recorder: Recorder::start(Log::new()), _kind: PhantomData }
     }
 
     /// Sets whether reading a trainable variable watches it, as it does at first.
@@ -186,7 +186,12 @@ impl<Kind> GradientTape<Kind> {
         }
         try_compose("Gradient", [], |[]| {
             let seeds = seeds(targets, output_gradients)?;
-            sources.collect(&mut differentiate(&self.recorder, seeds, &leaves(sources), persist)?)
+            sources.collect(&mut Answers::new(differentiate(
+                &self.recorder,
+                seeds,
+                &leaves(sources),
+                persist,
+            )?))
         })
     }
 }
@@ -217,12 +222,13 @@ fn seeds<'a>(
     Ok(seeds)
 }
 
-fn differentiate(
+/// For each of `sources`, its gradient or why it has none.
+pub(super) fn differentiate(
     recorder: &Recorder,
     seeds: Vec<(Leaf, Tensor)>,
     sources: &[Leaf],
     persist: bool,
-) -> Result<Answers> {
+) -> Result<Vec<Result<Tensor, Unconnected>>> {
     let mut log = recorder.log.borrow_mut();
     log.bad_watch.clone().map_or(Ok(()), Err)?;
     for source in sources {
@@ -257,7 +263,7 @@ fn differentiate(
     };
     let answers: Vec<_> = sources.iter().zip(places).map(answer).collect();
     answers.iter().flatten().try_for_each(Tensor::check)?;
-    Ok(Answers::new(answers))
+    Ok(answers)
 }
 
 fn locate(log: &Log, source: Leaf, watches_variables: bool) -> Result<Node, Unconnected> {

@@ -1,8 +1,10 @@
 //! Finding out where numbers go wrong.
 
+mod assertions;
 mod gradients;
 mod numerics;
 
+pub use assertions::{assert, assert_all_finite, assert_equal, assert_near};
 pub use gradients::check_gradients;
-pub(crate) use numerics::inspect;
 pub use numerics::{CheckNumerics, enable_check_numerics};
+pub(crate) use numerics::{check_finite, inspect};

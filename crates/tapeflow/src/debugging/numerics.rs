@@ -12,7 +12,8 @@ thread_local! {
 }
 
 /// Makes any op on this thread fail if its result holds a NaN or an infinity, until the guard is
-/// dropped. The error names the op and its line, in the forward and the backward pass alike.
+/// dropped. The error names the op and its line, in the forward and the backward pass alike. An
+/// update that makes a variable so is reported too, after it has been made.
 ///
 /// ```
 /// # use tapeflow as tf;
@@ -51,7 +52,7 @@ pub(crate) fn inspect(outputs: &[Tensor]) -> Result<()> {
 }
 
 #[cold]
-fn check_finite(outputs: &[Tensor]) -> Result<()> {
+pub(crate) fn check_finite(outputs: &[Tensor]) -> Result<()> {
     for output in outputs.iter().filter(|output| output.dtype().is_differentiable()) {
         for (index, value) in output.widened()?.enumerate() {
             let value = match value {

@@ -12,7 +12,7 @@ use crate::{DType, IntoTensor, Module, Result, Tensor, Variable};
 /// assert_eq!(conv.call(tf::ones([1, 8, 8, 3], tf::DType::F32)).dims()?, [1, 8, 8, 16]);
 /// # Ok::<(), tf::Error>(())
 /// ```
-#[derive(Debug, Clone, Module)]
+#[derive(Debug, Module)]
 pub struct Conv2D {
     kernel: Variable,
     bias: Option<Variable>,

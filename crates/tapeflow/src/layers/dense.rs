@@ -11,7 +11,7 @@ use crate::{DType, IntoTensor, Module, Result, Tensor, Variable, matmul};
 /// assert_eq!(tf::nn::relu(dense.call([[1.0, 2.0, 3.0]])).dims()?, [1, 16]);
 /// # Ok::<(), tf::Error>(())
 /// ```
-#[derive(Debug, Clone, Module)]
+#[derive(Debug, Module)]
 pub struct Dense {
     kernel: Variable,
     bias: Option<Variable>,

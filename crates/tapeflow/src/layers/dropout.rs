@@ -5,7 +5,7 @@ use crate::{IntoTensor, Module, Result, Tensor};
 
 /// [`dropout`](crate::nn::dropout) in training, and nothing otherwise. It has a random stream of its
 /// own, whose state is among its variables.
-#[derive(Debug, Clone, Module)]
+#[derive(Debug, Module)]
 pub struct Dropout {
     generator: Generator,
     rate: f64,

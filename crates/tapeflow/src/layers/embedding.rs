@@ -3,7 +3,7 @@ use crate::initializers::Initializer;
 use crate::{DType, IntoTensor, Module, Result, Tensor, Variable, gather};
 
 /// A table of vectors, looked up by index. Its gradient holds only the rows that were read.
-#[derive(Debug, Clone, Module)]
+#[derive(Debug, Module)]
 pub struct Embedding {
     embeddings: Variable,
 }

@@ -2,6 +2,8 @@
 //!
 //! A layer makes its variables when it is constructed, so it is told the size of its input. It has no
 //! activation: apply one to its result. `new` gives the defaults, and `builder` the options.
+//!
+//! Layers are not `Clone`, since `vec![layer; 4]` would tie all four. Share one through an `Arc`.
 
 mod conv;
 mod dense;

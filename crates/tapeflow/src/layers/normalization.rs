@@ -5,12 +5,12 @@ use crate::nn::{batch_normalization, layer_norm};
 use crate::op::{compose, try_compose};
 use crate::tensor::{like, sizes_agree};
 use crate::{DType, IntoTensor, Module, Result, Tensor, Variable};
-use crate::{math, reduce_mean, stop_gradient};
+use crate::{math, reduce_mean};
 
 const KERAS_EPSILON: f64 = 1e-3;
 
 /// Normalises each row, along the last axis, and then scales and shifts it by learned weights.
-#[derive(Debug, Clone, Module)]
+#[derive(Debug, Module)]
 pub struct LayerNorm {
     gamma: Variable,
     beta: Variable,
@@ -78,7 +78,7 @@ impl LayerNormBuilder {
 ///
 /// In training it uses the batch's mean and biased variance, and moves its running statistics towards
 /// them. Otherwise it uses the running statistics.
-#[derive(Debug, Clone, Module)]
+#[derive(Debug, Module)]
 pub struct BatchNorm {
     gamma: Variable,
     beta: Variable,
@@ -113,27 +113,27 @@ impl BatchNorm {
             // Half precision is too coarse for the statistics.
             let widen = |x| crate::ops::cast::cast_if_needed(x, dtype.computed_as());
             let (x, gamma, beta) = (widen(x), widen(gamma), widen(self.beta.value()));
-            let (mean, variance) = if training {
-                self.observe(&x)?
-            } else {
-                (self.moving_mean.value(), self.moving_variance.value())
+            let moments = match training {
+                true => crate::graph::with_effects(|| self.observe(&x))?,
+                false => vec![self.moving_mean.value(), self.moving_variance.value()],
             };
+            let (mean, variance) = (&moments[0], &moments[1]);
             let y = batch_normalization(x, mean, variance, beta, gamma, self.epsilon);
             Ok(crate::ops::cast::cast_if_needed(y, dtype))
         })
     }
 
     /// The mean and variance of a batch, towards which the running ones move.
-    fn observe(&self, x: &Tensor) -> Result<(Tensor, Tensor)> {
+    fn observe(&self, x: &Tensor) -> Result<Vec<Tensor>> {
         ensure!(x.shape()?.len() != Some(0), Shape, "an empty batch has no statistics");
         let axes: Vec<usize> = (0..x.rank()? - 1).collect();
         let mean = reduce_mean(x, &axes[..]);
         let variance = reduce_mean(math::squared_difference(x, &mean), axes);
         variance.check()?;
         for (running, seen) in [(&self.moving_mean, &mean), (&self.moving_variance, &variance)] {
-            running.assign_sub((running - stop_gradient(seen)) * (1.0 - self.momentum))?;
+            running.move_towards(seen, 1.0 - self.momentum)?;
         }
-        Ok((mean, variance))
+        Ok(vec![mean, variance])
     }
 
     /// The scale, which starts as ones.

@@ -38,6 +38,11 @@ impl Keep {
         Self { inputs: 0, outputs: bit(index) }
     }
 
+    /// Input number `index` and all after it.
+    pub(crate) const fn inputs_from(index: usize) -> Self {
+        Self { inputs: !(bit(index) - 1), outputs: 0 }
+    }
+
     pub(crate) const fn and(self, other: Self) -> Self {
         Self { inputs: self.inputs | other.inputs, outputs: self.outputs | other.outputs }
     }

@@ -5,17 +5,33 @@ use std::sync::Arc;
 
 use tapeflow_kernels::FlushDenormals;
 
-use super::{Op, Origin, Several};
-use crate::autodiff::Pending;
+use super::{Op, Origin, Purity, Several};
+use crate::autodiff::{CaptureWatch, Pending, is_overriding, overridden};
 use crate::error::{ensure, error};
+use crate::graph::trace;
 use crate::tensor::with_shared_codes;
 use crate::{DType, Error, Result, Tensor, TensorSpec, debugging, ops};
 
-/// An op that a tape can keep. The commonest ops have no attributes, and need no allocation.
+/// An op that a tape or a graph can keep.
 #[derive(Debug, Clone)]
 pub(crate) enum OpRef {
+    /// The commonest ops have no attributes, and need no allocation.
     Static(&'static dyn Op),
-    Shared(Arc<dyn Op>),
+    BuiltIn(Arc<dyn Op>),
+    /// A user's op, or one that holds a closure or a graph.
+    Foreign(Arc<dyn Op>),
+}
+
+impl OpRef {
+    /// Whether the op's `Debug` text says all that there is to know about it.
+    pub(crate) fn is_built_in(&self) -> bool {
+        !matches!(self, Self::Foreign(_))
+    }
+
+    /// Whether it is safe to run the op ahead of its time.
+    pub(crate) fn is_transparent(&self) -> bool {
+        self.is_built_in() && self.purity() == Purity::Pure
+    }
 }
 
 impl Deref for OpRef {
@@ -25,24 +41,39 @@ impl Deref for OpRef {
     fn deref(&self) -> &dyn Op {
         match self {
             Self::Static(op) => *op,
-            Self::Shared(op) => &**op,
+            Self::BuiltIn(op) | Self::Foreign(op) => &**op,
         }
     }
 }
 
-/// Applies an op that has one output: checks it, runs it, and tells the tapes.
+/// Applies an op that has one output: checks it, runs it or adds it to the graph, and tells the tapes.
 #[track_caller]
 pub fn apply(op: impl Op, inputs: impl Into<Several<Tensor>>) -> Tensor {
-    enter_one(OpRef::Shared(Arc::new(op)), &mut inputs.into(), Origin::caller())
+    enter_one(OpRef::Foreign(Arc::new(op)), &mut inputs.into(), Origin::caller())
 }
 
 /// As [`apply`], for an op with any number of outputs.
 #[track_caller]
 pub fn apply_many(op: impl Op, inputs: impl Into<Several<Tensor>>) -> Result<Several<Tensor>> {
-    enter(&OpRef::Shared(Arc::new(op)), &mut inputs.into(), Origin::caller())
+    enter(&OpRef::Foreign(Arc::new(op)), &mut inputs.into(), Origin::caller())
 }
 
-/// As [`apply`], without allocating.
+/// As [`apply`], for an op that a compiler may fold and merge with its twins.
+#[track_caller]
+pub(crate) fn apply_built_in(op: impl Op, inputs: impl Into<Several<Tensor>>) -> Tensor {
+    enter_one(OpRef::BuiltIn(Arc::new(op)), &mut inputs.into(), Origin::caller())
+}
+
+/// As [`apply_built_in`], for an op with any number of outputs.
+#[track_caller]
+pub(crate) fn apply_built_in_many(
+    op: impl Op,
+    inputs: impl Into<Several<Tensor>>,
+) -> Result<Several<Tensor>> {
+    enter(&OpRef::BuiltIn(Arc::new(op)), &mut inputs.into(), Origin::caller())
+}
+
+/// As [`apply_built_in`], without allocating.
 #[inline]
 #[track_caller]
 pub(crate) fn apply_static(op: &'static dyn Op, inputs: &mut [Tensor]) -> Tensor {
@@ -50,36 +81,60 @@ pub(crate) fn apply_static(op: &'static dyn Op, inputs: &mut [Tensor]) -> Tensor
 }
 
 fn enter_one(op: OpRef, inputs: &mut [Tensor], origin: Origin) -> Tensor {
-    let output = enter_with(&op, inputs, origin, |op, inputs| Ok([evaluate_one(op, inputs)?]));
-    match output {
-        Ok([output]) => output,
-        Err(error) => Tensor::failed(inputs.first().map_or(DType::F32, Tensor::dtype), error),
-    }
+    let output = if op.is_built_in() && is_plainly_eager(inputs) {
+        recorded(&op, inputs, origin, |inputs| computed([evaluate_one(&*op, inputs)?]))
+            .map(|[output]| output)
+    } else {
+        enter(&op, inputs, origin).and_then(only).map_err(|error| error.at(op.name(), [], origin))
+    };
+    output.unwrap_or_else(|error| {
+        Tensor::failed(inputs.first().map_or(DType::F32, Tensor::dtype), error)
+    })
 }
 
-fn enter(op: &OpRef, inputs: &mut [Tensor], origin: Origin) -> Result<Several<Tensor>> {
-    enter_with(op, inputs, origin, evaluate)
+#[inline]
+fn is_plainly_eager(inputs: &[Tensor]) -> bool {
+    inputs.iter().all(Tensor::has_value) && !trace::is_tracing() && !is_overriding()
 }
 
-/// The door itself. It is generic so that a lone output can stay in registers.
+/// The door itself.
+pub(crate) fn enter(op: &OpRef, inputs: &mut [Tensor], origin: Origin) -> Result<Several<Tensor>> {
+    inputs.iter().try_for_each(Tensor::check)?;
+    let replacement = is_overriding().then(|| overridden(op));
+    let op = replacement.as_ref().unwrap_or(op);
+    recorded(op, inputs, origin, |inputs| {
+        if trace::is_tracing() {
+            return trace::add(op, inputs, origin);
+        }
+        match trace::graph_of(inputs)? {
+            Some(graph) => graph.enter(|| trace::add(op, inputs, origin)),
+            None if op.is_built_in() => computed(evaluate(&**op, inputs)?),
+            None => {
+                let watch = CaptureWatch::new(inputs);
+                let outputs = evaluate(&**op, inputs)?;
+                watch.check(&outputs).and_then(|()| computed(outputs))
+            }
+        }
+    })
+}
+
+/// Has the tapes record what `perform` does. It is generic so that a lone output can stay in registers.
 #[inline(always)]
-fn enter_with<Outputs: AsMut<[Tensor]>>(
+fn recorded<Outputs: AsMut<[Tensor]>>(
     op: &OpRef,
     inputs: &mut [Tensor],
     origin: Origin,
-    evaluate: impl FnOnce(&dyn Op, &mut [Tensor]) -> Result<Outputs>,
+    perform: impl FnOnce(&mut [Tensor]) -> Result<Outputs>,
 ) -> Result<Outputs> {
-    inputs.iter().try_for_each(Tensor::check)?;
     #[cfg(test)]
     crate::ops::checked::note(&**op);
     // Tapes take what they will need first, so that the kernel does not overwrite it.
     let mut pending = Pending::default();
-    pending.begin(op, inputs, origin);
-    let outputs = evaluate(&**op, inputs)
-        .and_then(|mut outputs| debugging::inspect(outputs.as_mut()).map(|()| outputs));
-    match outputs {
+    if !op.blocks_gradients() {
+        pending.begin(op, inputs, origin);
+    }
+    match perform(inputs) {
         Ok(mut outputs) => {
-            outputs.as_mut().iter_mut().for_each(Tensor::renew_id);
             pending.finish(outputs.as_mut());
             Ok(outputs)
         }
@@ -90,9 +145,28 @@ fn enter_with<Outputs: AsMut<[Tensor]>>(
     }
 }
 
+/// Vets a kernel's outputs, which may be its inputs, and makes them new tensors.
+#[inline(always)]
+fn computed<Outputs: AsMut<[Tensor]>>(mut outputs: Outputs) -> Result<Outputs> {
+    debugging::inspect(outputs.as_mut())?;
+    outputs.as_mut().iter_mut().for_each(Tensor::renew_id);
+    Ok(outputs)
+}
+
+fn only(outputs: Several<Tensor>) -> Result<Tensor> {
+    outputs
+        .into_only()
+        .ok_or_else(|| error!(InvalidArgument, "expected one output; use `apply_many`"))
+}
+
+/// Says that `error` happened in `op`.
 #[cold]
-fn locate(error: Error, op: &dyn Op, inputs: &[Tensor], origin: Origin) -> Error {
-    error.at(op.name(), inputs.iter().map(Tensor::spec_unchecked), origin)
+pub(crate) fn locate(error: Error, op: &dyn Op, inputs: &[Tensor], origin: Origin) -> Error {
+    error.at(
+        op.name(),
+        inputs.iter().filter(|input| !input.is_opaque()).map(Tensor::spec_unchecked),
+        origin,
+    )
 }
 
 /// Checks and runs an op, unseen by any tape. Kernels use this to call one another.
@@ -109,13 +183,12 @@ pub(crate) fn evaluate_one(op: &dyn Op, inputs: &mut [Tensor]) -> Result<Tensor>
     if let Some(output) = op.shortcut(inputs) {
         return Ok(output);
     }
-    let output = evaluate(op, inputs)?.into_only();
-    output.ok_or_else(|| error!(InvalidArgument, "expected one output; use `apply_many`"))
+    evaluate(op, inputs).and_then(only)
 }
 
 /// Runs an op whose inputs have been checked, and checks that it gives the outputs it promised.
 #[inline]
-fn run_checked(
+pub(crate) fn run_checked(
     op: &dyn Op,
     inputs: &mut [Tensor],
     specs: &[TensorSpec],

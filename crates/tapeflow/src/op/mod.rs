@@ -41,16 +41,20 @@
 mod backward;
 mod door;
 mod origin;
+mod purity;
 mod several;
 
 use std::any::Any;
 use std::fmt::Debug;
+use std::sync::Arc;
 
 pub(crate) use backward::Saved;
 pub use backward::{Backward, Gradients, Keep, Upstream};
-pub(crate) use door::{OpRef, apply_static, evaluate, evaluate_one};
+pub(crate) use door::{OpRef, apply_built_in, apply_built_in_many, apply_static, enter};
 pub use door::{apply, apply_many};
+pub(crate) use door::{evaluate, evaluate_one, locate, run_checked};
 pub(crate) use origin::{Origin, compose, try_compose};
+pub(crate) use purity::Purity;
 pub use several::Several;
 
 use crate::error::bail;
@@ -63,10 +67,13 @@ pub trait Op: Any + Debug + Send + Sync {
 
     /// Checks the inputs, none of which has failed, and describes the outputs.
     ///
-    /// A size that depends on the inputs' values may be left unknown.
+    /// A size that depends on the inputs' values may be left unknown. In a graph, the inputs have no
+    /// values yet, and may have unknown sizes themselves.
     fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>>;
 
     /// Computes the outputs that [`infer`](Self::infer) described.
+    ///
+    /// Whatever needs a gradient must be an input: do not read a variable here.
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>>;
 
     /// Does the work of `infer` and `run` at once, where the inputs are so small and so plainly right
@@ -79,6 +86,35 @@ pub trait Op: Any + Debug + Send + Sync {
     /// Whether [`run`](Self::run) should see half-precision tensors as `f32`, with its results
     /// rounded back.
     fn computes_halves_in_f32(&self) -> bool {
+        false
+    }
+
+    /// Whether [`run`](Self::run) does more than compute its outputs from its inputs. A traced function
+    /// then runs the op in its turn at every call, even if nothing uses the outputs.
+    fn has_effects(&self) -> bool {
+        false
+    }
+
+    #[doc(hidden)]
+    fn purity(&self) -> Purity {
+        if self.has_effects() { Purity::Changes } else { Purity::Pure }
+    }
+
+    /// Whether each output is the input of the same number, when it has that input's dtype and shape.
+    #[doc(hidden)]
+    fn keeps_values(&self) -> bool {
+        false
+    }
+
+    /// A cheaper op that will do if only the outputs that `used` marks are read.
+    #[doc(hidden)]
+    fn for_used_outputs(&self, _used: &[bool]) -> Option<Arc<dyn Op>> {
+        None
+    }
+
+    /// Whether tapes take the outputs for constants.
+    #[doc(hidden)]
+    fn blocks_gradients(&self) -> bool {
         false
     }
 
@@ -96,5 +132,11 @@ pub trait Op: Any + Debug + Send + Sync {
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         let _ = (op, dy);
         bail!(NoGradient, "this op has no gradient rule; `stop_gradient` treats it as a constant")
+    }
+}
+
+impl dyn Op {
+    pub(crate) fn downcast<O: Op>(&self) -> Option<&O> {
+        (self as &dyn Any).downcast_ref()
     }
 }

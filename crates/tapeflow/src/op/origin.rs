@@ -1,10 +1,9 @@
 //! Which line of the user's program an op belongs to.
 
 use std::cell::Cell;
-use std::fmt;
 use std::panic::Location;
 
-use crate::{DType, Result, Tensor};
+use crate::{DType, Result, Tensor, scoped};
 
 /// The line that called an op, and the larger op that it is a part of, if any.
 #[derive(Debug, Clone, Copy)]
@@ -44,26 +43,18 @@ impl Origin {
     /// Runs `body` with its ops taking `origin`, or their own lines if that is `None`.
     #[inline]
     pub(crate) fn scope<R>(origin: Option<Self>, body: impl FnOnce() -> R) -> R {
-        struct Restore(Option<Origin>);
-
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                ENCLOSING.set(self.0);
-            }
-        }
-
-        let _restore = Restore(ENCLOSING.replace(origin));
-        body()
+        scoped::with(&ENCLOSING, origin, body)
     }
 
-    /// Writes where `op`, which has this origin, came from.
-    pub(crate) fn describe(&self, op: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    /// Where `op`, which has this origin, came from.
+    pub(crate) fn described(&self, op: &str) -> String {
         match self.whole {
-            Some(whole) if self.is_backward => write!(f, "in the gradient of {whole} ")?,
-            Some(whole) if whole != op => write!(f, "in {whole} ")?,
-            _ => {}
+            Some(whole) if self.is_backward => {
+                format!("in the gradient of {whole} at {}", self.location)
+            }
+            Some(whole) if whole != op => format!("in {whole} at {}", self.location),
+            _ => format!("at {}", self.location),
         }
-        write!(f, "at {}", self.location)
     }
 }
 

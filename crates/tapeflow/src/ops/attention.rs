@@ -10,7 +10,9 @@ use super::softmax::softmax;
 use super::specs;
 use crate::autodiff::pull_back;
 use crate::error::{ensure, out_of_memory};
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply, apply_many, compose};
+use crate::op::{
+    Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, apply_built_in_many, compose,
+};
 use crate::tensor::{dispatch, like, sizes_agree};
 use crate::{DType, IntoTensor, Result, Shape, Tensor, TensorSpec};
 use crate::{expand_dims, greater_equal, math, matmul, maximum, select};
@@ -43,9 +45,10 @@ pub fn attention(
     let query = query.into_tensor();
     let (key, value) = (like(key, query.dtype()), like(value, query.dtype()));
     match mask {
-        Mask::None | Mask::Causal => {
-            apply(Attention { is_causal: matches!(mask, Mask::Causal) }, [query, key, value])
-        }
+        Mask::None | Mask::Causal => apply_built_in(
+            Attention { is_causal: matches!(mask, Mask::Causal) },
+            [query, key, value],
+        ),
         Mask::Keep(_) => {
             compose("Attention", [query, key, value], |inputs| spelled_out(&inputs, &mask))
         }
@@ -175,8 +178,10 @@ impl Op for Attention {
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
-        let gradients =
-            apply_many(AttentionGrad(*self), [op.input(0), op.input(1), op.input(2), dy.first()])?;
+        let gradients = apply_built_in_many(
+            AttentionGrad(*self),
+            [op.input(0), op.input(1), op.input(2), dy.first()],
+        )?;
         let own = |(index, gradient)| op.wants(index).then(|| op.unbroadcast(index, gradient));
         Ok(gradients.into_iter().enumerate().map(own).collect())
     }

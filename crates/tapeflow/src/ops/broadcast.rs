@@ -26,6 +26,7 @@ pub(crate) fn sum_to(x: Tensor, shape: DynamicShape) -> Tensor {
 pub fn tile(x: impl IntoTensor, multiples: impl Into<DynamicShape>) -> Tensor {
     let multiples = multiples.into();
     compose("Tile", [x.into_tensor()], |[x]| {
+        multiples.check()?;
         let shape = x.dynamic_shape();
         let (rank, count) = (shape.len(), multiples.len());
         ensure!(rank == count, Shape, "there are {count} multiples for {rank} axes");
@@ -60,6 +61,10 @@ impl Op for BroadcastTo {
         Ok(stretch(&inputs[0], &outputs[0])?.into())
     }
 
+    fn keeps_values(&self) -> bool {
+        true
+    }
+
     fn keeps(&self, _: usize) -> Keep {
         Keep::NOTHING
     }
@@ -91,6 +96,10 @@ impl Op for SumTo {
     }
 
     fn computes_halves_in_f32(&self) -> bool {
+        true
+    }
+
+    fn keeps_values(&self) -> bool {
         true
     }
 

@@ -8,7 +8,7 @@ use tapeflow_kernels::map::{Kernel, Map};
 use super::elementwise::run_kernel;
 use super::specs;
 use crate::error::ensure;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply};
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in};
 use crate::tensor::{Plain, dispatch};
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
 
@@ -16,7 +16,7 @@ use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
 /// in the integer's range. A complex number loses its imaginary part, and whatever is not zero is true.
 #[track_caller]
 pub fn cast(x: impl IntoTensor, dtype: DType) -> Tensor {
-    apply(Cast(dtype), x.into_tensor())
+    apply_built_in(Cast(dtype), x.into_tensor())
 }
 
 /// As [`cast`], with no op if there is nothing to do.
@@ -36,6 +36,10 @@ pub(crate) fn in_full_precision(x: Tensor, body: impl FnOnce(Tensor) -> Tensor) 
 pub(crate) fn convert(x: &Tensor, to: DType) -> Result<Tensor> {
     if x.dtype() == to {
         return Ok(x.clone());
+    }
+    // Computing in `f32` must not cost a half-precision gradient its sparseness.
+    if let Some(rows) = x.as_sparse().filter(|_| x.dtype().computed_as() == to.computed_as()) {
+        return Ok(Tensor::sparse(TensorSpec::of(to, x.shape()?.clone()), rows.converted(to)?));
     }
     let kernel: &dyn Kernel = match (x.dtype(), to) {
         (DType::F16, DType::F32) => &FromF16,
@@ -84,6 +88,10 @@ impl Op for Cast {
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         Ok(convert(&inputs[0], self.0)?.into())
+    }
+
+    fn keeps_values(&self) -> bool {
+        true
     }
 
     fn keeps(&self, _: usize) -> Keep {

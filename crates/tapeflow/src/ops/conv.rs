@@ -6,7 +6,7 @@ use super::dims::{Sizes, apply_shaped};
 use super::specs;
 use super::window::{IMAGES, Padding, Sliding};
 use crate::error::{ensure, out_of_memory};
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply};
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in};
 use crate::tensor::{alike, dispatch, sizes_agree};
 use crate::{DType, IntoTensor, Result, Shape, Tensor, TensorSpec};
 
@@ -39,7 +39,7 @@ pub fn conv2d_with(
     filters: impl IntoTensor,
     options: Conv2dOptions,
 ) -> Tensor {
-    apply(Conv2d { sliding: options.0, unknown: Unknown::Output }, alike(images, filters))
+    apply_built_in(Conv2d { sliding: options.0, unknown: Unknown::Output }, alike(images, filters))
 }
 
 /// The choices of [`conv2d_with`]. At first, strides and dilations of 1, and no padding.
@@ -180,7 +180,7 @@ impl Op for Conv2d {
             match open {
                 Some(0) => shaped(Unknown::Images, inputs),
                 Some(1) => shaped(Unknown::Filters, inputs),
-                _ => apply(Self { sliding, unknown: Unknown::Output }, inputs),
+                _ => apply_built_in(Self { sliding, unknown: Unknown::Output }, inputs),
             }
         };
         Ok([0, 1].map(|input| op.wants(input).then(|| gradient(input))).into())

@@ -3,7 +3,7 @@
 use super::dims::Dim;
 use super::specs;
 use crate::error::ensure;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply, compose};
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
 use crate::tensor::{Plain, Wide, alike, dispatch, like, resolve_axis};
 use crate::{DType, DynamicShape, IntoTensor, Result, Shape, Tensor, TensorSpec};
 use crate::{broadcast_to, cast, equal, expand_dims, reduce_sum, reshape, select};
@@ -49,7 +49,7 @@ pub fn ones_like(x: impl IntoTensor) -> Tensor {
 pub fn range(start: impl IntoTensor, limit: impl IntoTensor, delta: impl IntoTensor) -> Tensor {
     let [start, limit] = alike(start, limit);
     let delta = like(delta, start.dtype());
-    apply(Range, [start, limit, delta])
+    apply_built_in(Range, [start, limit, delta])
 }
 
 /// `0..len`, as `i64`.
@@ -169,7 +169,12 @@ impl Op for Range {
         for argument in arguments {
             TensorSpec::of(dtype, Shape::SCALAR).check_fit(argument, "each argument")?;
         }
-        let mut arguments = Self::arguments(inputs)?;
+        let Some(known) =
+            inputs.iter().map(|input| input.known_value().cloned()).collect::<Option<Vec<_>>>()
+        else {
+            return Ok(TensorSpec::new(dtype, [-1]).into());
+        };
+        let mut arguments = Self::arguments(&known)?;
         if dtype == DType::F32 {
             // As TensorFlow does, count in `f32`, where 0.3 / 0.1 is not just above 3.
             let [start, limit, delta] = arguments.map(f32::narrow);

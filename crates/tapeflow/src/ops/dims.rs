@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::specs;
 use crate::error::{ensure, error};
-use crate::op::{Op, Several, apply, apply_many, compose};
+use crate::op::{Op, Several, apply_built_in, apply_built_in_many, compose};
 use crate::tensor::{like, resolve_axis};
 use crate::{DType, Integer, Integers, IntoTensor, Result, Shape, Tensor, TensorSpec};
 
@@ -47,7 +47,12 @@ impl Dim {
     ) -> Self {
         match self.known().zip(other.known()) {
             Some((a, b)) => fixed(a, b).into(),
-            None => computed(self.to_tensor(DType::I64), other.to_tensor(DType::I64)).into(),
+            None => compose(
+                "Size",
+                [self.to_tensor(DType::I64), other.to_tensor(DType::I64)],
+                |[a, b]| Ok(computed(a, b)),
+            )
+            .into(),
         }
     }
 }
@@ -67,6 +72,7 @@ impl From<Tensor> for Dim {
 impl<D: Into<Dim>> Add<D> for Dim {
     type Output = Self;
 
+    #[track_caller]
     fn add(self, other: D) -> Self {
         self.combine(other.into(), i64::saturating_add, crate::add)
     }
@@ -75,6 +81,7 @@ impl<D: Into<Dim>> Add<D> for Dim {
 impl<D: Into<Dim>> Mul<D> for Dim {
     type Output = Self;
 
+    #[track_caller]
     fn mul(self, other: D) -> Self {
         self.combine(other.into(), i64::saturating_mul, crate::multiply)
     }
@@ -164,6 +171,13 @@ impl From<Tensor> for DynamicShape {
 }
 
 impl DynamicShape {
+    /// The error of a size that has failed, which may stand for a whole shape.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.iter().try_for_each(|dim| {
+            if let Size::Computed(size) = &dim.0 { size.check() } else { Ok(()) }
+        })
+    }
+
     pub(crate) fn insert(&mut self, axis: usize, dim: Dim) {
         self.0.insert(axis, dim);
     }
@@ -222,7 +236,7 @@ pub(crate) fn apply_shaped<O: Op>(
 ) -> Tensor {
     let mut inputs = inputs.into();
     let op = make(shape.lower(&mut inputs));
-    apply(op, inputs)
+    apply_built_in(op, inputs)
 }
 
 impl Tensor {
@@ -241,7 +255,7 @@ impl Tensor {
         let computed = self.shape().and_then(|shape| match shape.known() {
             Some(dims) => Ok(dims.into()),
             None => {
-                let sizes = shape.iter().zip(apply_many(SizesOf, self.clone())?);
+                let sizes = shape.iter().zip(apply_built_in_many(SizesOf, self.clone())?);
                 Ok(sizes
                     .map(|(known, computed)| known.map_or(Dim::from(computed), Dim::from))
                     .collect())

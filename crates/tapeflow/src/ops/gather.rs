@@ -6,7 +6,7 @@ use super::dims::{Sizes, apply_shaped, product};
 use super::scatter::scatter_into_zeros;
 use super::specs;
 use crate::error::{ensure, error};
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply, compose};
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
 use crate::tensor::{resolve_axis, sizes_agree};
 use crate::{DType, DynamicShape, IntoTensor, Result, Shape, Tensor, TensorSpec, reshape};
 
@@ -56,7 +56,7 @@ pub fn gather_with(
         let (rank, batch_dims) = (params.rank()?, options.batch_dims);
         let axis =
             options.axis.map_or(resolve_axis(batch_dims, rank), |axis| resolve_axis(axis, rank))?;
-        Ok(apply(Gather(Along { axis, batch_dims }), [params, indices]))
+        Ok(apply_built_in(Gather(Along { axis, batch_dims }), [params, indices]))
     })
 }
 
@@ -72,6 +72,7 @@ pub fn gather_nd(params: impl IntoTensor, indices: impl IntoTensor) -> Tensor {
 /// Merges the leading axes of `shape` that `coordinates` index. Gives the coordinates as indices into
 /// the merged axis, and the shape after merging.
 pub(crate) fn as_rows(coordinates: Tensor, shape: &DynamicShape) -> Result<(Tensor, DynamicShape)> {
+    shape.check()?;
     let (depth, rank) = (coordinates.shape()?.iter().next_back().flatten(), shape.len());
     let depth = depth.filter(|&depth| depth <= rank);
     let depth = depth.ok_or_else(|| {

@@ -1,29 +1,37 @@
 //! Ops that change a tensor's identity and not its value.
 
 use super::specs;
-use crate::autodiff::without_recording;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_static};
 use crate::{IntoTensor, Result, Tensor, TensorSpec};
 
 /// The same value, as a tensor that tapes tell apart from `x`.
 #[track_caller]
 pub fn identity(x: impl IntoTensor) -> Tensor {
-    apply_static(&Identity, &mut [x.into_tensor()])
+    apply_static(&PassOn::Identity, &mut [x.into_tensor()])
 }
 
 /// The same value, as a constant to every derivative.
 #[track_caller]
 pub fn stop_gradient(x: impl IntoTensor) -> Tensor {
-    let x = x.into_tensor();
-    without_recording(|| identity(x))
+    apply_static(&PassOn::StopGradient, &mut [x.into_tensor()])
 }
 
-#[derive(Debug)]
-pub(crate) struct Identity;
+/// An op that gives its input back.
+#[derive(PartialEq, Eq)]
+pub(crate) enum PassOn {
+    Identity,
+    StopGradient,
+    /// An identity that a compiler does not see through.
+    Barrier,
+}
 
-impl Op for Identity {
+impl Op for PassOn {
     fn name(&self) -> &'static str {
-        "Identity"
+        match self {
+            Self::Identity => "Identity",
+            Self::StopGradient => "StopGradient",
+            Self::Barrier => "Barrier",
+        }
     }
 
     fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
@@ -35,11 +43,25 @@ impl Op for Identity {
         Ok(inputs[0].clone().into())
     }
 
+    fn keeps_values(&self) -> bool {
+        *self != Self::Barrier
+    }
+
+    fn blocks_gradients(&self) -> bool {
+        *self == Self::StopGradient
+    }
+
     fn keeps(&self, _: usize) -> Keep {
         Keep::NOTHING
     }
 
     fn gradient(&self, _: &Backward, dy: Upstream) -> Result<Gradients> {
         Ok(Some(dy.first()).into())
+    }
+}
+
+impl std::fmt::Debug for PassOn {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "PassOn::{}", self.name())
     }
 }

@@ -8,7 +8,9 @@ use super::dims::{Sizes, checked_size};
 use super::reshape::read_view;
 use super::specs;
 use crate::error::{ensure, error};
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply, apply_many};
+use crate::op::{
+    Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, apply_built_in_many,
+};
 use crate::tensor::{adapt, resolve_axis};
 use crate::{DynamicShape, IntoTensor, Result, Tensor, TensorSpec, expand_dims, squeeze};
 
@@ -32,7 +34,7 @@ pub(crate) fn tensors<V: IntoTensor>(values: impl IntoIterator<Item = V>) -> Sev
 /// Joins tensors along an axis that they have.
 #[track_caller]
 pub fn concat(values: impl IntoIterator<Item: IntoTensor>, axis: isize) -> Tensor {
-    apply(Concat { axis }, tensors(values))
+    apply_built_in(Concat { axis }, tensors(values))
 }
 
 /// Joins tensors of one shape along a new axis.
@@ -79,7 +81,7 @@ pub fn unstack(x: impl IntoTensor, count: usize, axis: isize) -> Vec<Tensor> {
 #[track_caller]
 fn apply_split(op: Split, inputs: Several<Tensor>, count: usize) -> Vec<Tensor> {
     let dtype = inputs[0].dtype();
-    match apply_many(op, inputs) {
+    match apply_built_in_many(op, inputs) {
         Ok(parts) => parts.into_iter().collect(),
         Err(error) => {
             vec![Tensor::failed(dtype, error); if count > MOST_PARTS { 1 } else { count.max(1) }]

@@ -32,7 +32,7 @@ mod recurrence;
 
 pub(crate) use broadcast::sum_to;
 pub(crate) use cast::convert;
-pub(crate) use identity::Identity;
+pub(crate) use identity::PassOn;
 pub(crate) use sparse::{AddN, RowSparse};
 
 use crate::error::error;

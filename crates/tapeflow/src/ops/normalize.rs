@@ -7,7 +7,7 @@ use super::softmax::{row_len, rows_of_floats};
 use super::specs;
 use crate::error::ensure;
 use crate::op::{
-    Backward, Gradients, Keep, Op, Several, Upstream, apply_many, apply_static, compose,
+    Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in_many, apply_static, compose,
 };
 use crate::tensor::{dispatch, like};
 use crate::{IntoTensor, Result, Tensor, TensorSpec};
@@ -26,7 +26,7 @@ pub fn layer_norm(
     let (scale, offset) = (like(scale, x.dtype()), like(offset, x.dtype()));
     compose("LayerNorm", [x, scale, offset], |[x, scale, offset]| {
         check_parameters(&x, [&scale, &offset], epsilon)?;
-        let standardized = apply_many(Standardize { epsilon }, x)?[0].clone();
+        let standardized = apply_built_in_many(Standardize { epsilon }, x)?[0].clone();
         Ok(standardized * scale + offset)
     })
 }

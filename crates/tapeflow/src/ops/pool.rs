@@ -6,7 +6,7 @@ use super::dims::{Sizes, apply_shaped};
 use super::specs;
 use super::window::{IMAGES, Padding, Sliding};
 use crate::error::ensure;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply};
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in};
 use crate::tensor::dispatch;
 use crate::{DType, IntoTensor, Result, Shape, Tensor, TensorSpec};
 
@@ -25,7 +25,7 @@ pub fn max_pool2d(
 /// As [`max_pool2d`], with options.
 #[track_caller]
 pub fn max_pool2d_with(images: impl IntoTensor, options: Pool2dOptions) -> Tensor {
-    apply(Pool2d { options, step: Step::Max }, images.into_tensor())
+    apply_built_in(Pool2d { options, step: Step::Max }, images.into_tensor())
 }
 
 /// The mean of each `window` of `images`, whose shape is `[batch, height, width, channels]`. Padding
@@ -43,7 +43,7 @@ pub fn avg_pool2d(
 /// As [`avg_pool2d`], with options.
 #[track_caller]
 pub fn avg_pool2d_with(images: impl IntoTensor, options: Pool2dOptions) -> Tensor {
-    apply(Pool2d { options, step: Step::Average }, images.into_tensor())
+    apply_built_in(Pool2d { options, step: Step::Average }, images.into_tensor())
 }
 
 /// The choices of [`max_pool2d_with`] and [`avg_pool2d_with`].
@@ -145,7 +145,8 @@ impl Op for Pool2d {
         let mut out = Tensor::stale(&outputs[0])?;
         let images = if let Step::Spread(_) = self.step { &out } else { &inputs[0] };
         let window = self.options.sliding.window(images.dims()?, &self.options.window)?;
-        let reads_images = out.bytes()?.is_empty() || window.always_meets_the_input();
+        let stops = [window.batch, window.down.output, window.across.output, window.channels];
+        let reads_images = stops.contains(&0) || window.always_meets_the_input();
         ensure!(reads_images, InvalidArgument, "a window would cover only padding");
         dispatch!(real, out.dtype(), T => {
             let (first, out) = (inputs[0].values::<T>()?, out.values_mut()?);
@@ -175,17 +176,17 @@ impl Op for Pool2d {
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         let (dy, next) = (dy.first(), |step| Self { options: self.options, step });
         let transposed = |step, dy| {
-            let of_values = op.wants(1).then(|| apply(next(step), [op.input(0), dy]));
+            let of_values = op.wants(1).then(|| apply_built_in(next(step), [op.input(0), dy]));
             [op.wants(0).then(|| op.zeros_like_input(0)), of_values].into()
         };
         Ok(match self.step {
-            Step::Max => Some(apply(next(Step::ToMax), [op.input(0), dy])).into(),
+            Step::Max => Some(apply_built_in(next(Step::ToMax), [op.input(0), dy])).into(),
             Step::ToMax => transposed(Step::FromMax, dy),
             Step::FromMax => transposed(Step::ToMax, dy),
             Step::Average => {
                 Some(apply_shaped(|shape| next(Step::Spread(shape)), dy, op.input_shape(0))).into()
             }
-            Step::Spread(_) => Some(apply(next(Step::Average), dy)).into(),
+            Step::Spread(_) => Some(apply_built_in(next(Step::Average), dy)).into(),
         })
     }
 }

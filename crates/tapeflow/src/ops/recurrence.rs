@@ -7,7 +7,7 @@ use tapeflow_kernels::reduce::{self, Axis};
 
 use super::elementwise::conjugate;
 use super::specs;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply};
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in};
 use crate::tensor::dispatch;
 use crate::{Result, SliceItem, Tensor, TensorSpec, zeros_like};
 
@@ -16,7 +16,7 @@ pub(crate) fn product_of_others(x: &Tensor, axis: usize) -> Tensor {
     let running_product = |backwards| {
         let op = Recurrence { axis, backwards };
         let start: SliceItem = if backwards { (-1..).into() } else { (..1).into() };
-        apply(op, [op.senders(x), zeros_like(x).with_slice(start.on_axis(axis), 1)])
+        apply_built_in(op, [op.senders(x), zeros_like(x).with_slice(start.on_axis(axis), 1)])
     };
     running_product(false) * running_product(true)
 }
@@ -67,7 +67,7 @@ impl Op for Recurrence {
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         let reversed = Self { backwards: !self.backwards, ..*self };
-        let of_terms = apply(reversed, [conjugate(op.input(0)), dy.first()]);
+        let of_terms = apply_built_in(reversed, [conjugate(op.input(0)), dy.first()]);
         let of_links = op
             .wants(0)
             .then(|| reversed.senders(&of_terms) * conjugate(self.senders(&op.output(0))));

@@ -12,7 +12,7 @@ use super::elementwise::{arithmetic, conjugate};
 use super::recurrence::product_of_others;
 use super::specs;
 use crate::error::{ensure, out_of_memory};
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply, evaluate_one};
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, evaluate_one};
 use crate::tensor::{dispatch, resolve_axis};
 use crate::{DType, DynamicShape, Integer, IntoTensor, Result, Shape, Tensor, TensorSpec};
 use crate::{broadcast_to, cast, equal, reshape};
@@ -104,7 +104,7 @@ macro_rules! reductions {
             $(#[$doc])*
             #[track_caller]
             pub fn $function(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
-                apply(Reduce { reduction: Reduction::$reduction, axes: axes.into() }, x.into_tensor())
+                apply_built_in(Reduce { reduction: Reduction::$reduction, axes: axes.into() }, x.into_tensor())
             }
         )*
 
@@ -146,13 +146,13 @@ reductions! {
 /// The `i64` index of the first maximum along `axis`. NaNs are passed over.
 #[track_caller]
 pub fn argmax(x: impl IntoTensor, axis: isize) -> Tensor {
-    apply(ArgBest { axis, is_max: true }, x.into_tensor())
+    apply_built_in(ArgBest { axis, is_max: true }, x.into_tensor())
 }
 
 /// The `i64` index of the first minimum along `axis`. NaNs are passed over.
 #[track_caller]
 pub fn argmin(x: impl IntoTensor, axis: isize) -> Tensor {
-    apply(ArgBest { axis, is_max: false }, x.into_tensor())
+    apply_built_in(ArgBest { axis, is_max: false }, x.into_tensor())
 }
 
 /// Folds the axes of `x` that `is_folded` names into a tensor of `spec`. A mean is left as a sum.

@@ -7,7 +7,7 @@ use super::dims::{Sizes, apply_shaped, checked_size};
 use super::reduce::Axes;
 use super::specs;
 use crate::error::ensure;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply, compose};
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
 use crate::tensor::resolve_axis;
 use crate::{DynamicShape, Integers, IntoTensor, Result, Shape, Tensor, TensorSpec};
 
@@ -57,7 +57,7 @@ pub fn transpose(x: impl IntoTensor, perm: impl Integers) -> Tensor {
     compose("Transpose", [x.into_tensor()], |[x]| {
         let rank = x.rank()?;
         let order = perm.integers().map(|axis| resolve_axis(axis, rank)).collect::<Result<_>>()?;
-        Ok(apply(Transpose(order), x))
+        Ok(apply_built_in(Transpose(order), x))
     })
 }
 
@@ -116,6 +116,10 @@ impl Op for Reshape {
         Ok(inputs[0].view(0, &outputs[0])?.into())
     }
 
+    fn keeps_values(&self) -> bool {
+        true
+    }
+
     fn keeps(&self, _: usize) -> Keep {
         Keep::NOTHING
     }
@@ -155,6 +159,6 @@ impl Op for Transpose {
     fn gradient(&self, _: &Backward, dy: Upstream) -> Result<Gradients> {
         let mut inverse = self.0.clone();
         self.0.iter().enumerate().for_each(|(to, &from)| inverse[from] = to);
-        Ok(Some(apply(Self(inverse), dy.first())).into())
+        Ok(Some(apply_built_in(Self(inverse), dy.first())).into())
     }
 }

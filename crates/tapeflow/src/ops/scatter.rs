@@ -10,7 +10,9 @@ use super::gather::{Along, Gather, as_rows};
 use super::sparse::RowSparse;
 use super::specs;
 use crate::error::{bail, ensure};
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply, compose, evaluate_one};
+use crate::op::{
+    Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose, evaluate_one,
+};
 use crate::tensor::like;
 use crate::{DType, Dim, DynamicShape, IntoTensor, Result, Tensor, TensorSpec};
 use crate::{equal, gather, reshape, select, zeros};
@@ -56,7 +58,7 @@ fn scatter_at(merge: Merge, inputs: [Tensor; 3]) -> Tensor {
     compose("TensorScatter", inputs, |[x, indices, updates]| {
         let shape = x.dynamic_shape();
         let (rows, flat_shape) = as_rows(indices, &shape)?;
-        Ok(reshape(apply(Scatter(merge), [reshape(x, flat_shape), rows, updates]), shape))
+        Ok(reshape(apply_built_in(Scatter(merge), [reshape(x, flat_shape), rows, updates]), shape))
     })
 }
 
@@ -94,7 +96,13 @@ impl Merge {
     }
 
     /// Merges `updates` into `out`, which is unchanged if an index is bad.
-    fn run(self, along: Along, indices: &Tensor, updates: &Tensor, out: &mut Tensor) -> Result<()> {
+    pub(crate) fn run(
+        self,
+        along: Along,
+        indices: &Tensor,
+        updates: &Tensor,
+        out: &mut Tensor,
+    ) -> Result<()> {
         let kernel =
             self.row().map(|row| row.kernel(out.dtype())).transpose()?.map(|(kernel, _)| kernel);
         along.look_up(&out.spec()?.clone(), indices, |lookup| {
@@ -114,7 +122,8 @@ impl Scatter {
         let shape = indices.dynamic_shape();
         let order = reshape(iota(&product(&*shape)), shape.clone());
         let nobody = zeros(&array_shape[..1], DType::I64);
-        let winners = apply(Self(Merge::Replace), [nobody, indices.clone(), order.clone()]);
+        let winners =
+            apply_built_in(Self(Merge::Replace), [nobody, indices.clone(), order.clone()]);
         let spread = shape.iter().cloned().chain(array_shape[1..].iter().map(|_| 1.into()));
         reshape(equal(gather(winners, indices, 0), order), spread.collect::<DynamicShape>())
     }
@@ -160,10 +169,12 @@ impl Op for Scatter {
             Merge::Add => (dy, picked),
             Merge::Subtract => (dy, picked.map(|picked| -picked)),
             Merge::Replace => {
-                let picked = picked
-                    .map(|picked| select(Self::is_last(&indices, &op.input_shape(0)), picked, 0));
+                let picked = picked.map(|picked| match indices.rank() {
+                    Ok(0) => picked,
+                    _ => select(Self::is_last(&indices, &op.input_shape(0)), picked, 0),
+                });
                 let zero = like(0, dy.dtype());
-                (apply(Self(Merge::Replace), [dy, indices, zero]), picked)
+                (apply_built_in(Self(Merge::Replace), [dy, indices, zero]), picked)
             }
             merge => bail!(
                 NoGradient,
@@ -217,7 +228,7 @@ impl Op for ScatterIntoZeros {
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
-        Ok(Some(apply(Gather(self.along), [dy.first(), op.input(1)])).into())
+        Ok(Some(apply_built_in(Gather(self.along), [dy.first(), op.input(1)])).into())
     }
 }
 

@@ -7,7 +7,7 @@ use super::reduce::Axes;
 use super::reshape::read_view;
 use super::slicing::{SliceItem, Slicing};
 use super::specs;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply, compose};
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
 use crate::tensor::like;
 use crate::{IntoTensor, Result, Tensor, TensorSpec};
 
@@ -15,14 +15,14 @@ impl Tensor {
     /// The part that a slice, written with [`s!`](crate::s), selects.
     #[track_caller]
     pub fn slice(&self, slice: impl AsRef<[SliceItem]>) -> Tensor {
-        apply(Slice(Slicing::new(slice.as_ref())), self.clone())
+        apply_built_in(Slice(Slicing::new(slice.as_ref())), self.clone())
     }
 
     /// This tensor with a slice of it replaced by `values`, which broadcast to the slice's shape.
     #[track_caller]
     pub fn with_slice(self, slice: impl AsRef<[SliceItem]>, values: impl IntoTensor) -> Tensor {
         let values = like(values, self.dtype());
-        apply(SliceUpdate(Slicing::new(slice.as_ref())), [self, values])
+        apply_built_in(SliceUpdate(Slicing::new(slice.as_ref())), [self, values])
     }
 }
 
@@ -59,7 +59,8 @@ impl Op for Slice {
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
-        Ok(Some(apply(SliceUpdate(self.0.clone()), [op.zeros_like_input(0), dy.first()])).into())
+        Ok(Some(apply_built_in(SliceUpdate(self.0.clone()), [op.zeros_like_input(0), dy.first()]))
+            .into())
     }
 }
 
@@ -96,9 +97,11 @@ impl Op for SliceUpdate {
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         let dy = dy.first();
-        let of_values =
-            op.wants(1).then(|| op.unbroadcast(1, apply(Slice(self.0.clone()), dy.clone())));
+        let of_values = op
+            .wants(1)
+            .then(|| op.unbroadcast(1, apply_built_in(Slice(self.0.clone()), dy.clone())));
         let zero = like(0, dy.dtype());
-        Ok([op.wants(0).then(|| apply(Self(self.0.clone()), [dy, zero])), of_values].into())
+        Ok([op.wants(0).then(|| apply_built_in(Self(self.0.clone()), [dy, zero])), of_values]
+            .into())
     }
 }

@@ -7,7 +7,7 @@ use super::elementwise::arithmetic::multiply_no_nan;
 use super::specs;
 use crate::error::{ensure, error};
 use crate::op::{
-    Backward, Gradients, Keep, Op, Several, Upstream, apply_many, apply_static, compose,
+    Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in_many, apply_static, compose,
 };
 use crate::tensor::{alike, dispatch, resolve_axis};
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
@@ -57,7 +57,7 @@ pub fn sparse_softmax_cross_entropy_with_logits(
     let dtype = logits.dtype();
     Tensor::or_failed(
         dtype,
-        apply_many(SparseCrossEntropy, [logits, labels]).map(|outputs| outputs[0].clone()),
+        apply_built_in_many(SparseCrossEntropy, [logits, labels]).map(|outputs| outputs[0].clone()),
     )
 }
 

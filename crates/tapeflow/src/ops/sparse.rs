@@ -6,8 +6,9 @@
 use std::sync::OnceLock;
 
 use super::elementwise::arithmetic;
+use super::gather::Along;
 use super::join::tensors;
-use super::scatter::sum_rows;
+use super::scatter::{Merge, sum_rows};
 use super::specs;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_static, evaluate_one};
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
@@ -33,6 +34,22 @@ impl RowSparse {
         self.indices.extend(&other.indices);
         self.blocks.extend_from_slice(&other.blocks);
         self.dense.take();
+    }
+
+    /// Sums the duplicates once they far outnumber the rows, which each addition can double.
+    fn bounded(self, spec: &TensorSpec) -> Result<Self> {
+        if self.indices.len() <= 4 * spec.shape.dims()?[0].max(16) {
+            return Ok(self);
+        }
+        let (indices, sums) = self.summed(spec)?;
+        Ok(Self { indices, blocks: vec![sums], dense: OnceLock::new() })
+    }
+
+    /// The same rows in another dtype.
+    pub(crate) fn converted(&self, to: DType) -> Result<Self> {
+        let blocks =
+            self.blocks.iter().map(|block| super::convert(block, to)).collect::<Result<_>>()?;
+        Ok(Self { indices: self.indices.clone(), blocks, dense: OnceLock::new() })
     }
 
     /// All the rows, in the order of the indices.
@@ -98,7 +115,9 @@ impl Tensor {
     /// # Ok::<(), tf::Error>(())
     /// ```
     pub fn indexed_slices(&self) -> Result<Option<IndexedSlices>> {
-        let (spec, Some(rows)) = (self.spec()?, self.as_sparse()) else { return Ok(None) };
+        let (spec, Some(rows)) = (self.spec()?, self.as_sparse()) else {
+            return self.bytes().map(|_| None);
+        };
         Ok(Some(IndexedSlices {
             indices: crate::constant(&rows.indices),
             values: rows.values(spec)?,
@@ -110,6 +129,26 @@ impl Tensor {
 #[track_caller]
 pub fn add_n(terms: impl IntoIterator<Item: IntoTensor>) -> Tensor {
     apply_static(&AddN, &mut tensors(terms))
+}
+
+/// Adds sparse rows to a dense term where they belong, at a cost that does not grow with its size.
+fn add_pair(pair: &mut [Tensor; 2]) -> Result<Tensor> {
+    let (dense, other) = match pair {
+        [first, second] if first.as_sparse().is_some() => (second, &*first),
+        [first, second] => (first, &*second),
+    };
+    match other.as_sparse() {
+        Some(rows) => {
+            Merge::Add.run(
+                Along::ROWS,
+                &crate::constant(&rows.indices),
+                &rows.values(other.spec()?)?,
+                dense,
+            )?;
+            Ok(dense.clone())
+        }
+        None => evaluate_one(&arithmetic::Add, pair),
+    }
 }
 
 #[derive(Debug)]
@@ -136,20 +175,24 @@ impl Op for AddN {
                 None => (RowSparse::default(), &inputs[..]),
             };
             rest.iter().filter_map(Tensor::as_sparse).for_each(|term| sum.append(term));
-            return Ok(Tensor::sparse(outputs[0].clone(), sum).into());
+            return Ok(Tensor::sparse(outputs[0].clone(), sum.bounded(&outputs[0])?).into());
         }
-        let mut sum = match inputs.first_chunk_mut::<2>() {
-            Some(pair) => evaluate_one(&arithmetic::Add, pair)?,
+        let mut sum = match inputs.first_chunk_mut() {
+            Some(pair) => add_pair(pair)?,
             None => inputs[0].clone(),
         };
         for term in inputs.iter().skip(2) {
-            sum = evaluate_one(&arithmetic::Add, &mut [sum, term.clone()])?;
+            sum = add_pair(&mut [sum, term.clone()])?;
         }
         Ok(sum.into())
     }
 
     fn shortcut(&self, inputs: &mut [Tensor]) -> Option<Tensor> {
         if inputs.len() == 2 { arithmetic::Add.shortcut(inputs) } else { None }
+    }
+
+    fn computes_halves_in_f32(&self) -> bool {
+        true
     }
 
     fn keeps(&self, _: usize) -> Keep {

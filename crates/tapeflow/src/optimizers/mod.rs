@@ -33,7 +33,7 @@ use state::State;
 
 use crate::{IntoTensor, Result, Tensor, Variable};
 
-/// What every optimizer does. `Box<dyn Optimizer>` is one too.
+/// What every optimizer does. To choose one at run time, hold a `Box<dyn Optimizer>`, which is one too.
 pub trait Optimizer: Send + Sync {
     #[doc(hidden)]
     fn state(&self) -> &State;

@@ -156,7 +156,7 @@ impl State {
                 }
             }
             let operands = gradients.into_iter().flatten().chain([self.learning_rate.snapshot()]);
-            update(&touched, Step(self.settings), operands).map(drop)
+            update(&touched, Step(self.settings), operands)
         })
     }
 }

@@ -161,7 +161,11 @@ impl Op for Step {
         let (state, operands) = inputs.split_at_mut(updated);
         let (rate, gradients) = operands.split_last().expect("the learning rate comes last");
         let learning_rate = convert(rate, DType::F64)?.scalar::<f64>()?;
-        ensure!(learning_rate.is_finite(), InvalidArgument, "the learning rate is {learning_rate}");
+        ensure!(
+            (0.0..f64::INFINITY).contains(&learning_rate),
+            InvalidArgument,
+            "the learning rate is {learning_rate}"
+        );
         let mut step = descent::Step {
             rule: self.0.rule,
             number: state[0].scalar::<i64>()?.saturating_add(1),

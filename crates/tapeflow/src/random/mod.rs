@@ -67,7 +67,8 @@ macro_rules! distributions {
     )*};
 }
 distributions! {
-    /// Floats or integers, drawn evenly from `minval` up to but without `maxval`.
+    /// Floats or integers, drawn evenly from `minval` up to but without `maxval`. As in TensorFlow, a float may
+    /// round to `maxval` when the bounds are not 0 and 1.
     uniform, stateless_uniform(minval, maxval): Uniform;
     /// Floats from a normal distribution.
     normal, stateless_normal(mean, stddev): Normal;

@@ -6,9 +6,9 @@ use std::hash::{BuildHasher, RandomState};
 use tapeflow_kernels::philox::{COUNTS_PER_VALUE, Philox};
 
 use crate::error::ensure;
-use crate::op::{Op, Several, apply};
+use crate::op::{Op, Several, apply_built_in};
 use crate::ops::specs;
-use crate::variable::update;
+use crate::variable::update_and_fetch;
 use crate::{DType, Dim, Module, Result, Tensor, TensorSpec, Variable};
 
 thread_local! {
@@ -68,12 +68,14 @@ impl Stream<'_> {
     pub(crate) fn reserve(self, count: &Dim) -> Result<Tensor> {
         let count = count.to_tensor(DType::I64);
         Ok(match self {
-            Self::OfThread => apply(Reserve(Source::Thread), count),
-            Self::Of(generator) => {
-                update(std::slice::from_ref(&generator.state), Reserve(Source::State), [count])?[1]
-                    .clone()
-            }
-            Self::Seeded(seed) => apply(Reserve(Source::Seed), seed),
+            Self::OfThread => apply_built_in(Reserve(Source::Thread), count),
+            Self::Of(generator) => update_and_fetch(
+                std::slice::from_ref(&generator.state),
+                Reserve(Source::State),
+                [count],
+            )?[1]
+                .clone(),
+            Self::Seeded(seed) => apply_built_in(Reserve(Source::Seed), seed),
         })
     }
 }
@@ -121,6 +123,10 @@ impl Op for Reserve {
             ensure!(is_seed, InvalidArgument, "a seed is two integers");
         }
         Ok(if self.0 == Source::State { [place.clone(), place].into() } else { place.into() })
+    }
+
+    fn has_effects(&self) -> bool {
+        self.0 == Source::Thread
     }
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {

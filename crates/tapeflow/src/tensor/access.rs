@@ -61,6 +61,7 @@ impl Tensor {
         match &self.inner.value {
             Value::Dense(storage, _) => Ok(storage),
             Value::Sparse(rows) => rows.dense(&self.inner.spec)?.storage(),
+            Value::Symbolic(_) | Value::Opaque(_) => Err(super::symbolic::no_value()),
             Value::Failed(error) => Err(error.clone()),
         }
     }
@@ -144,7 +145,7 @@ impl Tensor {
 
     /// As [`integers`](Self::integers), for a shape rule, which may run before there is a value.
     pub(crate) fn known_integers(&self) -> Result<Option<Vec<i64>>> {
-        self.integers().map(Some)
+        self.known_value().map(Self::integers).transpose()
     }
 
     /// The elements of an integer tensor, which must all be below `len` and not negative.

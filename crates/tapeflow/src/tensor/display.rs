@@ -14,6 +14,9 @@ const DEFAULT_PRECISION: usize = 8;
 /// The elements, as NumPy prints them, or the error of a failed tensor. `{:.3}` limits the decimals.
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.as_symbol().is_some() {
+            return write!(f, "<symbolic {}>", self.spec_unchecked());
+        }
         match render(self, f.precision().unwrap_or(DEFAULT_PRECISION)) {
             Ok(text) => f.write_str(&text),
             Err(error) => write!(f, "<error: {error}>"),

@@ -126,8 +126,8 @@ primitives! {
 plain!(bool as Bool, stored: u8, |byte| byte != 0,
     widen: |value| Wide::Unsigned(value.into()),
     narrow: |value| Complex::<f64>::narrow(value) != Complex::ZERO);
-plain!(f16 as F16, widen: |value| Wide::Real(value.into()), narrow: |value| f16::from_f64(value.real()));
-plain!(bf16 as BF16, widen: |value| Wide::Real(value.into()), narrow: |value| bf16::from_f64(value.real()));
+plain!(f16 as F16, widen: |value| Wide::Real(value.into()), narrow: |value| f16::from_f32(f32::narrow(value)));
+plain!(bf16 as BF16, widen: |value| Wide::Real(value.into()), narrow: |value| bf16::from_f32(f32::narrow(value)));
 plain!(Complex<f32> as Complex64,
     widen: |z| Wide::Complex(Complex::new(z.re.into(), z.im.into())),
     narrow: |value| Complex::new(f32::narrow(value), Complex::<f64>::narrow(value).im as f32));

@@ -1,7 +1,7 @@
 //! What tells one tensor or variable from another.
 
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasherDefault, Hasher};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -31,10 +31,16 @@ impl Id {
         static NEXT_BLOCK: AtomicU64 = AtomicU64::new(0);
         Self(NEXT_BLOCK.fetch_add(BLOCK, Ordering::Relaxed))
     }
+
+    /// A second identity for the owner of one from [`in_order`](Self::in_order).
+    pub(crate) fn companion(self) -> Self {
+        Self(self.0 + 1)
+    }
 }
 
 /// A map that is fast enough to consult for every input of every op.
 pub(crate) type IdMap<V> = HashMap<Id, V, BuildHasherDefault<IdHasher>>;
+pub(crate) type IdSet = HashSet<Id, BuildHasherDefault<IdHasher>>;
 
 /// Identities are ours and not an attacker's, so one multiplication mixes them well enough.
 #[derive(Default)]

@@ -178,7 +178,8 @@ pub(crate) fn like<V: IntoTensor>(value: V, dtype: DType) -> Tensor {
     if V::IS_LITERAL { adapt(tensor, dtype) } else { tensor }
 }
 
-/// Both values as tensors, with a literal taking the other's dtype; the second yields to the first.
+/// Both values as tensors, with a literal taking the other's dtype. Of two literals, an integer yields to
+/// a float, and otherwise the second to the first.
 #[inline]
 #[track_caller]
 pub(crate) fn alike<A: IntoTensor, B: IntoTensor>(a: A, b: B) -> [Tensor; 2] {
@@ -186,6 +187,14 @@ pub(crate) fn alike<A: IntoTensor, B: IntoTensor>(a: A, b: B) -> [Tensor; 2] {
         let b = b.into_tensor();
         // The error of a failed tensor comes before any that its dtype could cause.
         [if b.check().is_ok() { like(a, b.dtype()) } else { b.clone() }, b]
+    } else if A::IS_LITERAL {
+        let (a, b) = (a.into_tensor(), b.into_tensor());
+        let dtype = if a.dtype().is_integer() && b.dtype().is_differentiable() {
+            b.dtype()
+        } else {
+            a.dtype()
+        };
+        [adapt(a, dtype), adapt(b, dtype)]
     } else {
         let a = a.into_tensor();
         let b = like(b, a.dtype());

@@ -12,14 +12,16 @@ mod shape;
 mod sizes;
 mod storage;
 mod strings;
+mod symbolic;
 
+use std::any::Any;
 use std::sync::Arc;
 
 pub use dtype::DType;
 pub(crate) use dtype::dispatch;
 pub use element::Element;
 pub(crate) use element::{Plain, Wide};
-pub(crate) use identity::{Id, IdMap};
+pub(crate) use identity::{Id, IdMap, IdSet};
 pub use literal::{IntoTensor, Literal, constant};
 pub(crate) use literal::{adapt, alike, like};
 pub use shape::{Integer, Integers, Shape, TensorSpec};
@@ -28,6 +30,7 @@ use storage::Storage;
 pub(crate) use strings::with_shared_codes;
 
 use crate::error::{ensure, error};
+use crate::graph::trace::Symbol;
 use crate::ops::RowSparse;
 use crate::{Error, Result};
 
@@ -50,7 +53,6 @@ use crate::{Error, Result};
 /// # Ok::<(), tf::Error>(())
 /// ```
 #[derive(Clone)]
-#[must_use = "an op has no effect but its result, which also carries any error"]
 pub struct Tensor {
     id: Id,
     inner: Arc<Inner>,
@@ -65,6 +67,9 @@ enum Value {
     /// Row-major elements, with a dictionary if they are codes of strings.
     Dense(Storage, Option<strings::Dictionary>),
     Sparse(Box<RowSparse>),
+    Symbolic(Symbol),
+    /// Something that only certain ops understand: a variable's handle, or a trail.
+    Opaque(Box<dyn Any + Send + Sync>),
     Failed(Error),
 }
 
@@ -138,7 +143,10 @@ impl Tensor {
                 error!(DType, "the tensor holds {held}, not {asked}; `cast` converts").here("Read")
             );
         }
-        T::unpack(self)
+        match T::unpack(self) {
+            Ok(values) => Ok(values),
+            Err(error) => Err(error.here("Read")),
+        }
     }
 
     /// The one element of a tensor that has only one.

@@ -2,7 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::{Cell, Variable};
+use super::{Cell, Home, Variable};
+use crate::error::ensure;
+use crate::graph::{naming, outside_groups, trace};
 use crate::op::try_compose;
 use crate::tensor::{Id, adapt};
 use crate::{DType, IntoTensor, Result, Shape, Tensor};
@@ -93,20 +95,46 @@ impl VariableBuilder {
         let Self { value, is_literal, name, trainable, dtype, shape, validate_shape } = self;
         try_compose("Variable", [], |[]| {
             let value = value.map(|value| if is_literal { adapt(value, dtype) } else { value });
-            let shape = shape
-                .or(value.as_ref().map(Tensor::shape).transpose()?.cloned())
-                .filter(|_| validate_shape);
-            shape.as_ref().map_or(Ok(()), Shape::check_limits)?;
-            let (id, name) = (Id::in_order(), format!("{name}:0"));
+            let first_shape = value.as_ref().map(Tensor::shape).transpose()?;
+            let shape = shape.or(first_shape.cloned()).unwrap_or(Shape::SCALAR);
+            shape.check_limits()?;
+            let (rank, shape) =
+                (first_shape.unwrap_or(&shape).rank(), Some(shape).filter(|_| validate_shape));
+
+            let graph = trace::current();
+            let is_in_function = graph.as_ref().is_some_and(|trace| !trace.is_graph);
+            ensure!(
+                !is_in_function,
+                InvalidArgument,
+                "a variable cannot be made in a traced function, branch or loop; make it before"
+            );
+            let home =
+                graph.as_ref().map_or(Home::Here, |graph| Home::Graph(Arc::downgrade(graph)));
+            let (id, full_name) = (Id::in_order(), format!("{}{name}:0", trace::scope()));
             let variable = Variable(Arc::new(Cell {
                 id,
-                name,
+                name: full_name,
                 trainable,
                 dtype,
                 shape,
+                rank,
+                home,
                 value: Mutex::new(None),
             }));
-            *variable.lock() = value.map(|value| variable.admit(&value)).transpose()?;
+
+            match graph {
+                None => value.map_or(Ok(()), |value| variable.store(&value))?,
+                Some(graph) => {
+                    // Added now, it comes before every read, and so initializers run in dependency order.
+                    let assign = |value| {
+                        outside_groups(|| {
+                            naming(&format!("{name}/Assign"), || variable.traced_assign(value))
+                        })
+                    };
+                    let initializer = value.map(assign).transpose()?;
+                    graph.contents().variables.push((variable.clone(), initializer));
+                }
+            }
             Ok(variable)
         })
     }

@@ -1,17 +1,22 @@
 //! Variables: the one mutable thing.
 
 mod builder;
+mod traced;
 mod update;
 
+use std::borrow::Cow;
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 pub use builder::VariableBuilder;
-pub(crate) use update::update;
+pub(crate) use traced::{read_by, tell_tapes};
+pub(crate) use update::{update, update_and_fetch};
 
 use crate::autodiff::note_read;
 use crate::error::error;
+use crate::graph::session_variable;
+use crate::graph::trace::Trace;
 use crate::op::Origin;
 use crate::tensor::Id;
 use crate::{DType, Error, IntoTensor, Result, Shape, Tensor, TensorSpec};
@@ -44,8 +49,22 @@ struct Cell {
     dtype: DType,
     /// `None` allows any shape.
     shape: Option<Shape>,
+    /// The rank of the first value.
+    rank: usize,
+    home: Home,
     value: Mutex<Option<Tensor>>,
 }
+
+/// Where a variable's value is.
+enum Home {
+    Here,
+    /// In each session of this graph.
+    Graph(Weak<Trace>),
+    /// In whichever variable is passed to the function that this one was traced for.
+    Argument,
+}
+
+const VALUE: &str = "a value of the variable";
 
 impl Variable {
     /// A trainable variable that holds `value`, and keeps to its dtype and shape.
@@ -74,9 +93,9 @@ impl Variable {
         self.0.shape.as_ref()
     }
 
-    /// Whether it has been given a value.
+    /// Whether it has been given a value, which for a graph's variable means in the default session.
     pub fn is_initialized(&self) -> bool {
-        self.lock().is_some()
+        self.current().is_ok()
     }
 
     /// The current value, or a failed tensor if there is none.
@@ -92,12 +111,45 @@ impl Variable {
     /// As [`value`](Self::value), without telling the tapes.
     #[track_caller]
     pub(crate) fn snapshot(&self) -> Tensor {
-        let value = self.lock().clone();
-        let Some(mut value) = value else {
-            return Tensor::failed(self.dtype(), self.uninitialized_error().here("ReadVariable"));
-        };
+        if let Some(read) = self.traced_read(None) {
+            return read;
+        }
+        match self.current() {
+            Ok(value) => value,
+            Err(error) => Tensor::failed(self.dtype(), error.here("ReadVariable")),
+        }
+    }
+
+    /// The value at this moment, even while tracing.
+    pub(crate) fn current(&self) -> Result<Tensor> {
+        let value = self.holder()?.lock().clone();
+        let mut value = value.ok_or_else(|| self.uninitialized_error())?;
         value.renew_id();
-        value
+        Ok(value)
+    }
+
+    /// The variable whose lock guards this one's value.
+    #[inline]
+    fn holder(&self) -> Result<Cow<'_, Self>> {
+        let name = self.name();
+        match &self.0.home {
+            Home::Here => Ok(Cow::Borrowed(self)),
+            Home::Graph(graph) => session_variable(self, graph.as_ptr()).map(Cow::Owned).ok_or_else(|| {
+                error!(InvalidArgument, "the variable '{name}' belongs to a graph; use it in `Graph::build` or `Session::scope`")
+            }),
+            Home::Argument => Err(error!(InvalidArgument, "the argument '{name}' is used outside its traced function")),
+        }
+    }
+
+    /// A variable like this one, to hold its value in a session.
+    pub(crate) fn empty_twin(&self) -> Self {
+        self.twin(Home::Here, self.0.shape.clone())
+    }
+
+    fn twin(&self, home: Home, shape: Option<Shape>) -> Self {
+        let Cell { ref name, trainable, dtype, rank, .. } = *self.0;
+        let (id, name, value) = (Id::in_order(), name.clone(), Mutex::new(None));
+        Self(Arc::new(Cell { id, name, trainable, dtype, shape, rank, home, value }))
     }
 
     pub(crate) fn id(&self) -> Id {
@@ -111,7 +163,7 @@ impl Variable {
     fn uninitialized_error(&self) -> Error {
         error!(
             Uninitialized,
-            "the variable '{}' has no value yet; `assign` gives it one",
+            "the variable '{}' has no value yet; assign one, or run its graph's initializer",
             self.name()
         )
     }
@@ -124,10 +176,12 @@ impl Variable {
             .check_fit(found, format_args!("{role} '{}'", self.name()))
     }
 
-    /// `value` as this variable would store it, if it fits.
-    fn admit(&self, value: &Tensor) -> Result<Tensor> {
-        self.check_fit(value.spec()?, "a value of the variable")?;
-        value.view(0, value.spec()?)
+    /// Replaces the value now, if `value` fits.
+    fn store(&self, value: &Tensor) -> Result<()> {
+        self.check_fit(value.spec()?, VALUE)?;
+        let dense = value.view(0, value.spec()?)?;
+        *self.holder()?.lock() = Some(dense);
+        Ok(())
     }
 }
 
@@ -151,8 +205,7 @@ impl fmt::Display for Variable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Variable {:?} {}", self.name(), self.dtype())?;
         self.shape().map_or(Ok(()), |shape| shape.fmt(f))?;
-        let value = self.lock().clone();
-        let Some(value) = value else { return f.write_str(", uninitialized") };
+        let Ok(value) = self.current() else { return f.write_str(", uninitialized") };
         f.write_str(if value.rank().is_ok_and(|rank| rank > 1) { " =\n" } else { " = " })?;
         value.fmt(f)
     }

@@ -1,11 +1,16 @@
 //! Changing variables. Every update but a plain assignment is an ordinary op, run under a lock.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
 use super::Variable;
+use super::traced::traced_update;
 use crate::autodiff::{note_access, note_read};
-use crate::op::{Op, Origin, Several, evaluate};
-use crate::ops::elementwise::{Row, arithmetic};
+use crate::graph::require_group;
+use crate::graph::trace::is_tracing;
+use crate::op::{Op, OpRef, Origin, Several, evaluate, evaluate_one};
+use crate::ops::elementwise::arithmetic;
 use crate::ops::scatter::{Merge, Scatter};
 use crate::ops::slice::SliceUpdate;
 use crate::ops::slicing::Slicing;
@@ -14,7 +19,7 @@ use crate::tensor::like;
 use crate::{IntoTensor, Result, SliceItem, Tensor, TensorSpec};
 
 /// Runs `op` on the values of distinct `variables` followed by `operands`, as one atomic step. Its
-/// first outputs become the new values; all of them are returned.
+/// outputs become the new values.
 ///
 /// The op may write to the values in place, but only once nothing can fail any more.
 #[track_caller]
@@ -22,19 +27,38 @@ pub(crate) fn update(
     variables: &[Variable],
     op: impl Op,
     operands: impl IntoIterator<Item = Tensor>,
+) -> Result<()> {
+    match require_group() {
+        Ok(()) => update_and_fetch(variables, op, operands).map(drop),
+        Err(error) => Err(error.here(op.name())),
+    }
+}
+
+/// As [`update`], giving all the op's outputs, of which there may be more than variables.
+#[track_caller]
+pub(crate) fn update_and_fetch(
+    variables: &[Variable],
+    op: impl Op,
+    operands: impl IntoIterator<Item = Tensor>,
 ) -> Result<Several<Tensor>> {
     let operands: Several<Tensor> = operands.into_iter().collect();
     operands.iter().try_for_each(Tensor::check)?;
     variables.iter().for_each(note_access);
-    let origin = Origin::caller();
-    run_locked(variables, &op, operands).map_err(|error| error.at(op.name(), [], origin))
+    let (name, origin) = (op.name(), Origin::caller());
+    let outputs = match is_tracing() {
+        true => traced_update(variables, OpRef::BuiltIn(Arc::new(op)), operands),
+        false => run_locked(variables, &op, operands),
+    };
+    outputs.map_err(|error| error.at(name, [], origin))
 }
 
-fn run_locked(
-    variables: &[Variable],
+pub(super) fn run_locked<'a>(
+    variables: impl IntoIterator<Item = &'a Variable>,
     op: &dyn Op,
     operands: Several<Tensor>,
 ) -> Result<Several<Tensor>> {
+    let variables =
+        variables.into_iter().map(Variable::holder).collect::<Result<SmallVec<[_; 8]>>>()?;
     // Every update locks in the order of creation, so no two wait for each other.
     let mut order: SmallVec<[usize; 8]> = (0..variables.len()).collect();
     order.sort_unstable_by_key(|&index| variables[index].id());
@@ -51,7 +75,7 @@ fn run_locked(
     for ((_, cell), value) in cells.iter_mut().zip(outputs.as_deref().unwrap_or(&inputs)) {
         **cell = Some(value.clone());
     }
-    outputs
+    outputs.and_then(|outputs| crate::debugging::inspect(&outputs).map(|()| outputs))
 }
 
 macro_rules! scatters {
@@ -62,7 +86,7 @@ macro_rules! scatters {
         #[track_caller]
         pub fn $method(&self, indices: impl IntoTensor, updates: impl IntoTensor) -> Result<()> {
             let operands = [indices.into_tensor(), like(updates, self.dtype())];
-            update(std::slice::from_ref(self), Scatter(Merge::$merge), operands).map(drop)
+            update(std::slice::from_ref(self), Scatter(Merge::$merge), operands)
         }
     )*};
 }
@@ -71,34 +95,58 @@ impl Variable {
     /// Replaces the value with one of the same dtype that fits the declared shape.
     #[track_caller]
     pub fn assign(&self, value: impl IntoTensor) -> Result<()> {
-        let value = match self.admit(&like(value, self.dtype())) {
-            Ok(value) => value,
-            Err(error) => return Err(error.here("Assign")),
-        };
+        let value = like(value, self.dtype());
         note_access(self);
-        *self.lock() = Some(value);
-        Ok(())
+        let done = match is_tracing() {
+            true => require_group().and(self.traced_assign(value)).map(drop),
+            false => self.store(&value),
+        };
+        match done {
+            Ok(()) => Ok(()),
+            Err(error) => Err(error.here("Assign")),
+        }
     }
 
     /// Adds `delta`, which has the value's shape: it does not broadcast.
     #[track_caller]
     pub fn assign_add(&self, delta: impl IntoTensor) -> Result<()> {
-        self.combine(Combine::ADD, delta).map(drop)
+        update(std::slice::from_ref(self), Combine(Arithmetic::Add), [like(delta, self.dtype())])
     }
 
     /// Subtracts `delta`, which has the value's shape: it does not broadcast.
     #[track_caller]
     pub fn assign_sub(&self, delta: impl IntoTensor) -> Result<()> {
-        self.combine(Combine::SUBTRACT, delta).map(drop)
+        update(
+            std::slice::from_ref(self),
+            Combine(Arithmetic::Subtract),
+            [like(delta, self.dtype())],
+        )
     }
 
     /// As [`assign_add`](Self::assign_add), and in the same atomic step reads the new value.
     #[track_caller]
     pub fn add_and_fetch(&self, delta: impl IntoTensor) -> Result<Tensor> {
-        let mut value = self.combine(Combine::ADD, delta)?[0].clone();
-        value.renew_id();
+        let sum = update_and_fetch(
+            std::slice::from_ref(self),
+            Combine(Arithmetic::Add),
+            [like(delta, self.dtype())],
+        )?[0]
+            .clone();
+        let value = self
+            .traced_read(Some(sum.clone()))
+            .unwrap_or_else(|| sum.with_id(crate::tensor::Id::new()));
         note_read(self, &value, Origin::caller());
         Ok(value)
+    }
+
+    /// Closes `share` of the distance to `goal`, in one atomic step.
+    #[track_caller]
+    pub(crate) fn move_towards(&self, goal: &Tensor, share: f64) -> Result<()> {
+        update(
+            std::slice::from_ref(self),
+            Combine(Arithmetic::Approach),
+            [goal.clone(), like(share, self.dtype())],
+        )
     }
 
     /// Replaces a slice, written with [`s!`](crate::s), with `values`, which broadcast to its shape.
@@ -109,7 +157,7 @@ impl Variable {
         values: impl IntoTensor,
     ) -> Result<()> {
         let op = SliceUpdate(Slicing::new(slice.as_ref()));
-        update(std::slice::from_ref(self), op, [like(values, self.dtype())]).map(drop)
+        update(std::slice::from_ref(self), op, [like(values, self.dtype())])
     }
 
     scatters! {
@@ -126,38 +174,38 @@ impl Variable {
         /// Raises the rows at `indices` to the updates, where those are larger.
         scatter_max: Max;
     }
-
-    #[track_caller]
-    fn combine(&self, op: Combine, delta: impl IntoTensor) -> Result<Several<Tensor>> {
-        update(std::slice::from_ref(self), op, [like(delta, self.dtype())])
-    }
 }
 
-/// An element-wise op that does not broadcast.
+/// Arithmetic on a value and an operand of its shape.
 #[derive(Debug)]
-pub(crate) struct Combine {
-    name: &'static str,
-    row: &'static Row,
-}
+pub(crate) struct Combine(Arithmetic);
 
-impl Combine {
-    const ADD: Self = Self { name: "AssignAdd", row: &arithmetic::Add };
-    const SUBTRACT: Self = Self { name: "AssignSub", row: &arithmetic::Sub };
+#[derive(Debug)]
+enum Arithmetic {
+    Add,
+    Subtract,
+    /// Also takes the share of the distance to close.
+    Approach,
 }
 
 impl Op for Combine {
     fn name(&self) -> &'static str {
-        self.name
+        if let Arithmetic::Add = self.0 { "AssignAdd" } else { "AssignSub" }
     }
 
     fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
-        let [value, delta] = specs(inputs)?;
-        value.check_fit(delta, "the change")?;
-        self.row.infer(inputs)
+        let [value, operand] = specs(inputs)?;
+        value.check_fit(operand, "the change")?;
+        arithmetic::Add.infer(&inputs[..2])
     }
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
-        self.row.run(inputs, outputs)
+        if let Arithmetic::Approach = self.0 {
+            let distance = evaluate_one(&arithmetic::Sub, &mut inputs[..2].to_vec())?;
+            inputs[1] = evaluate_one(&arithmetic::Mul, &mut [distance, inputs[2].clone()])?;
+        }
+        let row = if let Arithmetic::Add = self.0 { &arithmetic::Add } else { &arithmetic::Sub };
+        row.run(&mut inputs[..2], outputs)
     }
 
     fn computes_halves_in_f32(&self) -> bool {

@@ -4,3 +4,5 @@
 
 #[rustfmt::skip]
 mod eager;
+#[rustfmt::skip]
+mod graph;

@@ -96,7 +96,7 @@ fn tensors_are_made_from_descriptions() {
     );
     assert_is(tf::range(5, 0, -2), [5, 3, 1]);
     assert_is(tf::range(0f32, 0.3, 0.1), [0.0, 0.1, 0.2]);
-    assert_is(tf::linspace(1.0, 2.0, 3), [1.0, 1.5, 2.0]);
+    assert_is(tf::linspace(1, 2.0, 3), [1.0, 1.5, 2.0]);
     assert_is(tf::eye(2, DType::U8), [[1, 0], [0, 1]]);
     assert_is(tf::ones([], DType::Bool), true);
 }

@@ -25,6 +25,13 @@ fn errors_name_their_cause() {
         (x.slice(s![0, 0, 0]), Shape, "names 3 axes"),
         (tf::gather_nd(&x, [[0, 3]]), OutOfRange, "[0, 3] is outside shape [2, 3]"),
         (tf::pad_with(&x, [[2, 0], [0, 0]], PadMode::Reflect), Shape, "only 1 cells"),
+        (tf::tile(&x, tf::exp(1)), ErrorKind::DType, "Exp"),
+        (tf::scatter_nd([[0, 0]], [1], tf::exp(1)), ErrorKind::DType, "Exp"),
+        (
+            tf::zeros([tf::Dim::from(tf::constant([1, 2])) + tf::constant([1; 3])], x.dtype()),
+            Shape,
+            "Add",
+        ),
         (tf::range(0, 5, -1), InvalidArgument, "do not lead"),
         (
             nn::sparse_softmax_cross_entropy_with_logits([0, 3], &x),

@@ -32,6 +32,8 @@ fn half_precision_gradients_keep_their_dtype() {
         assert_is(gradient, at_a_tenth);
         assert_is(d(|x| x * x * x, &tf::cast(200, dtype)), at_200);
         assert_is(d(|x| x * tf::ones([4096], dtype), &tf::cast(1, dtype)), 4096);
+        assert_is(d(|x| (1..4096).fold(x * 1, |sum, _| sum + x), &tf::cast(1, dtype)), 4096);
+        assert_is(tf::add_n(vec![tf::cast(1, dtype); 4096]), 4096);
         assert_is(d(|x| tf::gather(x, [0; 4096], 0), &tf::cast([1], dtype)), [4096]);
         assert_is(
             d(|x| tf::reduce_mean(x, ..), &tf::ones([1 << 17], dtype)).slice(s![0]) * 1024,
@@ -92,6 +94,7 @@ fn whole_powers_have_finite_derivatives_at_zero() {
     fn nth(order: i32, f: &dyn Fn(&Tensor) -> Tensor, x: &Tensor) -> Tensor {
         if order == 0 { f(x) } else { d(|x| nth(order - 1, f, x), x) }
     }
+    let _checking = tf::debugging::enable_check_numerics();
     for (power, factorial) in [(0, 1), (1, 1), (2, 2), (3, 6)] {
         for order in 1..5 {
             assert_is(

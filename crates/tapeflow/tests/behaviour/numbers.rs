@@ -87,6 +87,7 @@ fn casts_convert_as_rust_does() {
         [true, false],
     );
     assert_is(tf::cast(c([2049, 70000]), DType::F16), [2048.0, INFINITY]);
+    assert_is(tf::cast(f32::from_bits(0x3f80_8001), DType::BF16), 1.0078125);
     assert_fails(tf::cast("1", DType::F32).check(), ErrorKind::DType, "string");
 }
 

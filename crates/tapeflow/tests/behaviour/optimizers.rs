@@ -149,6 +149,12 @@ fn bad_settings_are_errors() -> Result<()> {
     let w = [v(1)];
     assert_fails(Sgd::new(&[w[0].clone(), w[0].clone()], 0.1), ErrorKind::InvalidArgument, "twice");
     assert_fails(Sgd::new(&[Variable::new(1)?], 0.1), ErrorKind::DType, "i32");
+    let sgd = Sgd::new(&w, 0.1)?;
+    assert_fails(
+        sgd.set_learning_rate(-1).and(sgd.apply(&[c(1)])),
+        ErrorKind::InvalidArgument,
+        "rate is -1",
+    );
     assert_fails(Sgd::new(&w, f64::NAN), ErrorKind::InvalidArgument, "learning rate");
     assert_fails(
         Adam::new(&w, 0.1)?.beta_1(1.0).apply(&[c(1)]),

@@ -60,3 +60,15 @@ fn a_sparse_gradient_is_differentiable() {
     assert_is(slope(&c([1, 2, 3])), [3, 0, 54]);
     assert_is(d(slope, &c([1, 2, 3])), [6, 0, 36]);
 }
+
+#[test]
+fn reuse_does_not_multiply_the_rows() -> Result<()> {
+    for (dtype, doublings) in [(DType::F64, 100), (DType::BF16, 30)] {
+        let doubled =
+            |x: &Tensor| tf::gather((0..doublings).fold(x.clone(), |h, _| &h + &h), [0], 0);
+        let gradient = d(doubled, &tf::ones([3], dtype));
+        assert!(gradient.indexed_slices()?.unwrap().indices.dims()?[0] <= 64);
+        assert_is(gradient, [2f64.powi(doublings), 0.0, 0.0]);
+    }
+    Ok(())
+}

@@ -198,3 +198,31 @@ fn sources_nest_with_a_policy_for_each_part() -> Result<()> {
     assert!(none.is_none());
     Ok(())
 }
+
+#[test]
+fn a_users_op_that_reads_a_watched_variable_is_an_error() {
+    #[derive(Debug)]
+    struct Scale(Variable);
+
+    impl Op for Scale {
+        fn name(&self) -> &'static str {
+            "Scale"
+        }
+
+        fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+            Ok(inputs[0].spec()?.clone().into())
+        }
+
+        fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+            Ok((&inputs[0] * &self.0).into())
+        }
+    }
+
+    assert_is(tf::op::apply(Scale(v(2)), c(3)), 6);
+    let _tape = GradientTape::new();
+    assert_fails(
+        tf::op::apply(Scale(v(2)), c(3)).check(),
+        ErrorKind::NoGradient,
+        "not among its inputs",
+    );
+}

@@ -59,3 +59,20 @@ fn a_million_ops_differentiate_and_drop_on_a_small_stack() {
     };
     thread::Builder::new().stack_size(256 << 10).spawn(chain).unwrap().join().unwrap();
 }
+
+#[test]
+fn running_statistics_move_atomically() -> Result<()> {
+    let norm = &tf::layers::BatchNorm::builder(1).momentum(0.0).build()?;
+    thread::scope(|scope| {
+        for spread in [0, 100] {
+            scope.spawn(move || {
+                for _ in 0..3000 {
+                    norm.call([[-spread], [spread]], true).check().unwrap();
+                    let variance = norm.moving_variance().value().scalar::<f32>().unwrap();
+                    assert!(variance == 0.0 || variance == 10_000.0, "{variance}");
+                }
+            });
+        }
+    });
+    Ok(())
+}

@@ -12,11 +12,14 @@ use crate::random::stateless_uniform;
 use crate::{DType, GradientTape, Result, Tensor, complex, or_zeros};
 
 /// Primitives that no function of tensors reaches, and why.
-const EXEMPT: [(&str, &str); 4] = [
+const EXEMPT: [(&str, &str); 7] = [
+    ("Assign", "updates a variable"),
     ("Combine", "updates a variable"),
     ("Step", "updates variables"),
+    ("Update", "updates variables"),
     ("Row", "stands for the rows, which are counted one by one"),
-    ("SizesOf", "runs only where a size is unknown"),
+    ("NoOp", "computes nothing"),
+    ("Placeholder", "exists only where no tape can reach"),
 ];
 
 thread_local! {

@@ -47,6 +47,13 @@ fn overlapping() -> Pool2dOptions {
     Pool2dOptions::new([2, 3]).strides([1, 2]).dilations([2, 1]).padding(Padding::Same)
 }
 
+/// Calls `body` through a function that is traced for any size.
+fn traced(x: &Tensor, body: impl Fn(Tensor) -> Result<Tensor> + Send + Sync) -> Result<Tensor> {
+    function(body)
+        .input_signature([TensorSpec::new(x.dtype(), vec![-1; x.rank()?])])
+        .call(x.clone())
+}
+
 macro_rules! table {
     ($(($($name:ident: $input:expr),+) => $body:expr;)*) => {
         vec![$(Entry {
@@ -171,5 +178,12 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
         (x: ANY) => stateless_dropout(x, 0.4, [1, 2]);
         (mean: ROW, stddev: SCALAR) => random::stateless_normal([2, 3], [1, 2], mean, stddev, DType::F64);
         (x: ANY) => custom_gradient(x, |x| Ok((sin(&x), move |dy: Tensor| Ok(dy * cos(&x)))))?;
+        (x: ANY) => override_gradient("Sin", |op, dy| Ok(Some(dy.first() * cos(op.input(0))).into()), || Ok(sin(x)))?;
+        (x: ANY, y: ROW) => recompute_grad(x.clone(), |x| Ok(sin(x * y)))?;
+        (x: ANY) => debugging::assert_all_finite(x, "finite").map(|()| x * x)?;
+        (x: ROW, y: ROW) => TensorArray::growing(DType::F64, [3]).write(2, x).write(0, y).stack();
+        (x: ANY, y: ROW) => traced(x, |x| scan(|h, row| Ok(sin(h * row + y)), x, y.clone()))?;
+        (x: ANY, y: ROW) => traced(x, |x| cond(less(reduce_sum(&x, ..), 0), || Ok(&x * y), || Ok(sin(&x))))?;
+        (x: ANY) => Variable::new(2.0).and_then(|w| traced(x, |x| Ok(reshape(&x, [x.dim(1), x.dim(0)]) * &w)))?;
     })
 }

@@ -4,7 +4,7 @@ use num_complex::Complex;
 use tapeflow_kernels::{Number, Ordered, Real};
 
 use super::functions::log;
-use super::logic::{greater, greater_equal, less_equal, not_equal};
+use super::logic::{greater, greater_equal, less_equal, logical_or, not_equal};
 use super::rows;
 use crate::error::ensure;
 use crate::op::compose;
@@ -88,7 +88,11 @@ rows! {
         real => if y == 2.0 { x * x } else { x.powf(y) },
         complex => if x == T::ZERO && y.re > 0.0 { T::ZERO } else { x.powc(y) },
     } gradient {
-        |dz, x, y| multiply_no_nan(multiply_no_nan(pow(x, y - 1), y), dz),
+        |dz, x, y| {
+            // At 0⁰ the slope is 0, and must not be reached by way of infinity.
+            let lowered = y - cast(logical_or(not_equal(x, 0), not_equal(y, 0)), y.dtype());
+            multiply_no_nan(multiply_no_nan(pow(x, lowered), y), dz)
+        },
         |dz, x, z| {
             let has_log = if x.dtype().is_complex() { not_equal(x, 0) } else { greater(x, 0) };
             dz * z * log(select(has_log, x, 1))

@@ -1,0 +1,85 @@
+//! The op behind custom gradients and recomputation.
+
+use std::fmt;
+
+use super::capture::CAPTURED;
+use crate::error::ensure;
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_many};
+use crate::{Result, Tensor, TensorSpec};
+
+/// Is given the kept tensors, and gives the gradients of the sources.
+pub(super) type Rule = dyn Fn(Vec<Tensor>, Upstream) -> Result<Vec<Option<Tensor>>> + Send + Sync;
+
+/// Passes values on, and sends their gradients by a rule to other tensors than the ones they came from.
+///
+/// It takes the values, the sources, the tensors that must not need a gradient, and those that the
+/// rule reads.
+pub(super) struct Reroute {
+    name: &'static str,
+    /// Where each of the last three groups of inputs starts.
+    starts: [usize; 3],
+    rule: Box<Rule>,
+}
+
+impl Reroute {
+    #[track_caller]
+    pub(super) fn apply(
+        name: &'static str,
+        groups: [Vec<Tensor>; 4],
+        rule: Box<Rule>,
+    ) -> Result<Several<Tensor>> {
+        let starts = [1, 2, 3].map(|count| groups[..count].iter().map(Vec::len).sum());
+        apply_many(Self { name, starts, rule }, groups.concat())
+    }
+}
+
+impl Op for Reroute {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        inputs[..self.starts[0]].iter().map(|value| value.spec().cloned()).collect()
+    }
+
+    fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(inputs[..self.starts[0]].iter().cloned().collect())
+    }
+
+    fn keeps_values(&self) -> bool {
+        true
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Keep::inputs_from(self.starts[2])
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        let [sources, barred, kept] = self.starts;
+        ensure!(!(barred..kept).any(|input| op.wants(input)), NoGradient, "{CAPTURED}");
+        let gradients =
+            (self.rule)((kept..op.input_count()).map(|input| op.input(input)).collect(), dy)?;
+
+        let (given, count) = (gradients.len(), barred - sources);
+        ensure!(
+            given == count,
+            InvalidArgument,
+            "the backward function gave {given} gradients for {count} inputs"
+        );
+        for (index, gradient) in gradients.iter().enumerate() {
+            if let Some(gradient) = gradient {
+                op.input_spec(sources + index)
+                    .check_fit(gradient.spec()?, format_args!("the gradient of input {index}"))?;
+            }
+        }
+        let all =
+            std::iter::repeat_n(None, sources).chain(gradients).chain(std::iter::repeat(None));
+        Ok(all.take(op.input_count()).collect())
+    }
+}
+
+impl fmt::Debug for Reroute {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Reroute").field(&self.name).finish()
+    }
+}

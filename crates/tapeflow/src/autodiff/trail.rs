@@ -1,0 +1,173 @@
+//! A tape as a value in a graph: the gradient of work whose course only the run decides.
+//!
+//! The op that leaves a trail gives it as its last output. Its gradient is a [`Retrace`], which runs
+//! the backward pass, goes on recording while it does, and so leaves a trail too. One op thus serves
+//! every order, with the very values that the run read and drew, in memory linear in the run.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::backward::Plan;
+use super::log::Log;
+use super::recorder::Recorder;
+use crate::error::error;
+use crate::graph::trace::isolated;
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_many};
+use crate::scoped::Defer;
+use crate::tensor::{Id, IdSet};
+use crate::{Result, Tensor, TensorSpec, Variable};
+
+/// What an op did, and which of the log's tensors stand for the op's inputs and outputs.
+pub(crate) struct Trail {
+    log: Arc<Mutex<Log>>,
+    inputs: Vec<Option<Id>>,
+    outputs: Vec<Id>,
+}
+
+impl Trail {
+    /// What stands in the place of a trail that nothing will read.
+    pub(crate) fn none() -> Tensor {
+        Tensor::opaque(())
+    }
+
+    /// What an op with `outputs` outputs before its trail must keep.
+    pub(crate) fn keeps(outputs: usize) -> Keep {
+        Keep::inputs_from(0) | Keep::output(outputs)
+    }
+
+    /// Records `work`, and gives its results followed by the trail. The last of `inputs` stand for
+    /// `variables`, whose reads within `work` are followed.
+    pub(crate) fn record(
+        inputs: &[Tensor],
+        variables: &[&Variable],
+        work: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
+    ) -> Result<Several<Tensor>> {
+        let (mut log, mut inputs) = (Log::default(), inputs.to_vec());
+        let tensors = inputs.len() - variables.len();
+        let mut ids: Vec<_> =
+            inputs[..tensors].iter_mut().map(|input| watch_anew(&mut log, input)).collect();
+        // Two arguments may turn out to be one variable, whose gradient counts once.
+        let mut seen = IdSet::default();
+        for variable in variables {
+            log.watch_variable(variable);
+            ids.push(seen.insert(variable.id()).then_some(variable.id()));
+        }
+        let results = recording(&mut log, true, || work(&inputs))?;
+        Ok(Self::after(results, Arc::new(Mutex::new(log)), ids))
+    }
+
+    fn after(
+        results: Vec<Tensor>,
+        log: Arc<Mutex<Log>>,
+        inputs: Vec<Option<Id>>,
+    ) -> Several<Tensor> {
+        let trail = Self { log, inputs, outputs: results.iter().map(Tensor::id).collect() };
+        results.into_iter().chain([Tensor::opaque(trail)]).collect()
+    }
+
+    /// The gradient rule of any op that leaves a trail.
+    pub(crate) fn gradient(op: &Backward, dy: Upstream) -> Result<Gradients> {
+        let dy = dy.connected();
+        let seeded: Vec<_> = (0..dy.len()).filter(|&output| dy[output].is_some()).collect();
+        let wanted: Vec<_> = (0..op.input_count()).filter(|&input| op.wants(input)).collect();
+        let inputs = (0..op.input_count()).map(|input| op.input(input));
+        let inputs: Vec<_> =
+            inputs.chain([op.output(dy.len() - 1)]).chain(dy.into_iter().flatten()).collect();
+
+        let retrace = Retrace { seeded, wanted, leaves_trail: true };
+        let mut gradients = apply_many(retrace, inputs)?.into_iter();
+        Ok((0..op.input_count())
+            .map(|input| op.wants(input).then(|| gradients.next()).flatten())
+            .collect())
+    }
+}
+
+/// Gives `tensor` an identity of its own, and watches that if it can carry a gradient.
+fn watch_anew(log: &mut Log, tensor: &mut Tensor) -> Option<Id> {
+    tensor.dtype().is_differentiable().then(|| {
+        tensor.renew_id();
+        log.watch(tensor.id());
+        tensor.id()
+    })
+}
+
+/// Lends `log` to a tape while `work` runs.
+fn recording<R>(log: &mut Log, is_on: bool, work: impl FnOnce() -> R) -> R {
+    let recorder = Recorder::start(std::mem::take(log));
+    recorder.watches_variables.set(false);
+    recorder.pauses.set(usize::from(!is_on));
+    let _return = Defer(|| {
+        recorder.stop();
+        *log = recorder.log.take();
+    });
+    work()
+}
+
+/// Takes an op's inputs, its trail, and the gradients of its `seeded` outputs. Gives those of its
+/// `wanted` inputs, which are zeros where the run left them unconnected.
+#[derive(Debug, Clone)]
+struct Retrace {
+    seeded: Vec<usize>,
+    wanted: Vec<usize>,
+    leaves_trail: bool,
+}
+
+impl Op for Retrace {
+    fn name(&self) -> &'static str {
+        "Retrace"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        Ok(self
+            .wanted
+            .iter()
+            .map(|&input| inputs[input].spec_unchecked().clone())
+            .chain([Tensor::OPAQUE])
+            .collect())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (inputs, seeds) = inputs.split_at_mut(inputs.len() - self.seeded.len());
+        let trail = inputs.last().and_then(Tensor::as_opaque::<Trail>);
+        let trail = trail.ok_or_else(|| error!(InvalidArgument, "the forward op left no trail"))?;
+        let mut log = trail.log.lock().unwrap_or_else(PoisonError::into_inner);
+
+        let mut seeds = seeds.to_vec();
+        let seed_ids: Vec<_> = seeds.iter_mut().map(|seed| watch_anew(&mut log, seed)).collect();
+        let seed =
+            |(&output, seed): (&usize, Tensor)| Some((log.node(trail.outputs[output])?, seed));
+        let seeds: Vec<_> = self.seeded.iter().zip(seeds).filter_map(seed).collect();
+        let sources: Vec<_> =
+            self.wanted.iter().map(|&input| log.node(trail.inputs[input]?)).collect();
+
+        let targets: Vec<_> = seeds.iter().map(|&(node, _)| node).collect();
+        let plan = Plan::new(
+            &mut log,
+            &targets,
+            &sources.iter().flatten().copied().collect::<Vec<_>>(),
+            true,
+        );
+        let gradients = isolated(|| {
+            let sums = recording(&mut log, self.leaves_trail, || plan.run(seeds))?;
+            let gradient = |(&input, source): (&usize, &Option<usize>)| {
+                source
+                    .and_then(|node| sums[node].clone())
+                    .unwrap_or_else(|| crate::zeros_like(&inputs[input]))
+            };
+            Ok(self.wanted.iter().zip(&sources).map(gradient).collect())
+        })?;
+        let ids = trail.inputs.iter().copied().chain([None]).chain(seed_ids).collect();
+        Ok(Trail::after(gradients, trail.log.clone(), ids))
+    }
+
+    fn for_used_outputs(&self, used: &[bool]) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(Self { leaves_trail: used.last() == Some(&true), ..self.clone() }))
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Trail::keeps(self.wanted.len())
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        Trail::gradient(op, dy)
+    }
+}

@@ -1,0 +1,39 @@
+//! Control flow. Eagerly it is Rust's own; traced, the choice is left to the time that the graph runs.
+
+mod branch;
+mod loops;
+mod op;
+mod tensor_array;
+
+pub use branch::{cond, switch_case};
+pub use loops::{map_fn, scan, while_loop};
+pub(crate) use op::Control;
+pub use tensor_array::TensorArray;
+
+use crate::error::ensure;
+use crate::graph::{flatten, layout};
+use crate::{Result, Shape, TensorSpec, Traceable};
+
+/// The specs that fit the tensors of both `specs`, which are those of a structure like `model`, and
+/// `other`. Sizes may differ, and become unknown; structure, dtypes and ranks may not.
+fn common_specs<T: Traceable>(
+    specs: &[TensorSpec],
+    model: &T,
+    other: &T,
+    what: &str,
+) -> Result<Vec<TensorSpec>> {
+    ensure!(layout(model) == layout(other), InvalidArgument, "{what} differ in structure");
+    let common = |(a, b): (&TensorSpec, crate::Tensor)| {
+        let b = b.spec()?;
+        ensure!(a.dtype == b.dtype, DType, "{what} differ in dtype: {a} and {b}");
+        ensure!(a.shape.rank() == b.shape.rank(), Shape, "{what} differ in rank: {a} and {b}");
+        let shape: Shape =
+            a.shape.iter().zip(b.shape.iter()).map(|(a, b)| a.filter(|_| a == b)).collect();
+        Ok(TensorSpec::of(a.dtype, shape))
+    };
+    specs.iter().zip(flatten(other)).map(common).collect()
+}
+
+fn specs_of(structure: &impl Traceable) -> Result<Vec<TensorSpec>> {
+    flatten(structure).iter().map(|tensor| tensor.spec().cloned()).collect()
+}

@@ -1,0 +1,173 @@
+//! The op that runs a traced branch or loop.
+//!
+//! How often which ops run is known only at run time. So when its gradient is needed, the op runs its
+//! bodies under a tape of its own, and gives that tape as a last output, for the gradient to read.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::autodiff::Trail;
+use crate::graph::trace::isolated;
+use crate::graph::{Body, check_deadline, require_group};
+use crate::op::{Backward, Gradients, Keep, Op, Purity, Several, Upstream, apply_many};
+use crate::tensor::IdSet;
+use crate::variable::read_by;
+use crate::{DType, Result, Tensor, TensorSpec, Variable};
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Flow {
+    /// Takes a selector, and has a body for each branch.
+    Branch,
+    /// Takes this many loop variables. Its bodies are the condition, and the step, which gives the
+    /// next values and then any others. Those are stacked over the iterations.
+    Loop(usize),
+}
+
+/// Takes what its flow does, the captures of all its bodies, and a read of each variable that they
+/// read. The reads are there for tapes to send the variables' gradients to.
+#[derive(Clone)]
+pub(crate) struct Control {
+    plan: Arc<Plan>,
+    leaves_trail: bool,
+}
+
+struct Plan {
+    flow: Flow,
+    bodies: Vec<Body>,
+    purity: Purity,
+    /// The places among the inputs of the handles of the variables that are read.
+    read_handles: Vec<usize>,
+    outputs: Vec<TensorSpec>,
+}
+
+type Call = fn(&Body, Vec<Tensor>) -> Result<Vec<Tensor>>;
+
+impl Control {
+    pub(super) fn apply(
+        flow: Flow,
+        mut inputs: Vec<Tensor>,
+        bodies: Vec<Body>,
+        outputs: Vec<TensorSpec>,
+    ) -> Result<Vec<Tensor>> {
+        let mut seen = IdSet::default();
+        let captures: Vec<_> = bodies
+            .iter()
+            .flat_map(Body::captures)
+            .filter(|capture| seen.insert(capture.id()))
+            .collect();
+        let reads = bodies
+            .iter()
+            .flat_map(|body| &body.nodes)
+            .filter_map(|node| read_by(&*node.op, &node.inputs));
+        let read: IdSet = reads
+            .filter(|variable| variable.dtype().is_differentiable())
+            .map(|variable| variable.handle().id())
+            .collect();
+
+        let read_handles: Vec<_> =
+            (0..captures.len()).filter(|&i| read.contains(&captures[i].id())).collect();
+        let values = read_handles
+            .iter()
+            .filter_map(|&i| Variable::of_handle(&captures[i]))
+            .map(Variable::value);
+        let first_capture = inputs.len();
+        inputs.extend(captures.iter().cloned().chain(values));
+        let read_handles = read_handles.iter().map(|place| first_capture + place).collect();
+
+        let purity = bodies.iter().map(Body::purity).max().unwrap_or(Purity::Pure);
+        if purity == Purity::Changes && outputs.is_empty() {
+            require_group()?;
+        }
+        let bodies = bodies.into_iter().map(|body| body.taking(&captures)).collect();
+        let count = outputs.len();
+        let plan = Arc::new(Plan { flow, bodies, purity, read_handles, outputs });
+        Ok(apply_many(Self { plan, leaves_trail: true }, inputs)?.into_iter().take(count).collect())
+    }
+
+    pub(crate) fn bodies(&self) -> &[Body] {
+        &self.plan.bodies
+    }
+}
+
+impl Plan {
+    fn perform(&self, inputs: &[Tensor], call: Call) -> Result<Vec<Tensor>> {
+        let inputs = &inputs[..inputs.len() - self.read_handles.len()];
+        let Flow::Loop(carried) = self.flow else {
+            let chosen = super::branch::choose(&inputs[0], self.bodies.len())?;
+            return call(&self.bodies[chosen], inputs[1..].to_vec());
+        };
+        let (mut state, captures) = (inputs[..carried].to_vec(), &inputs[carried..]);
+        let mut collected = vec![Vec::new(); self.outputs.len() - carried];
+        while call(&self.bodies[0], [&state, captures].concat())?[0].scalar()? {
+            check_deadline()?;
+            state.extend_from_slice(captures);
+            state = call(&self.bodies[1], state)?;
+            collected
+                .iter_mut()
+                .zip(state.drain(carried..))
+                .for_each(|(list, value)| list.push(value));
+        }
+        for (list, spec) in collected.into_iter().zip(&self.outputs[carried..]) {
+            let no_rows: Vec<_> = spec.shape.iter().map(Option::unwrap_or_default).collect();
+            state.push(if list.is_empty() {
+                crate::zeros(no_rows, spec.dtype)
+            } else {
+                crate::stack(list, 0)
+            });
+        }
+        Ok(state)
+    }
+}
+
+impl Op for Control {
+    fn name(&self) -> &'static str {
+        if let Flow::Branch = self.plan.flow { "Case" } else { "While" }
+    }
+
+    fn infer(&self, _: &[Tensor]) -> Result<Several<TensorSpec>> {
+        Ok(self.plan.outputs.iter().cloned().chain([Tensor::OPAQUE]).collect())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let plan = &self.plan;
+        isolated(|| {
+            let can_carry_gradients =
+                plan.outputs.iter().map(TensorSpec::dtype).any(DType::is_differentiable);
+            if !(self.leaves_trail && can_carry_gradients) {
+                return Ok(plan
+                    .perform(inputs, Body::run)?
+                    .into_iter()
+                    .chain([Trail::none()])
+                    .collect());
+            }
+            let variables: Vec<_> = plan
+                .read_handles
+                .iter()
+                .filter_map(|&place| Variable::of_handle(&inputs[place]))
+                .collect();
+            Trail::record(inputs, &variables, |inputs| plan.perform(inputs, Body::replay))
+        })
+    }
+
+    fn purity(&self) -> Purity {
+        self.plan.purity
+    }
+
+    fn for_used_outputs(&self, used: &[bool]) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(Self { leaves_trail: used.last() == Some(&true), ..self.clone() }))
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Trail::keeps(self.plan.outputs.len())
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        Trail::gradient(op, dy)
+    }
+}
+
+impl fmt::Debug for Control {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Control").field(&self.plan.flow).finish()
+    }
+}

@@ -1,0 +1,151 @@
+//! A finished graph: some ops between parameters and results.
+
+use std::sync::{Arc, OnceLock};
+
+use super::passes;
+use super::program::Program;
+use super::recent::Recent;
+use super::trace::{Trace, check_visible};
+use crate::autodiff::without_recording;
+use crate::op::{OpRef, Origin, Purity, Several};
+use crate::tensor::IdSet;
+use crate::{Result, Tensor, TensorSpec};
+
+/// One op of a graph. An input that no node makes is a parameter, or else was captured.
+#[derive(Clone)]
+pub(crate) struct Node {
+    pub(crate) op: OpRef,
+    pub(crate) origin: Origin,
+    pub(crate) inputs: Several<Tensor>,
+    pub(crate) outputs: Several<Tensor>,
+    /// Tensors that must be computed first, though the op does not read them.
+    pub(crate) after: Vec<Tensor>,
+    pub(crate) name: Option<Arc<str>>,
+    /// Whether the shape rule has already passed on exactly the shapes that the op will meet.
+    pub(crate) is_checked: bool,
+}
+
+impl Node {
+    pub(crate) fn new(
+        op: OpRef,
+        origin: Origin,
+        inputs: Several<Tensor>,
+        outputs: Several<Tensor>,
+    ) -> Self {
+        Self { op, origin, inputs, outputs, after: Vec::new(), name: None, is_checked: false }
+    }
+
+    fn needs(&self) -> impl Iterator<Item = &Tensor> {
+        self.inputs.iter().chain(&self.after)
+    }
+}
+
+/// Ops in the order in which they run. None is needless.
+pub(crate) struct Body {
+    pub(crate) parameters: Vec<Tensor>,
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) results: Vec<Tensor>,
+    as_traced: OnceLock<Program>,
+    specialized: Recent<(Vec<TensorSpec>, Program)>,
+}
+
+impl Body {
+    /// The part of `nodes` that computes `results` from `parameters`, with the ops that `is_root` names.
+    pub(crate) fn new(
+        nodes: &[Node],
+        parameters: Vec<Tensor>,
+        results: Vec<Tensor>,
+        is_root: fn(&Node) -> bool,
+    ) -> Self {
+        let given: IdSet = parameters.iter().map(Tensor::id).collect();
+        let mut needed: IdSet = results.iter().map(Tensor::id).collect();
+        let mut kept = Vec::new();
+        for node in nodes.iter().rev() {
+            let is_needed =
+                |output: &Tensor| needed.contains(&output.id()) && !given.contains(&output.id());
+            if node.outputs.iter().any(is_needed) || is_root(node) {
+                needed.extend(node.needs().map(Tensor::id));
+                kept.push(node.clone());
+            }
+        }
+        kept.reverse();
+        Self {
+            parameters,
+            nodes: kept,
+            results,
+            as_traced: OnceLock::new(),
+            specialized: Recent::default(),
+        }
+    }
+
+    /// As [`new`](Self::new), keeping every effect.
+    pub(crate) fn with_effects(
+        nodes: &[Node],
+        parameters: Vec<Tensor>,
+        results: Vec<Tensor>,
+    ) -> Self {
+        Self::new(nodes, parameters, results, |node| node.op.purity() == Purity::Changes)
+    }
+
+    /// Traces `function` on stand-ins for `arguments`, where a spec replaces the tensor's own. It gives
+    /// the results, and whatever else the caller wants to know. The tapes that exist see none of it.
+    pub(crate) fn trace<T>(
+        arguments: impl IntoIterator<Item = Parameter>,
+        function: impl FnOnce(Vec<Tensor>) -> Result<(Vec<Tensor>, T)>,
+    ) -> Result<(Self, T)> {
+        let trace = Arc::new(Trace::default());
+        let stand_in = |argument| match argument {
+            Parameter::Tensor(spec) => trace.symbol(spec),
+            Parameter::Variable(handle) => handle,
+        };
+        let parameters: Vec<_> = arguments.into_iter().map(stand_in).collect();
+        let (results, extra) = trace.enter(|| {
+            let (results, extra) = without_recording(|| function(parameters.clone()))?;
+            check_visible(&results).map(|()| (results, extra))
+        })?;
+        let body = Self::with_effects(&trace.contents().nodes, parameters, results);
+        Ok((body, extra))
+    }
+
+    /// The tensors from outside that the body uses, each once.
+    pub(crate) fn captures(&self) -> Vec<Tensor> {
+        let own = self.parameters.iter().chain(self.nodes.iter().flat_map(|node| &*node.outputs));
+        let mut seen: IdSet = own.map(Tensor::id).collect();
+        let used = self.nodes.iter().flat_map(Node::needs).chain(&self.results);
+        used.filter(|tensor| seen.insert(tensor.id())).cloned().collect()
+    }
+
+    /// Makes `captures` further parameters.
+    pub(crate) fn taking(mut self, captures: &[Tensor]) -> Self {
+        self.parameters.extend_from_slice(captures);
+        self
+    }
+
+    pub(crate) fn purity(&self) -> Purity {
+        self.nodes.iter().map(|node| node.op.purity()).max().unwrap_or(Purity::Pure)
+    }
+
+    /// Computes the results as fast as it can, unseen by any tape.
+    pub(crate) fn run(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let specs = || arguments.iter().map(Tensor::spec_unchecked);
+        let compiled =
+            self.specialized.find(|(own, _)| own.iter().eq(specs())).unwrap_or_else(|| {
+                let specs: Vec<_> = specs().cloned().collect();
+                let program = Program::schedule(&passes::specialize(self, &specs));
+                self.specialized.insert((specs, program))
+            });
+        compiled.1.execute(arguments)
+    }
+
+    /// Applies the ops again, so that tapes record them and a trace takes them in.
+    pub(crate) fn replay(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        self.as_traced.get_or_init(|| Program::schedule(self)).replay(arguments)
+    }
+}
+
+/// What a parameter of a traced body stands for.
+pub(crate) enum Parameter {
+    Tensor(TensorSpec),
+    /// Any variable like the one whose handle this is.
+    Variable(Tensor),
+}

@@ -1,0 +1,128 @@
+//! Effects in a [`Graph`](super::Graph), where an op runs only if something fetched depends on it.
+
+use super::trace::{check_visible, with_frame};
+use crate::error::ensure;
+use crate::nest::{Leaf, leaves};
+use crate::op::{Op, Several, apply};
+use crate::scoped::Defer;
+use crate::{DType, Nest, Result, Shape, Tensor, TensorSpec};
+
+/// Some effects in a [`Graph`](crate::Graph), which happen when a [`Session`](crate::Session) fetches
+/// this. Fetching it gives `()`.
+#[derive(Debug, Clone)]
+pub struct Operation(Tensor);
+
+impl Operation {
+    /// The operation that computes `tensors`, and does nothing with them.
+    #[track_caller]
+    pub(crate) fn after(tensors: Vec<Tensor>) -> Self {
+        Self(control_dependencies(tensors, || apply(NoOp, [])))
+    }
+}
+
+impl Nest for Operation {
+    type Of<T> = ();
+
+    fn map_leaves<T>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) {
+        self.0.map_leaves(convert);
+    }
+
+    fn visit_leaves<'a>(&'a self, visit: &mut dyn FnMut(Option<Leaf<'a>>)) {
+        self.0.visit_leaves(visit);
+    }
+}
+
+/// Gathers the assignments, optimizer steps and assertions of `body`, in order, into one operation.
+///
+/// In a [`Graph`](crate::Graph) they run only when it is fetched, and are an error outside a group,
+/// where nothing could ever run them. Eagerly and in a traced function they run anyway.
+#[track_caller]
+pub fn group(body: impl FnOnce() -> Result<()>) -> Result<Operation> {
+    let ((), effects) = gather(body)?;
+    let operation = Operation::after(effects);
+    operation.0.check().map(|()| operation)
+}
+
+/// Has the ops of `body` run after `dependencies`, which are operations or tensors, and only with them.
+#[track_caller]
+pub fn control_dependencies<R>(dependencies: impl Nest, body: impl FnOnce() -> R) -> R {
+    let tensors: Vec<_> = leaves(&dependencies).into_iter().map(Leaf::peek).collect();
+    let before = with_frame(|frame| {
+        frame.after.extend_from_slice(&tensors);
+        frame.after.len() - tensors.len()
+    });
+    let _restore = Defer(|| _ = with_frame(|frame| frame.after.truncate(before.unwrap_or(0))));
+    body()
+}
+
+/// Runs `body`, and gives a result of each of its effects. An enclosing group gets them too.
+fn gather<R>(body: impl FnOnce() -> Result<R>) -> Result<(R, Vec<Tensor>)> {
+    let mut outer = with_frame(|frame| frame.effects.replace(Vec::new())).flatten();
+    let mut effects = Vec::new();
+    let restore = Defer(|| {
+        with_frame(|frame| {
+            effects = std::mem::replace(&mut frame.effects, outer.take()).unwrap_or_default();
+            frame.effects.iter_mut().for_each(|outer| outer.extend_from_slice(&effects));
+        });
+    });
+    let result = body();
+    drop(restore);
+    Ok((result?, effects))
+}
+
+/// Runs `body` with its effects in no group.
+pub(crate) fn outside_groups<R>(body: impl FnOnce() -> R) -> R {
+    let mut effects = with_frame(|frame| frame.effects.take()).flatten();
+    let _restore = Defer(|| _ = with_frame(|frame| frame.effects = effects.take()));
+    body()
+}
+
+/// Runs `body` so that, in a graph, fetching any of its results runs all of its effects.
+pub(crate) fn with_effects(body: impl FnOnce() -> Result<Vec<Tensor>>) -> Result<Vec<Tensor>> {
+    if with_frame(|frame| frame.trace.is_graph) != Some(true) {
+        return body();
+    }
+    match gather(body)? {
+        (results, effects) if effects.is_empty() => Ok(results),
+        (results, _) if results.is_empty() => require_group().map(|()| results),
+        (results, effects) => {
+            let results = control_dependencies(effects, || {
+                results.into_iter().map(crate::identity).collect::<Vec<_>>()
+            });
+            check_visible(&results).map(|()| results)
+        }
+    }
+}
+
+/// Fails where an effect with no result would be added to a graph and never run.
+pub(crate) fn require_group() -> Result<()> {
+    let is_lost = with_frame(|frame| frame.trace.is_graph && frame.effects.is_none()) == Some(true);
+    ensure!(
+        !is_lost,
+        InvalidArgument,
+        "nothing could fetch this effect; in a graph, put it inside `group`"
+    );
+    Ok(())
+}
+
+/// The result of an op that has nothing to give, and its spec.
+pub(crate) fn token() -> (Tensor, TensorSpec) {
+    (crate::constant(true), TensorSpec::of(DType::Bool, Shape::SCALAR))
+}
+
+#[derive(Debug)]
+struct NoOp;
+
+impl Op for NoOp {
+    fn name(&self) -> &'static str {
+        "NoOp"
+    }
+
+    fn infer(&self, _: &[Tensor]) -> Result<Several<TensorSpec>> {
+        Ok(token().1.into())
+    }
+
+    fn run(&self, _: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(token().0.into())
+    }
+}

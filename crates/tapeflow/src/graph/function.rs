@@ -1,0 +1,218 @@
+//! Traced functions.
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::recent::Recent;
+use super::trace::is_tracing;
+use super::{Body, Parameter, Traceable, flatten, layout, refill, with_effects};
+use crate::autodiff::{any_tape_follows, is_overriding};
+use crate::error::ensure;
+use crate::op::Origin;
+use crate::tensor::Id;
+use crate::{Result, Tensor, TensorSpec, Variable, scoped};
+
+thread_local! {
+    static RUNS_EAGERLY: Cell<bool> = const { Cell::new(false) };
+    /// The functions that this thread is in the middle of tracing.
+    static UNDER_WAY: Cell<Vec<Id>> = const { Cell::new(Vec::new()) };
+}
+
+/// Whether ops run as they are called, as opposed to being added to a graph.
+pub fn executing_eagerly() -> bool {
+    !is_tracing()
+}
+
+/// Runs `body` with every [`Function`] on this thread calling its closure, so that values can be printed.
+pub fn run_functions_eagerly<R>(body: impl FnOnce() -> R) -> R {
+    scoped::with(&RUNS_EAGERLY, true, body)
+}
+
+/// Makes a function that traces `body` into a graph, and from then on runs the graph.
+///
+/// The closure runs once for each structure, dtype and shape of its argument, on symbolic tensors that
+/// have no values. Host values and tensors that it captures are frozen then; variables are read and
+/// updated at each call, in program order. Ops whose results go unused are dropped, errors and all.
+///
+/// ```
+/// use tapeflow::{self as tf, GradientTape, Tensor, Variable};
+///
+/// let w = Variable::new(0.0f32)?;
+/// let step = tf::function(|goal: Tensor| {
+///     let tape = GradientTape::new();
+///     let loss = tf::square(&w - goal);
+///     w.assign_sub(tape.gradient(&loss, &w)? * 0.25)?;
+///     Ok(loss)
+/// });
+///
+/// assert_eq!(step.call(tf::constant(4.0f32))?.scalar::<f32>()?, 16.0);
+/// assert_eq!(step.call(tf::constant(4.0f32))?.scalar::<f32>()?, 4.0);
+/// assert_eq!(step.trace_count(), 1);
+/// # Ok::<(), tf::Error>(())
+/// ```
+pub fn function<'a, A: Traceable, R: Traceable>(
+    body: impl Fn(A) -> Result<R> + Send + Sync + 'a,
+) -> Function<'a, A, R> {
+    Function {
+        id: Id::new(),
+        closure: Box::new(body),
+        signature: None,
+        traces: Recent::default(),
+        trace_count: AtomicUsize::new(0),
+        tracing: Mutex::new(()),
+    }
+}
+
+/// What [`function`] makes. Threads may call one at once. It keeps the 64 traces that it used last.
+pub struct Function<'a, A, R: Traceable> {
+    id: Id,
+    closure: Box<dyn Fn(A) -> Result<R> + Send + Sync + 'a>,
+    signature: Option<Vec<TensorSpec>>,
+    traces: Recent<Traced<R::Values>>,
+    trace_count: AtomicUsize,
+    /// Held while tracing, so that threads that need the same trace make it once.
+    tracing: Mutex<()>,
+}
+
+struct Traced<R> {
+    layout: String,
+    specs: Vec<TensorSpec>,
+    /// Takes the arguments, and then `symbolic_captures`.
+    body: Body,
+    /// Tensors of an enclosing trace.
+    symbolic_captures: Vec<Tensor>,
+    /// The constants and variables that a tape could be watching.
+    watchable_captures: Vec<Tensor>,
+    result: R,
+}
+
+impl<A: Traceable, R: Traceable> Function<'_, A, R> {
+    /// Has one trace serve all arguments that fit `specs`, and refuses others. There is a spec for each
+    /// tensor of the argument, in order; variables have none.
+    #[must_use]
+    pub fn input_signature(self, specs: impl IntoIterator<Item = TensorSpec>) -> Self {
+        Self { signature: Some(specs.into_iter().collect()), ..self }
+    }
+
+    /// How many times the closure has been traced.
+    pub fn trace_count(&self) -> usize {
+        self.trace_count.load(Ordering::Relaxed)
+    }
+
+    /// Calls the function. A variable in the result is returned as its value.
+    #[track_caller]
+    pub fn call(&self, argument: A) -> Result<R::Values> {
+        let origin = Origin::caller();
+        self.dispatch(argument).map_err(|error| error.at("Function", [], origin))
+    }
+
+    /// The graph that `argument` would run, as text.
+    pub fn listing(&self, argument: A) -> Result<String> {
+        let tensors = flatten(&argument);
+        Ok(self.trace_for(&argument, &tensors, self.specs(&tensors)?)?.body.to_string())
+    }
+
+    fn dispatch(&self, argument: A) -> Result<R::Values> {
+        let mut tensors = flatten(&argument);
+        let specs = self.specs(&tensors)?;
+        // An override must reach the ops of this call, and not stay in a trace for later ones.
+        if RUNS_EAGERLY.get() || is_overriding() {
+            let result = (self.closure)(argument)?.into_values();
+            return flatten(&result).iter().try_for_each(Tensor::check).map(|()| result);
+        }
+        let traced = self.trace_for(&argument, &tensors, specs)?;
+        drop(argument);
+        tensors.extend_from_slice(&traced.symbolic_captures);
+
+        let is_symbolic = is_tracing() || tensors.iter().any(|tensor| tensor.as_symbol().is_some());
+        let results = if is_symbolic
+            || any_tape_follows(&tensors)
+            || any_tape_follows(&traced.watchable_captures)
+        {
+            with_effects(|| traced.body.replay(tensors))?
+        } else {
+            traced.body.run(tensors)?
+        };
+        Ok(refill(&traced.result, results))
+    }
+
+    /// The specs to trace with, of those of `tensors` that are not variables' handles.
+    fn specs(&self, tensors: &[Tensor]) -> Result<Vec<TensorSpec>> {
+        let tensors = tensors.iter().filter(|tensor| Variable::of_handle(tensor).is_none());
+        let specs = tensors.map(|tensor| tensor.spec().cloned()).collect::<Result<Vec<_>>>()?;
+        let Some(signature) = &self.signature else { return Ok(specs) };
+        let (declared, given) = (signature.len(), specs.len());
+        ensure!(
+            declared == given,
+            InvalidArgument,
+            "the signature has {declared} tensors, and the argument {given}"
+        );
+        for (index, (declared, given)) in signature.iter().zip(&specs).enumerate() {
+            declared.check_fit(given, format_args!("tensor {index} of the argument"))?;
+        }
+        Ok(signature.clone())
+    }
+
+    fn trace_for(
+        &self,
+        argument: &A,
+        tensors: &[Tensor],
+        specs: Vec<TensorSpec>,
+    ) -> Result<Arc<Traced<R::Values>>> {
+        let layout = layout(argument);
+        let find = || self.traces.find(|traced| traced.layout == layout && traced.specs == specs);
+        if let Some(traced) = find() {
+            return Ok(traced);
+        }
+        let mut under_way = scoped::get(&UNDER_WAY);
+        ensure!(
+            !under_way.contains(&self.id),
+            InvalidArgument,
+            "a function cannot call itself; use `while_loop`"
+        );
+        under_way.push(self.id);
+        let _turn = self.tracing.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(traced) = find() {
+            return Ok(traced);
+        }
+
+        let mut remaining = specs.iter().cloned();
+        let parameter = |tensor| match Variable::of_handle(tensor) {
+            Some(variable) => variable
+                .stand_in()
+                .map(|stand_in| Some(Parameter::Variable(stand_in.handle())))
+                .transpose(),
+            None => remaining.next().map(|spec| Ok(Parameter::Tensor(spec))),
+        };
+        let parameters = tensors.iter().filter_map(parameter).collect::<Result<Vec<_>>>()?;
+        self.trace_count.fetch_add(1, Ordering::Relaxed);
+        let (body, result) = Body::trace(parameters, |tensors| {
+            let call = || Origin::scope(None, || (self.closure)(refill(argument, tensors)));
+            let result = scoped::with(&UNDER_WAY, under_way, call)?.into_values();
+            Ok((flatten(&result), result))
+        })?;
+
+        let (symbolic_captures, mut watchable_captures): (Vec<_>, Vec<_>) =
+            body.captures().into_iter().partition(|capture| capture.as_symbol().is_some());
+        watchable_captures.retain(|capture| {
+            capture.dtype().is_differentiable() || Variable::of_handle(capture).is_some()
+        });
+        let body = body.taking(&symbolic_captures);
+        Ok(self.traces.insert(Traced {
+            layout,
+            specs,
+            body,
+            symbolic_captures,
+            watchable_captures,
+            result,
+        }))
+    }
+}
+
+impl<A: Traceable, R: Traceable> fmt::Debug for Function<'_, A, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Function").field("trace_count", &self.trace_count()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,27 @@
+//! Graphs: recording ops in place of running them, and running them later.
+//!
+//! A graph is the list of the ops that went through the door, in order, joined by their tensors'
+//! identities. Traced functions, the bodies of branches and loops, and sessions all use this one form.
+
+mod body;
+mod building;
+mod effects;
+mod function;
+mod listing;
+mod passes;
+mod program;
+mod recent;
+mod session;
+mod structure;
+pub(crate) mod trace;
+
+pub(crate) use body::{Body, Node, Parameter};
+pub(crate) use building::naming;
+pub use building::{Graph, name_scope, named, placeholder, placeholder_with_default};
+pub use effects::{Operation, control_dependencies, group};
+pub(crate) use effects::{outside_groups, require_group, token, with_effects};
+pub use function::{Function, executing_eagerly, function, run_functions_eagerly};
+pub use session::{Session, SessionOptions};
+pub(crate) use session::{check_deadline, session_variable};
+pub use structure::Traceable;
+pub(crate) use structure::{flatten, layout, refill};

@@ -1,0 +1,194 @@
+//! The compiler: passes from a body to a simpler one with the same results and effects.
+//!
+//! They run once the arguments' shapes are known, and need not preserve gradients: a body that a tape
+//! follows is replayed as it was traced. A pass that fuses ops belongs at the end of [`specialize`].
+
+use std::collections::HashMap;
+use std::sync::Weak;
+
+use super::trace::Symbol;
+use super::{Body, Node};
+use crate::op::{Purity, Several, evaluate};
+use crate::ops::dims::SizesOf;
+use crate::tensor::{Id, IdMap, IdSet};
+use crate::{Tensor, TensorSpec, debugging};
+
+/// The largest result that is computed ahead and kept.
+const MOST_FOLDED_ELEMENTS: usize = 1 << 12;
+
+/// `body` for arguments of exactly these `specs`.
+pub(super) fn specialize(body: &Body, specs: &[TensorSpec]) -> Body {
+    let parameters = specs.iter().cloned().map(unknown).collect();
+    let body = rewrite(body, parameters, |node| {
+        refine_shapes(node);
+        fold_sizes(node).or_else(|| fold_constants(node)).or_else(|| skip_copies(node))
+    });
+    drop_unused_outputs(deduplicate(&body))
+}
+
+/// A tensor of which only the spec is known.
+fn unknown(spec: TensorSpec) -> Tensor {
+    Tensor::symbolic(spec, Symbol { trace: Weak::new(), hint: None })
+}
+
+/// Shows `simplify` each node in order, with its inputs replaced by what became of them. It may change
+/// the node, or give tensors that stand for its outputs. Nodes that nothing needs are then pruned.
+fn rewrite(
+    body: &Body,
+    parameters: Vec<Tensor>,
+    mut simplify: impl FnMut(&mut Node) -> Option<Several<Tensor>>,
+) -> Body {
+    let mut replaced: IdMap<Tensor> =
+        body.parameters.iter().map(Tensor::id).zip(parameters.clone()).collect();
+    let current = |replaced: &IdMap<Tensor>, tensor: &Tensor| {
+        replaced.get(&tensor.id()).unwrap_or(tensor).clone()
+    };
+    let mut nodes = Vec::with_capacity(body.nodes.len());
+    for original in &body.nodes {
+        let inputs = original.inputs.iter().map(|input| current(&replaced, input)).collect();
+        // Order alone now keeps what `after` asked for.
+        let mut node = Node { inputs, after: Vec::new(), ..original.clone() };
+        let stand_ins = simplify(&mut node);
+        for (old, new) in original.outputs.iter().zip(stand_ins.as_deref().unwrap_or(&node.outputs))
+        {
+            replaced.entry(old.id()).or_insert_with(|| new.clone());
+        }
+        nodes.extend(stand_ins.is_none().then_some(node));
+    }
+    let results = body.results.iter().map(|result| current(&replaced, result)).collect();
+    Body::with_effects(&nodes, parameters, results)
+}
+
+/// Runs the shape rule on what is now known. If it fails, it will again when the op's turn comes.
+fn refine_shapes(node: &mut Node) {
+    let specs = node.op.infer(&node.inputs).ok();
+    let specs = specs.filter(|specs| specs.iter().all(|spec| spec.shape.check_limits().is_ok()));
+    let passed = specs.is_some();
+    let specs = specs.unwrap_or_else(|| {
+        node.outputs.iter().map(|output| output.spec_unchecked().clone()).collect()
+    });
+    node.outputs = specs.into_iter().map(unknown).collect();
+    node.is_checked =
+        passed && node.inputs.iter().chain(&*node.outputs).all(|tensor| tensor.dims().is_ok());
+}
+
+/// The sizes of a tensor whose shape is known are constants.
+fn fold_sizes(node: &Node) -> Option<Several<Tensor>> {
+    node.op.downcast::<SizesOf>()?;
+    Some(node.inputs[0].dims().ok()?.iter().map(crate::constant).collect())
+}
+
+/// Computes a small op of constants. One that fails or overflows is left to be reported as it runs.
+fn fold_constants(node: &Node) -> Option<Several<Tensor>> {
+    let is_small = |output: &Tensor| {
+        output.spec_unchecked().shape.len().is_some_and(|len| len <= MOST_FOLDED_ELEMENTS)
+    };
+    let is_constant = node.inputs.iter().all(|input| input.as_symbol().is_none());
+    if !(node.op.is_transparent() && is_constant && node.outputs.iter().all(is_small)) {
+        return None;
+    }
+    let mut outputs = evaluate(&*node.op, &mut node.inputs.clone()).ok()?;
+    debugging::check_finite(&outputs).ok()?;
+    outputs.iter_mut().for_each(Tensor::renew_id);
+    Some(outputs)
+}
+
+/// Skips an op that gives its inputs back: an identity, or a reshape or a broadcast to the same shape.
+fn skip_copies(node: &Node) -> Option<Several<Tensor>> {
+    let is_same =
+        |(input, output): (&Tensor, &Tensor)| input.spec_unchecked() == output.spec_unchecked();
+    let is_copy = node.is_checked
+        && node.op.keeps_values()
+        && node.inputs.iter().zip(&*node.outputs).all(is_same);
+    is_copy.then(|| node.inputs[..node.outputs.len()].iter().cloned().collect())
+}
+
+/// Computes once what several nodes compute alike, and reads a variable once between effects.
+fn deduplicate(body: &Body) -> Body {
+    let mut scalars = HashMap::<_, Id>::new();
+    let mut earlier = HashMap::<_, Several<Tensor>>::new();
+    let mut effects = 0usize;
+    rewrite(body, body.parameters.clone(), |node| {
+        let purity = node.op.purity();
+        effects += usize::from(purity == Purity::Changes);
+        if purity == Purity::Changes || !node.op.is_built_in() {
+            return None;
+        }
+        // Each use of a literal made a tensor of its own.
+        let identity = |input: &Tensor| match input.bytes() {
+            Ok(bytes) if input.dtype().is_numeric() && input.spec_unchecked().shape.rank() == 0 => {
+                *scalars.entry((input.dtype(), bytes.to_vec())).or_insert(input.id())
+            }
+            _ => input.id(),
+        };
+        let inputs: Vec<Id> = node.inputs.iter().map(identity).collect();
+        let key =
+            (format!("{:?}", &*node.op), inputs, (purity == Purity::Reads).then_some(effects));
+        let outputs = earlier.entry(key).or_insert_with(|| node.outputs.clone());
+        outputs.first().filter(|first| first.id() != node.outputs[0].id()).map(|_| outputs.clone())
+    })
+}
+
+/// Lets ops skip the work for outputs that nothing reads.
+fn drop_unused_outputs(mut body: Body) -> Body {
+    let uses = body.nodes.iter().flat_map(|node| &*node.inputs).chain(&body.results);
+    let used: IdSet = uses.map(Tensor::id).collect();
+    for node in &mut body.nodes {
+        let is_used: Several<bool> =
+            node.outputs.iter().map(|output| used.contains(&output.id())).collect();
+        if let Some(lighter) = node.op.for_used_outputs(&is_used) {
+            node.op = crate::op::OpRef::Foreign(lighter);
+        }
+    }
+    body
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::graph::Parameter;
+    use crate::{self as tf, DType, Variable};
+
+    /// The ops that are left of `function` of a vector of any length, for one of length 3.
+    fn compiled(function: impl FnOnce(&Tensor) -> Tensor) -> String {
+        let any_length = Parameter::Tensor(TensorSpec::new(DType::F32, [-1]));
+        let (body, ()) = Body::trace([any_length], |x| Ok((vec![function(&x[0])], ()))).unwrap();
+        let body = specialize(&body, &[TensorSpec::new(DType::F32, [3])]);
+        body.nodes.iter().map(|node| node.op.name()).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn constants_and_shape_arithmetic_are_folded() {
+        assert_eq!(
+            compiled(|x| tf::reshape(x * tf::exp(1f32), [x.dim(0) * 1, 1.into()])),
+            "Mul Reshape"
+        );
+        assert_eq!(compiled(|x| tf::ones_like(tf::sin(x)) * 2), "");
+    }
+
+    #[test]
+    fn copies_are_skipped() {
+        assert_eq!(
+            compiled(|x| tf::sin(tf::stop_gradient(tf::broadcast_to(x, tf::shape(x))))),
+            "Sin"
+        );
+    }
+
+    #[test]
+    fn duplicates_are_computed_once_and_lookalikes_are_not() {
+        assert_eq!(compiled(|x| tf::sin(x * 2) + tf::sin(x * 2)), "Mul Sin Add");
+        assert_eq!(compiled(|x| x * 2 + x * 3), "Mul Mul Add");
+        assert_eq!(compiled(|x| x.slice(tf::s![0]) + x.slice(tf::s![1])), "Slice Slice Add");
+    }
+
+    #[test]
+    fn a_variable_is_read_again_only_after_an_effect() {
+        let v = Variable::new(1f32).unwrap();
+        let ops = compiled(|x| {
+            let before = x * &v * &v;
+            v.assign(2).unwrap();
+            before * &v
+        });
+        assert_eq!(ops, "ReadVariable Mul Mul Assign ReadVariable Mul");
+    }
+}

@@ -1,0 +1,149 @@
+//! The executor: a body as steps over numbered slots, each emptied at its last use.
+
+use tapeflow_kernels::FlushDenormals;
+
+use super::{Body, check_deadline};
+use crate::op::{OpRef, Origin, Several, enter, evaluate, locate, run_checked};
+use crate::tensor::IdMap;
+use crate::{Result, Tensor, TensorSpec, debugging, variable};
+
+pub(super) struct Program {
+    /// The slot of each parameter that is used.
+    parameters: Vec<Option<usize>>,
+    steps: Vec<Step>,
+    results: Vec<Source>,
+    slots: usize,
+}
+
+struct Step {
+    op: OpRef,
+    origin: Origin,
+    inputs: Several<Source>,
+    /// The slot of each output that is used.
+    outputs: Several<Option<usize>>,
+    /// The outputs' specs, if the shape rule need not run again.
+    specs: Option<Several<TensorSpec>>,
+}
+
+enum Source {
+    Constant(Tensor),
+    Share(usize),
+    /// The last use, which lets the op overwrite the value, and frees it afterwards.
+    Take(usize),
+}
+
+impl Source {
+    #[inline]
+    fn fetch(&self, slots: &mut [Option<Tensor>]) -> Tensor {
+        let value = match *self {
+            Self::Constant(ref value) => return value.clone(),
+            Self::Share(slot) => slots[slot].clone(),
+            Self::Take(slot) => slots[slot].take(),
+        };
+        value.expect("a slot is filled before its uses")
+    }
+}
+
+impl Program {
+    /// Plans backwards, where the first use that is met is the last.
+    pub(super) fn schedule(body: &Body) -> Self {
+        let mut is_parameter = IdMap::default();
+        is_parameter.extend(
+            body.nodes.iter().flat_map(|node| &*node.outputs).map(|output| (output.id(), false)),
+        );
+        is_parameter.extend(body.parameters.iter().map(|parameter| (parameter.id(), true)));
+
+        let mut slots = IdMap::<usize>::default();
+        let sources = |slots: &mut IdMap<usize>, tensors: &[Tensor]| {
+            let source = |tensor: &Tensor| match slots.get(&tensor.id()) {
+                Some(&slot) => Source::Share(slot),
+                None if !is_parameter.contains_key(&tensor.id()) => {
+                    Source::Constant(tensor.clone())
+                }
+                None => {
+                    let slot = slots.len();
+                    slots.insert(tensor.id(), slot);
+                    Source::Take(slot)
+                }
+            };
+            let mut sources: Several<Source> = tensors.iter().rev().map(source).collect();
+            sources.reverse();
+            sources
+        };
+
+        let results = sources(&mut slots, &body.results).into_iter().collect();
+        let mut steps = Vec::with_capacity(body.nodes.len());
+        for node in body.nodes.iter().rev() {
+            // An output that is fed keeps what it was fed.
+            let slot = |output: &Tensor| {
+                slots.get(&output.id()).copied().filter(|_| !is_parameter[&output.id()])
+            };
+            steps.push(Step {
+                op: node.op.clone(),
+                origin: node.origin,
+                outputs: node.outputs.iter().map(slot).collect(),
+                inputs: sources(&mut slots, &node.inputs),
+                specs: node
+                    .is_checked
+                    .then(|| node.outputs.iter().map(|x| x.spec_unchecked().clone()).collect()),
+            });
+        }
+        steps.reverse();
+        let parameters =
+            body.parameters.iter().map(|parameter| slots.get(&parameter.id()).copied()).collect();
+        Self { parameters, steps, results, slots: slots.len() }
+    }
+
+    /// Runs the kernels.
+    pub(super) fn execute(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let _flush = FlushDenormals::begin();
+        let mut results = self.walk(arguments, |step, inputs| {
+            let outputs = match (step.op.shortcut(inputs), &step.specs) {
+                (Some(output), _) => Ok(output.into()),
+                (None, Some(specs)) => run_checked(&*step.op, inputs, specs),
+                (None, None) => evaluate(&*step.op, inputs),
+            };
+            let checked = outputs
+                .as_ref()
+                .map_err(Clone::clone)
+                .and_then(|outputs| debugging::inspect(outputs));
+            checked.map_err(|error| locate(error, &*step.op, inputs, step.origin))?;
+            outputs
+        })?;
+        results.iter_mut().for_each(Tensor::renew_id);
+        Ok(results)
+    }
+
+    /// Sends each op through the door.
+    pub(super) fn replay(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        self.walk(arguments, |step, inputs| {
+            let outputs = enter(&step.op, inputs, step.origin)?;
+            variable::tell_tapes(&*step.op, inputs, &outputs, step.origin);
+            Ok(outputs)
+        })
+    }
+
+    #[inline]
+    fn walk(
+        &self,
+        arguments: Vec<Tensor>,
+        perform: impl Fn(&Step, &mut [Tensor]) -> Result<Several<Tensor>>,
+    ) -> Result<Vec<Tensor>> {
+        let mut slots = vec![None; self.slots];
+        for (slot, argument) in self.parameters.iter().zip(arguments) {
+            slot.iter().for_each(|&slot| slots[slot] = Some(argument.clone()));
+        }
+        let mut inputs = Vec::new();
+        for step in &self.steps {
+            check_deadline().map_err(|error| error.at(step.op.name(), [], step.origin))?;
+            step.inputs.iter().for_each(|source| inputs.push(source.fetch(&mut slots)));
+            for (slot, output) in step.outputs.iter().zip(perform(step, &mut inputs)?) {
+                if let Some(slot) = *slot {
+                    slots[slot] = Some(output);
+                }
+            }
+            inputs.clear();
+        }
+        Ok(self.results.iter().map(|source| source.fetch(&mut slots)).collect())
+    }
+}

@@ -1,0 +1,214 @@
+//! Running graphs.
+
+use std::cell::Cell;
+use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use tapeflow_kernels::threads;
+
+use super::building::Placeholder;
+use super::recent::Recent;
+use super::trace::{Trace, isolated};
+use super::{Body, Graph};
+use crate::error::{ensure, error};
+use crate::nest::{Leaf, leaves, rebuild};
+use crate::op::{Origin, try_compose};
+use crate::tensor::{Id, IdMap, IdSet};
+use crate::{Nest, Result, Tensor, Variable, scoped};
+
+thread_local! {
+    /// The sessions that are running or in scope, the innermost last.
+    static SESSIONS: Cell<Vec<Session>> = const { Cell::new(Vec::new()) };
+    static DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+/// Runs parts of a [`Graph`], with values of its own for the graph's variables.
+///
+/// A clone is the same session, and several threads may run one at once.
+#[derive(Clone)]
+pub struct Session(Arc<State>);
+
+struct State {
+    graph: Graph,
+    options: SessionOptions,
+    /// What holds the value of each of the graph's variables.
+    variables: Mutex<IdMap<Variable>>,
+    /// By the identities of the fed and the fetched tensors.
+    plans: Recent<([Vec<Id>; 2], Body)>,
+}
+
+/// The choices of [`Session::with_options`].
+#[derive(Debug, Clone, Copy, Default)]
+pub struct SessionOptions {
+    threads: Option<usize>,
+    timeout: Option<Duration>,
+}
+
+impl SessionOptions {
+    /// How many threads share the work of an op. At first, [`num_threads`](crate::config::num_threads).
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// How long a run may take. It is checked between ops, so it ends an endless loop too. The effects
+    /// that a run had before it was ended remain.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+}
+
+impl Session {
+    /// A session in which no variable of `graph` has a value yet.
+    pub fn new(graph: &Graph) -> Self {
+        Self::with_options(graph, SessionOptions::default())
+    }
+
+    /// As [`new`](Self::new), with options.
+    pub fn with_options(graph: &Graph, options: SessionOptions) -> Self {
+        Self(Arc::new(State {
+            graph: graph.clone(),
+            options,
+            variables: Mutex::default(),
+            plans: Recent::default(),
+        }))
+    }
+
+    /// Computes `fetches`: tensors, variables and [`Operation`](crate::Operation)s, in any structure.
+    ///
+    /// Each of `feeds` is a tensor of the graph and the value to take for it. Only what the fetches
+    /// need runs, once, in the order in which it was added. A fetched variable is read last.
+    #[track_caller]
+    pub fn run<F: Nest>(&self, fetches: F, feeds: &[(&Tensor, &Tensor)]) -> Result<F::Of<Tensor>> {
+        let values = try_compose("Session", [], |[]| {
+            let SessionOptions { threads, timeout } = self.0.options;
+            let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+            let compute =
+                || scoped::with(&DEADLINE, deadline, || self.compute(&leaves(&fetches), feeds));
+            isolated(|| self.scope(|| threads::with_count(threads, compute)))
+        })?;
+        Ok(rebuild(&fetches, values))
+    }
+
+    /// Runs `body` with this as the thread's default session. The graph's variables then mean this
+    /// session's values, to read and to update, and [`Tensor::eval`] runs here.
+    pub fn scope<R>(&self, body: impl FnOnce() -> R) -> R {
+        let mut sessions = scoped::get(&SESSIONS);
+        sessions.push(self.clone());
+        scoped::with(&SESSIONS, sessions, body)
+    }
+
+    fn compute(&self, fetches: &[Leaf], feeds: &[(&Tensor, &Tensor)]) -> Result<Vec<Tensor>> {
+        let tensor = |leaf: &Leaf| {
+            if let Leaf::Tensor(tensor) = *leaf { Some(tensor.clone()) } else { None }
+        };
+        let results: Vec<Tensor> = fetches.iter().filter_map(tensor).collect();
+        let (fed, values): (Vec<Tensor>, Vec<Tensor>) =
+            feeds.iter().map(|&(fed, value)| (fed.clone(), value.clone())).unzip();
+        for (index, (fed, value)) in feeds.iter().enumerate() {
+            fed.spec()?.check_fit(value.spec()?, format_args!("feed {index}"))?;
+            ensure!(
+                value.as_symbol().is_none(),
+                InvalidArgument,
+                "feed {index} is symbolic, and must be a value"
+            );
+        }
+
+        let key =
+            [&fed, &results].map(|tensors| tensors.iter().map(Tensor::id).collect::<Vec<_>>());
+        let plan = match self.0.plans.find(|(own, _)| *own == key) {
+            Some(plan) => plan,
+            None => self.0.plans.insert((key, self.plan(fed, results)?)),
+        };
+        let mut results = plan.1.run(values)?.into_iter();
+        let value = |leaf: &Leaf| match leaf {
+            Leaf::Tensor(_) => Ok(results.next().expect("a result for each fetched tensor")),
+            Leaf::Variable(variable) => variable.current(),
+        };
+        fetches.iter().map(value).collect()
+    }
+
+    fn plan(&self, fed: Vec<Tensor>, results: Vec<Tensor>) -> Result<Body> {
+        let trace = &self.0.graph.0;
+        for tensor in fed.iter().chain(&results) {
+            tensor.check()?;
+            let is_own =
+                tensor.as_symbol().is_none_or(|symbol| symbol.trace.as_ptr() == Arc::as_ptr(trace));
+            ensure!(
+                is_own,
+                InvalidArgument,
+                "a fed or fetched tensor is not of this session's graph"
+            );
+        }
+        let contents = trace.contents();
+        let mut seen = IdSet::default();
+        for (index, tensor) in fed.iter().enumerate() {
+            ensure!(
+                seen.insert(tensor.id()),
+                InvalidArgument,
+                "feed {index} is for a tensor that is fed already"
+            );
+            let mut uses = contents.nodes.iter().flat_map(|node| &*node.inputs).chain(&results);
+            let is_known =
+                tensor.as_symbol().is_some() || uses.any(|used| used.id() == tensor.id());
+            ensure!(
+                is_known,
+                InvalidArgument,
+                "feed {index} is for a tensor that the graph does not use; the value goes second"
+            );
+        }
+
+        let body = Body::new(&contents.nodes, fed, results, |_| false);
+        // Found now, so that the run has no effect at all.
+        let unfed = body
+            .nodes
+            .iter()
+            .find(|node| node.op.downcast::<Placeholder>().is_some() && node.inputs.is_empty());
+        if let Some(node) = unfed {
+            let (name, spec) = (node.name.as_deref().unwrap_or_default(), node.outputs[0].spec()?);
+            let error = error!(
+                InvalidArgument,
+                "the placeholder {name:?} needs a value; add one of {spec} to the feeds"
+            );
+            return Err(error.at(Placeholder::NAME, [], node.origin));
+        }
+        Ok(body)
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Session").field("graph", &self.0.graph).finish_non_exhaustive()
+    }
+}
+
+impl Tensor {
+    /// Computes this tensor in the session whose [`scope`](Session::scope) the thread is in.
+    #[track_caller]
+    pub fn eval(&self, feeds: &[(&Tensor, &Tensor)]) -> Result<Tensor> {
+        match scoped::get(&SESSIONS).last() {
+            Some(session) => session.run(self, feeds),
+            None => Err(error!(
+                InvalidArgument,
+                "there is no default session; call this inside `Session::scope`"
+            )
+            .at("Eval", [], Origin::caller())),
+        }
+    }
+}
+
+/// What holds the value of `variable`, of `graph`, in the innermost session of that graph.
+pub(crate) fn session_variable(variable: &Variable, graph: *const Trace) -> Option<Variable> {
+    let sessions = scoped::get(&SESSIONS);
+    let session = sessions.iter().rfind(|session| Arc::as_ptr(&session.0.graph.0) == graph)?;
+    let mut variables = session.0.variables.lock().unwrap_or_else(PoisonError::into_inner);
+    Some(variables.entry(variable.id()).or_insert_with(|| variable.empty_twin()).clone())
+}
+
+/// Fails if the session's run has gone on for too long.
+#[inline]
+pub(crate) fn check_deadline() -> Result<()> {
+    let is_late = DEADLINE.get().is_some_and(|deadline| Instant::now() >= deadline);
+    ensure!(!is_late, DeadlineExceeded, "the run has passed its session's timeout");
+    Ok(())
+}

@@ -1,0 +1,212 @@
+//! Graphs under construction, and the thread's stack of those that ops are being added to.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use super::Node;
+use crate::autodiff::without_recording;
+use crate::error::{ensure, error};
+use crate::op::{OpRef, Origin, Purity, Several, evaluate};
+use crate::scoped::Defer;
+use crate::{Result, Tensor, TensorSpec, Variable};
+
+/// A growing list of ops.
+#[derive(Default)]
+pub(crate) struct Trace {
+    /// Whether this is a user's [`Graph`](super::Graph), whose ops have names and run only if fetched.
+    pub(crate) is_graph: bool,
+    contents: Mutex<Contents>,
+}
+
+#[derive(Default)]
+pub(crate) struct Contents {
+    pub(crate) nodes: Vec<Node>,
+    /// For each name, its node, and the last suffix that was tried to tell another apart from it.
+    pub(super) names: HashMap<Arc<str>, (usize, usize)>,
+    /// The graph's variables, each with the result of the op that initializes it.
+    pub(crate) variables: Vec<(Variable, Option<Tensor>)>,
+}
+
+impl Contents {
+    /// Gives the next node `wanted` for its name, with a suffix if that is taken.
+    fn claim(&mut self, wanted: &str) -> Arc<str> {
+        let mut name = Arc::<str>::from(wanted);
+        while self.names.contains_key(&name)
+            && let Some((_, suffix)) = self.names.get_mut(wanted)
+        {
+            *suffix += 1;
+            name = format!("{wanted}_{suffix}").into();
+        }
+        self.names.insert(name.clone(), (self.nodes.len(), 0));
+        name
+    }
+}
+
+/// What a symbolic tensor has in place of a value.
+pub(crate) struct Symbol {
+    pub(crate) trace: Weak<Trace>,
+    /// The value of a few integers that are known already, for shape rules to read.
+    pub(crate) hint: Option<Tensor>,
+}
+
+/// One thread's work on a trace.
+pub(super) struct Frame {
+    pub(super) trace: Arc<Trace>,
+    /// The name scopes, each followed by a slash.
+    pub(super) scope: String,
+    /// The name of the next op, in place of its kind.
+    pub(super) next_name: Option<String>,
+    /// What each new op must run after.
+    pub(super) after: Vec<Tensor>,
+    /// A result of each op with an effect, if those are being gathered.
+    pub(super) effects: Option<Vec<Tensor>>,
+}
+
+thread_local! {
+    static FRAMES: RefCell<Vec<Frame>> = const { RefCell::new(Vec::new()) };
+    /// Whether there is a frame. Every op asks, and this is quicker to read.
+    static IS_TRACING: Cell<bool> = const { Cell::new(false) };
+}
+
+#[inline]
+pub(crate) fn is_tracing() -> bool {
+    IS_TRACING.get()
+}
+
+fn change_frames<R>(change: impl FnOnce(&mut Vec<Frame>) -> R) -> R {
+    FRAMES.with_borrow_mut(|frames| {
+        let result = change(frames);
+        IS_TRACING.set(!frames.is_empty());
+        result
+    })
+}
+
+pub(super) fn with_frame<R>(visit: impl FnOnce(&mut Frame) -> R) -> Option<R> {
+    is_tracing().then(|| FRAMES.with_borrow_mut(|frames| frames.last_mut().map(visit))).flatten()
+}
+
+/// The trace that ops are being added to.
+pub(crate) fn current() -> Option<Arc<Trace>> {
+    with_frame(|frame| frame.trace.clone())
+}
+
+/// The name scopes that are open, each followed by a slash.
+pub(crate) fn scope() -> String {
+    with_frame(|frame| frame.scope.clone()).unwrap_or_default()
+}
+
+/// Runs `body` eagerly and unseen by any tape, whatever is going on around it.
+pub(crate) fn isolated<R>(body: impl FnOnce() -> R) -> R {
+    let mut outer = change_frames(std::mem::take);
+    let _restore = Defer(|| change_frames(|frames| *frames = std::mem::take(&mut outer)));
+    without_recording(body)
+}
+
+/// The [`Graph`](super::Graph) that the first symbolic tensor among `tensors` belongs to, if any is.
+pub(crate) fn graph_of(tensors: &[Tensor]) -> Result<Option<Arc<Trace>>> {
+    let Some(symbol) = tensors.iter().find_map(Tensor::as_symbol) else { return Ok(None) };
+    symbol.trace.upgrade().filter(|trace| trace.is_graph).map(Some).ok_or_else(escaped)
+}
+
+fn escaped() -> crate::Error {
+    error!(
+        InvalidArgument,
+        "a symbolic tensor is used outside the function, branch, loop or graph that made it; return it \
+         from there, and use the result"
+    )
+}
+
+impl Trace {
+    pub(super) fn new_graph() -> Arc<Self> {
+        Arc::new(Self { is_graph: true, ..Self::default() })
+    }
+
+    pub(crate) fn contents(&self) -> MutexGuard<'_, Contents> {
+        self.contents.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A tensor of this trace that no op makes.
+    pub(crate) fn symbol(self: &Arc<Self>, spec: TensorSpec) -> Tensor {
+        Tensor::symbolic(spec, Symbol { trace: Arc::downgrade(self), hint: None })
+    }
+
+    /// Runs `body` with its ops added to this trace.
+    pub(crate) fn enter<R>(self: &Arc<Self>, body: impl FnOnce() -> R) -> R {
+        let frame = Frame {
+            trace: self.clone(),
+            scope: String::new(),
+            next_name: None,
+            after: Vec::new(),
+            effects: None,
+        };
+        change_frames(|frames| frames.push(frame));
+        let _leave = Defer(|| drop(change_frames(Vec::pop)));
+        body()
+    }
+}
+
+/// Fails if one of `tensors` has failed, or is symbolic and not of a trace that is under way.
+pub(crate) fn check_visible<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
+    FRAMES.with_borrow(|frames| {
+        tensors.into_iter().try_for_each(|tensor| {
+            let is_visible = |symbol: &Symbol| {
+                frames.iter().any(|frame| Arc::as_ptr(&frame.trace) == symbol.trace.as_ptr())
+            };
+            if tensor.as_symbol().is_none_or(is_visible) { tensor.check() } else { Err(escaped()) }
+        })
+    })
+}
+
+/// Adds an op to the current trace, and gives its symbolic outputs.
+pub(crate) fn add(op: &OpRef, inputs: &[Tensor], origin: Origin) -> Result<Several<Tensor>> {
+    check_visible(inputs)?;
+    let specs = op.infer(inputs)?;
+    specs.iter().try_for_each(|spec| spec.shape.check_limits())?;
+    let has_effects = op.purity() == Purity::Changes;
+    ensure!(
+        !specs.is_empty() || !has_effects,
+        InvalidArgument,
+        "an op with an effect needs an output to be traced"
+    );
+    let mut hints = hints(op, inputs, &specs).into_iter().flatten();
+
+    let outputs = with_frame(|frame| {
+        let symbol = |spec| {
+            Tensor::symbolic(
+                spec,
+                Symbol { trace: Arc::downgrade(&frame.trace), hint: hints.next() },
+            )
+        };
+        let outputs: Several<Tensor> = specs.into_iter().map(symbol).collect();
+        if let Some(effects) = frame.effects.as_mut().filter(|_| has_effects) {
+            effects.push(outputs[0].clone());
+        }
+        let (mut contents, name) = (frame.trace.contents(), frame.next_name.take());
+        let name = frame.trace.is_graph.then(|| {
+            contents.claim(&format!("{}{}", frame.scope, name.as_deref().unwrap_or(op.name())))
+        });
+        let (inputs, after) = (inputs.iter().cloned().collect(), frame.after.clone());
+        contents.nodes.push(Node {
+            name,
+            after,
+            ..Node::new(op.clone(), origin, inputs, outputs.clone())
+        });
+        outputs
+    });
+    outputs.ok_or_else(escaped)
+}
+
+/// Computes now the little integer tensors that shapes are made of.
+fn hints(op: &OpRef, inputs: &[Tensor], specs: &[TensorSpec]) -> Option<Several<Tensor>> {
+    let is_shape = |spec: &TensorSpec| {
+        spec.dtype.is_integer() && spec.shape.len().is_some_and(|len| len <= 64)
+    };
+    if !op.is_transparent() || !specs.iter().all(is_shape) {
+        return None;
+    }
+    let known = |input: &Tensor| {
+        input.known_value().filter(|value| is_shape(value.spec_unchecked())).cloned()
+    };
+    evaluate(&**op, &mut inputs.iter().map(known).collect::<Option<Vec<_>>>()?).ok()
+}
