@@ -59,7 +59,7 @@ fn expand(mut input: DeriveInput) -> syn::Result<TokenStream> {
             #[allow(unused_variables)]
             fn children(
                 &self,
-                visit: &mut dyn ::core::ops::FnMut(&::core::primitive::str, &dyn ::tapeflow::Module),
+                visit: &mut dyn ::core::ops::FnMut(&str, &dyn ::tapeflow::Module),
             ) {
                 match *self { #(#arms)* }
             }

@@ -1,7 +1,8 @@
 //! Scaled dot-product attention and its gradient, a few queries at a time.
 //!
-//! The scores of those queries never leave the cache, and under a causal mask those of hidden keys are
-//! not computed. The gradient computes the weights again, so nothing of size `queries × keys` is kept.
+//! The scores of those queries never leave the cache, and under a causal mask those of hidden keys
+//! are not computed. The gradient computes the weights again, so nothing of size `queries × keys`
+//! is kept.
 
 use std::ops::Range;
 

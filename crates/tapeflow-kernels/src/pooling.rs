@@ -30,8 +30,8 @@ fn for_output_pixels<T: Real>(
     });
 }
 
-/// Clears `out`, a gradient for the input, and calls `body(first, patch, dy_pixel, image)` to add each
-/// pixel's share. The patch's positions count from `first`, where `image` starts in the batch.
+/// Clears `out`, a gradient for the input, and calls `body(first, patch, dy_pixel, image)` to add
+/// each pixel's share. The patch's positions count from `first`, where `image` starts in the batch.
 #[inline(always)]
 fn spread<T: Real>(
     dy: &[T],
@@ -59,8 +59,8 @@ fn spread<T: Real>(
     });
 }
 
-/// Calls `$body` with `$first` at each group of channels, and `$n` its constant size: as many as fill
-/// a few registers, then one register, then the rest one by one.
+/// Calls `$body` with `$first` at each group of channels, and `$n` its constant size: as many as
+/// fill a few registers, then one register, then the rest one by one.
 macro_rules! for_groups {
     ($channels:expr, |$first:ident, $n:ident| $body:block) => {{
         let mut $first = 0;
@@ -158,7 +158,8 @@ pub fn max_gradient<T: Real>(images: &[T], dy: &[T], window: &Window, out: &mut 
     );
 }
 
-/// The transpose of [`max_gradient`]: reads `values` at the first maximum of each patch of `images`.
+/// The transpose of [`max_gradient`]: reads `values` at the first maximum of each patch of
+/// `images`.
 pub fn pick_at_max<T: Real>(images: &[T], values: &[T], window: &Window, out: &mut [T]) {
     for_output_pixels(
         window,

@@ -137,7 +137,8 @@ pub fn cross_entropy<T: Real>(logits: &[T], labels: &[usize], losses: &mut [T], 
     );
 }
 
-/// Shifts and scales each row to mean 0 and variance 1, and keeps its `1 / sqrt(variance + epsilon)`.
+/// Shifts and scales each row to mean 0 and variance 1, and keeps its
+/// `1 / sqrt(variance + epsilon)`.
 pub fn standardize<T: Real>(x: &[T], len: usize, epsilon: T, out: &mut [T], scales: &mut [T]) {
     let count = T::of(len as f64);
     let out = (out, scales);

@@ -37,7 +37,8 @@ thread_local! {
     static OWN_COUNT: Cell<Option<usize>> = const { Cell::new(None) };
 }
 
-/// Runs `body` with another [`count`] for the calling thread alone, or with the process's for `None`.
+/// Runs `body` with another [`count`] for the calling thread alone, or with the process's for
+/// `None`.
 pub fn with_count<R>(threads: Option<usize>, body: impl FnOnce() -> R) -> R {
     struct Restore(Option<usize>);
 

@@ -77,8 +77,9 @@ impl Window {
         Patches { window: self, left: stops.len(), image, y, x }
     }
 
-    /// Calls `visit(tap, position, taps)` for each run of neighbouring taps of `patch`. `tap` numbers
-    /// the first within the window, and `position` is that of its first channel in the input.
+    /// Calls `visit(tap, position, taps)` for each run of neighbouring taps of `patch`. `tap`
+    /// numbers the first within the window, and `position` is that of its first channel in the
+    /// input.
     #[inline(always)]
     pub(crate) fn for_runs(&self, patch: &Patch, mut visit: impl FnMut(usize, usize, usize)) {
         if self.across.dilation != 1 {

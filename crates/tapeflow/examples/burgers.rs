@@ -1,7 +1,8 @@
 //! A physics-informed network for Burgers' equation, `u_t + u u_x = ν u_xx`.
 //!
-//! It learns from the equation, and from the values at the start and on the two edges. Those are taken
-//! from a travelling front that solves the equation exactly, against which the inside is then measured.
+//! It learns from the equation, and from the values at the start and on the two edges. Those are
+//! taken from a travelling front that solves the equation exactly, against which the inside is then
+//! measured.
 
 use tapeflow::layers::Dense;
 use tapeflow::optimizers::{Adam, Optimizer};

@@ -33,7 +33,8 @@ pub struct Batches<N> {
 }
 
 impl<N: Nest> Batches<N> {
-    /// Batches of `batch_size` rows of each tensor in `data`, all of which have the same number of rows.
+    /// Batches of `batch_size` rows of each tensor in `data`, all of which have the same number of
+    /// rows.
     #[track_caller]
     pub fn new(data: N, batch_size: usize) -> Result<Self> {
         let rows = try_compose("Batches", [], |[]| {
@@ -50,7 +51,8 @@ impl<N: Nest> Batches<N> {
         Ok(Self { data, rows, batch_size, seed: None, drop_remainder: false })
     }
 
-    /// Shuffles the rows anew for each epoch. The order depends only on the seed and the epoch's number.
+    /// Shuffles the rows anew for each epoch. The order depends only on the seed and the epoch's
+    /// number.
     #[must_use]
     pub fn shuffle(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }

@@ -1,4 +1,5 @@
-//! TensorFlow's training core in pure Rust: tensors, variables and gradient tapes.
+//! TensorFlow's training core in pure Rust: tensors, variables, gradient tapes, traced functions
+//! and sessions.
 //!
 //! ```
 //! use tapeflow::{self as tf, GradientTape, Variable};
@@ -17,8 +18,8 @@
 //! ```
 //!
 //! Ops are free functions with the names, modules and argument order of TensorFlow's Python. Start
-//! with [`Tensor`], [`Variable`] and [`GradientTape`]; then [`layers`], [`Module`](trait@Module) and
-//! [`optimizers`].
+//! with [`Tensor`], [`Variable`] and [`GradientTape`]; then [`layers`], [`Module`](trait@Module)
+//! and [`optimizers`]; then [`function`] and [`Session`].
 
 #![forbid(unsafe_code)]
 
@@ -155,4 +156,6 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../../../docs/tapes-and-variables.md")]
     struct TapesAndVariables;
+    #[doc = include_str!("../../../docs/functions-and-sessions.md")]
+    struct FunctionsAndSessions;
 }

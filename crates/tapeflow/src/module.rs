@@ -10,9 +10,9 @@ use crate::{DType, Tensor, Variable};
 
 /// Something that holds variables. Derive it.
 ///
-/// Each field must be a module too, or be marked `#[module(skip)]`. Variables and layers are modules,
-/// and so are vectors, arrays, tuples, options, boxes and maps of modules. Numbers, strings and tensors
-/// are modules that hold no variables.
+/// Each field must be a module too, or be marked `#[module(skip)]`. Variables and layers are
+/// modules, and so are vectors, arrays, tuples, options, boxes and maps of modules. Numbers,
+/// strings and tensors are modules that hold no variables.
 ///
 /// ```
 /// use tapeflow::layers::Dense;
@@ -40,7 +40,8 @@ pub trait Module {
         None
     }
 
-    /// Every variable with its path, depth first. A shared variable is listed once, at its first path.
+    /// Every variable with its path, depth first. A shared variable is listed once, at its first
+    /// path.
     fn named_variables(&self) -> Vec<(String, Variable)> {
         let mut found = Vec::new();
         collect(self, &mut Vec::new(), &mut found);
@@ -138,7 +139,9 @@ macro_rules! lists {
     ($([$($generics:tt)*] $type:ty),*) => {$(
         impl<M: Module, $($generics)*> Module for $type {
             fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
-                self.iter().enumerate().for_each(|(index, module)| visit(&index.to_string(), module));
+                for (index, module) in self.iter().enumerate() {
+                    visit(&index.to_string(), module);
+                }
             }
         }
     )*};

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use crate::tensor::Id;
 use crate::{DType, Tensor, Variable};
 
-/// A tensor or a variable, or references, tuples, arrays, slices, vectors, options and `BTreeMap`s of
-/// those, nested to any depth.
+/// A tensor or a variable, or references, tuples, arrays, slices, vectors, options and `BTreeMap`s
+/// of those, nested to any depth.
 pub trait Nest {
     /// The same structure, owned, with a `T` in place of each tensor and variable.
     type Of<T>;

@@ -63,7 +63,8 @@ pub fn gemm<T: Number>(
         })?;
     } else {
         let (down, across) = grid(m, n, threads);
-        // Smaller blocks let a fast thread relieve a slow one. They stay tall enough to repay packing.
+        // Smaller blocks let a fast thread relieve a slow one. They stay tall enough to repay
+        // packing.
         let down = down * (m / down / LEAST_BLOCK.0).clamp(1, TASKS_PER_THREAD);
         let across = across * (n / across / LEAST_BLOCK.1).clamp(1, TASKS_PER_THREAD);
         let rows = |index| part(m, 2, index, down);

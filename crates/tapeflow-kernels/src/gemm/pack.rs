@@ -72,7 +72,8 @@ fn transpose<S: Simd, T: Lanes, V: SimdBase<S, Element = T>>(
             }
             for (i, vector) in square[..side].iter().enumerate() {
                 let at = (row + i) * stride + col;
-                // SAFETY: the row is below `rows` and the columns below `stride`; see the assertion.
+                // SAFETY: the row is below `rows` and the columns below `stride`; see the
+                // assertion.
                 vector.store_slice(unsafe { out.get_unchecked_mut(at..at + side) });
             }
         }

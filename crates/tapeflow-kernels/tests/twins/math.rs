@@ -4,7 +4,8 @@ use tapeflow_kernels::FlushDenormals;
 use tapeflow_kernels::map::{Kernel, Map};
 use tapeflow_kernels::math::{Elementary, ErrorFunction, softplus};
 
-/// Holds the vectorised `fast` to within `ulps(x)` of `exact`, from the smallest normal to infinity.
+/// Holds the vectorised `fast` to within `ulps(x)` of `exact`, from the smallest normal to
+/// infinity.
 fn check(fast: impl Fn(f32) -> f32 + Sync, exact: impl Fn(f64) -> f64, ulps: impl Fn(f64) -> f64) {
     let sizes = (f32::MIN_POSITIVE.to_bits()..f32::MAX.to_bits()).step_by(9973).map(f32::from_bits);
     let sizes = sizes.chain([0.0, 1.0, 88.7, f32::MAX, f32::INFINITY, f32::NAN]);

@@ -90,7 +90,8 @@ fn read_file(folder: &Path, name: &str) -> Result<Vec<u8>> {
     Ok(std::fs::read(&path).map_err(|error| format!("{}: {error}", path.display()))?)
 }
 
-/// An IDX array: two zero bytes, 8 for unsigned bytes, the rank, big-endian sizes, and the elements.
+/// An IDX array: two zero bytes, 8 for unsigned bytes, the rank, big-endian sizes, and the
+/// elements.
 fn parse_idx(file: &[u8], rank: u8) -> Result<Tensor> {
     let mut reader: Box<dyn Read> = match file {
         [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(file)),

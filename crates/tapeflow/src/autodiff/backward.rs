@@ -13,8 +13,8 @@ use crate::{DType, Result, Tensor, ops};
 ///
 /// It is apart from the [`Log`] because a persistent tape records its own backward pass.
 pub(super) struct Plan {
-    /// Every use of a tensor comes after the op that made it, so in reverse each op finds its outputs'
-    /// gradients complete.
+    /// Every use of a tensor comes after the op that made it, so in reverse each op finds its
+    /// outputs' gradients complete.
     records: Records,
     roles: Vec<Role>,
 }

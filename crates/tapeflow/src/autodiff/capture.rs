@@ -1,4 +1,5 @@
-//! Noticing that code with a gradient rule of its own has used a watched value behind the rule's back.
+//! Noticing that code with a gradient rule of its own has used a watched value behind the rule's
+//! back.
 
 use std::rc::Rc;
 
@@ -7,8 +8,8 @@ use super::records::Node;
 use crate::error::ensure;
 use crate::{Result, Tensor};
 
-pub(super) const CAPTURED: &str = "a watched tensor or variable is used that is not among its inputs, and \
-    would lose its gradient; pass it in, or wrap it in `stop_gradient`";
+pub(super) const CAPTURED: &str = "a watched tensor or variable is used that is not among its \
+    inputs, and would lose its gradient; pass it in, or wrap it in `stop_gradient`";
 
 /// For each tape, the nodes of the code's inputs, and how many nodes there were before it ran.
 pub(crate) struct CaptureWatch(Vec<(Rc<Recorder>, Vec<Node>, usize)>);

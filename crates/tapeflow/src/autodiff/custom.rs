@@ -81,13 +81,15 @@ where
     Ok(rebuild(&outputs, Reroute::apply(NAME, [results, values, barred, kept], rule)?))
 }
 
-/// Traces a backward function now, since the symbolic tensors that it has captured will mean nothing
-/// later. Gives those tensors, and the rule. An error waits until the gradient is asked for.
+/// Traces a backward function now, since the symbolic tensors that it has captured will mean
+/// nothing later. Gives those tensors, and the rule. An error waits until the gradient is asked
+/// for.
 fn traced_rule(
     outputs: &[Tensor],
     backward: impl FnOnce(Vec<Tensor>) -> Result<Vec<Option<Tensor>>>,
 ) -> (Vec<Tensor>, Box<Rule>) {
-    /// A backward function may use the very function whose gradient it is, and would be traced for ever.
+    /// A backward function may use the very function whose gradient it is, and would be traced for
+    /// ever.
     const DEEPEST: usize = 5;
     thread_local! {
         static DEPTH: Cell<usize> = const { Cell::new(0) };
@@ -112,8 +114,8 @@ fn traced_rule(
     (kept, rule)
 }
 
-/// The tensors and reads of variables, other than `inputs`, from which `nodes` send a gradient's path to
-/// `outputs`. No tape is there yet to say whether they are watched.
+/// The tensors and reads of variables, other than `inputs`, from which `nodes` send a gradient's
+/// path to `outputs`. No tape is there yet to say whether they are watched.
 fn captured_in_graph(nodes: &[Node], inputs: &[Tensor], outputs: &[Tensor]) -> Vec<Tensor> {
     let mut seen: IdSet = inputs.iter().map(Tensor::id).collect();
     let mut fresh = |tensors: &[Tensor]| {

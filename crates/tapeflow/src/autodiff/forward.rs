@@ -13,9 +13,9 @@ use crate::{
 
 /// Gives the derivatives of whatever is computed while it lives, along one direction of its inputs.
 ///
-/// Accumulators nest with one another and with tapes. The product comes from transposing the reverse
-/// rules, so the two modes agree, also on a custom gradient, if that is linear in its incoming gradient.
-/// An accumulator keeps as much memory as a tape.
+/// Accumulators nest with one another and with tapes. The product comes from transposing the
+/// reverse rules, so the two modes agree, also on a custom gradient, if that is linear in its
+/// incoming gradient. An accumulator keeps as much memory as a tape.
 ///
 /// ```
 /// use tapeflow::{self as tf, ForwardAccumulator};

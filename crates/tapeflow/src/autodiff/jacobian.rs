@@ -17,18 +17,26 @@ use crate::{broadcast_to, cast, equal, map_fn, or_zeros, reshape, transpose};
 macro_rules! jacobians {
     ($kind:ty, [$($reference:tt)?], $before:path) => {
         impl GradientTape<$kind> {
-            /// The derivative of each element of `target` with respect to each of `sources`, with the
-            /// target's axes before the source's. It takes one backward pass for each element.
+            /// The derivative of each element of `target` with respect to each of `sources`, with
+            /// the target's axes before the source's. It takes one backward pass for each element.
             #[track_caller]
-            pub fn jacobian<S: Sources>($($reference)? self, target: &Tensor, sources: S) -> Result<S::Gradients> {
+            pub fn jacobian<S: Sources>(
+                $($reference)? self,
+                target: &Tensor,
+                sources: S,
+            ) -> Result<S::Gradients> {
                 $before(&self);
                 rows(&self.recorder, target, &sources, 0)
             }
 
-            /// The Jacobian of each row of `target` with respect to the same row of `sources`. The rows
-            /// must not depend on one another; that is not checked.
+            /// The Jacobian of each row of `target` with respect to the same row of `sources`. The
+            /// rows must not depend on one another; that is not checked.
             #[track_caller]
-            pub fn batch_jacobian<S: Sources>($($reference)? self, target: &Tensor, sources: S) -> Result<S::Gradients> {
+            pub fn batch_jacobian<S: Sources>(
+                $($reference)? self,
+                target: &Tensor,
+                sources: S,
+            ) -> Result<S::Gradients> {
                 $before(&self);
                 rows(&self.recorder, target, &sources, 1)
             }
@@ -99,8 +107,8 @@ fn rows<S: Sources>(
     })
 }
 
-/// The second derivatives of the scalar that `function` computes from `source`, a tensor or a variable
-/// that it captures. The shape is the source's, twice.
+/// The second derivatives of the scalar that `function` computes from `source`, a tensor or a
+/// variable that it captures. The shape is the source's, twice.
 ///
 /// ```
 /// # use tapeflow as tf;
@@ -118,8 +126,8 @@ where
     outer.jacobian(&gradient, or_zeros(&source))
 }
 
-/// The product of the Hessian of `function` with `vectors`, one for each of `sources`, for the cost of a
-/// few gradients. Otherwise it is like [`hessian`].
+/// The product of the Hessian of `function` with `vectors`, one for each of `sources`, for the cost
+/// of a few gradients. Otherwise it is like [`hessian`].
 #[track_caller]
 pub fn hessian_vector_product<S: Sources<Gradients: Nest>>(
     function: impl FnOnce() -> Result<Tensor>,

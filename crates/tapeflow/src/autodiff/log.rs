@@ -51,8 +51,8 @@ impl Log {
         node
     }
 
-    /// Starts the record of an op that is about to run, if `node` finds any of its inputs, and returns
-    /// its number.
+    /// Starts the record of an op that is about to run, if `node` finds any of its inputs, and
+    /// returns its number.
     #[inline]
     pub(super) fn begin(
         &mut self,
@@ -105,7 +105,8 @@ impl Log {
                 Saved::push(saved, output, record.keep.contains(Keep::output(index)));
             }
         } else if is_last {
-            // Otherwise its kernel has applied ops of its own. It then stays, and no node leads to it.
+            // Otherwise its kernel has applied ops of its own. It then stays, and no node leads to
+            // it.
             inputs.truncate(record.inputs.start);
             input_nodes.truncate(record.inputs.start);
             ops.truncate(number);

@@ -24,8 +24,8 @@ thread_local! {
     static IS_OVERRIDING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs `body`, and has each op called `name` that it applies differentiated by `rule`, which is written
-/// as [`Op::gradient`] is. Errors and listings show the ops' names.
+/// Runs `body`, and has each op called `name` that it applies differentiated by `rule`, which is
+/// written as [`Op::gradient`] is. Errors and listings show the ops' names.
 ///
 /// It is an error if `body` applies no such op, since the name is then most likely misspelt.
 ///
@@ -34,7 +34,7 @@ thread_local! {
 ///
 /// let x = Variable::new(-1.0)?;
 /// let tape = GradientTape::new();
-/// let y = tf::override_gradient("Relu", |_, dy| Ok(Some(dy.first()).into()), || Ok(tf::nn::relu(&x)))?;
+/// let y = tf::override_gradient("Relu", |_, dy| Ok(dy.connected()), || Ok(tf::nn::relu(&x)))?;
 ///
 /// assert_eq!(tape.gradient(&y, &x)?.scalar::<f64>()?, 1.0);
 /// # Ok::<(), tf::Error>(())

@@ -9,13 +9,13 @@ use crate::op::{OpRef, Origin, Purity, Upstream, apply};
 use crate::ops::PassOn;
 use crate::{Result, Tensor, Traceable, stop_gradient};
 
-/// Gives `function(inputs)`, and has tapes compute its intermediate values again in the backward pass,
-/// in place of keeping them.
+/// Gives `function(inputs)`, and has tapes compute its intermediate values again in the backward
+/// pass, in place of keeping them.
 ///
-/// The closure is traced, so it cannot read its tensors' values. It may capture tensors and variables.
-/// The second run uses the values that the first one read and the random numbers that it drew, and
-/// repeats no assignment. If a branch or a loop inside reads a variable or has an effect, nothing is
-/// recomputed.
+/// The closure is traced, so it cannot read its tensors' values. It may capture tensors and
+/// variables. The second run uses the values that the first one read and the random numbers that it
+/// drew, and repeats no assignment. If a branch or a loop inside reads a variable or has an effect,
+/// nothing is recomputed.
 ///
 /// ```
 /// # use tapeflow::{self as tf, GradientTape, Variable};

@@ -28,7 +28,8 @@ impl Recorder {
             pauses: Cell::new(0),
             watches_variables: Cell::new(true),
         });
-        // This fails only while the thread exits, and then the tape reports its sources unconnected.
+        // This fails only while the thread exits, and then the tape reports its sources
+        // unconnected.
         let _ = ACTIVE.try_with(|active| active.borrow_mut().push(recorder.clone()));
         recorder
     }
@@ -67,7 +68,8 @@ pub(super) fn is_recording() -> bool {
     is_recording
 }
 
-/// Whether a tape would record an op on one of `tensors`, or a read of a variable whose handle is one.
+/// Whether a tape would record an op on one of `tensors`, or a read of a variable whose handle is
+/// one.
 pub(crate) fn any_tape_follows(tensors: &[Tensor]) -> bool {
     let mut follows = false;
     for_each_recording(|recorder| {

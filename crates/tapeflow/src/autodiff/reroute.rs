@@ -10,7 +10,8 @@ use crate::{Result, Tensor, TensorSpec};
 /// Is given the kept tensors, and gives the gradients of the sources.
 pub(super) type Rule = dyn Fn(Vec<Tensor>, Upstream) -> Result<Vec<Option<Tensor>>> + Send + Sync;
 
-/// Passes values on, and sends their gradients by a rule to other tensors than the ones they came from.
+/// Passes values on, and sends their gradients by a rule to other tensors than the ones they came
+/// from.
 ///
 /// It takes the values, the sources, the tensors that must not need a gradient, and those that the
 /// rule reads.

@@ -7,7 +7,8 @@ use crate::nest::{Leaf, for_tuples};
 use crate::{DynamicShape, Nest, Result, Tensor, Variable};
 
 /// What a gradient is taken with respect to: a tensor or a variable, or references, tuples, arrays,
-/// slices, vectors and `BTreeMap`s of those. Any part may be wrapped in [`or_none`] or [`or_zeros`].
+/// slices, vectors and `BTreeMap`s of those. Any part may be wrapped in [`or_none`] or
+/// [`or_zeros`].
 pub trait Sources: Nest {
     /// The same structure, holding the gradients.
     type Gradients;
@@ -64,10 +65,18 @@ impl Answers {
                 Leaf::Variable(variable) => format!("the variable '{}'", variable.name()),
             };
             let cause = match reason {
-                Unconnected::NotDifferentiable => "integers, booleans and strings carry no gradient",
-                Unconnected::NotWatched => "it is not watched; call `watch` on it before it is used",
-                Unconnected::NotTrainable => "it is not trainable; call `watch` on it before it is used",
-                Unconnected::NotRead => "it was not read on this thread while the tape was recording",
+                Unconnected::NotDifferentiable => {
+                    "integers, booleans and strings carry no gradient"
+                }
+                Unconnected::NotWatched => {
+                    "it is not watched; call `watch` on it before it is used"
+                }
+                Unconnected::NotTrainable => {
+                    "it is not trainable; call `watch` on it before it is used"
+                }
+                Unconnected::NotRead => {
+                    "it was not read on this thread while the tape was recording"
+                }
                 Unconnected::NoPrimal => "it does not depend on the accumulator's primals",
                 Unconnected::OffThePath => {
                     "it is not on the path to a target, or the path is cut by `stop_gradient`, a \
@@ -77,8 +86,8 @@ impl Answers {
             let role = if let Unconnected::NoPrimal = reason { "target" } else { "source" };
             error!(
                 Unconnected,
-                "no gradient reaches {role} {position}, {source}: {cause}. If that is intended, wrap it in \
-                 `or_none` or `or_zeros`"
+                "no gradient reaches {role} {position}, {source}: {cause}. If that is intended, \
+                 wrap it in `or_none` or `or_zeros`"
             )
         })
     }

@@ -8,9 +8,9 @@ use crate::op::OpRef;
 use crate::variable::read_by;
 use crate::{GradientTape, Nest, Result, Sources, ops};
 
-/// Adds to a graph the gradient of the sum of `targets` with respect to `sources`. The graph is its own
-/// tape, so nothing needs to have been watched. It works in a [`Graph`](crate::Graph) and in a traced
-/// function; otherwise it is like [`GradientTape::gradient`].
+/// Adds to a graph the gradient of the sum of `targets` with respect to `sources`. The graph is its
+/// own tape, so nothing needs to have been watched. It works in a [`Graph`](crate::Graph) and in a
+/// traced function; otherwise it is like [`GradientTape::gradient`].
 #[track_caller]
 pub fn gradients<S: Sources>(targets: impl Nest, sources: S) -> Result<S::Gradients> {
     let tensors: Vec<_> = leaves(&targets).into_iter().map(Leaf::peek).collect();

@@ -100,8 +100,8 @@ impl GradientTape<Plain> {
 }
 
 impl GradientTape<Persistent> {
-    /// Starts a tape that answers any number of times. Until it is [stopped](Self::stop), it records
-    /// its own backward passes too, and so can differentiate its own answers.
+    /// Starts a tape that answers any number of times. Until it is [stopped](Self::stop), it
+    /// records its own backward passes too, and so can differentiate its own answers.
     pub fn persistent() -> Self {
         Self::start()
     }

@@ -1,8 +1,9 @@
 //! A tape as a value in a graph: the gradient of work whose course only the run decides.
 //!
-//! The op that leaves a trail gives it as its last output. Its gradient is a [`Retrace`], which runs
-//! the backward pass, goes on recording while it does, and so leaves a trail too. One op thus serves
-//! every order, with the very values that the run read and drew, in memory linear in the run.
+//! The op that leaves a trail gives it as its last output. Its gradient is a [`Retrace`], which
+//! runs the backward pass, goes on recording while it does, and so leaves a trail too. One op thus
+//! serves every order, with the very values that the run read and drew, in memory linear in the
+//! run.
 
 use std::sync::{Arc, Mutex, PoisonError};
 

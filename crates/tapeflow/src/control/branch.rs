@@ -10,9 +10,9 @@ use crate::{DType, IntoTensor, Result, Shape, Tensor, TensorSpec, Traceable};
 
 /// Runs `if_true` or `if_false`, as the boolean scalar `predicate` says.
 ///
-/// When traced, both closures are called once, and the graph runs one of them. Their results must then
-/// agree in structure, dtypes and ranks. A source that only the other branch uses is unconnected
-/// eagerly, and has a zero gradient when traced.
+/// When traced, both closures are called once, and the graph runs one of them. Their results must
+/// then agree in structure, dtypes and ranks. A source that only the other branch uses is
+/// unconnected eagerly, and has a zero gradient when traced.
 ///
 /// ```
 /// # use tapeflow::{self as tf, Tensor};

@@ -12,8 +12,8 @@ use crate::{DType, Dim, Result, Tensor, TensorSpec, Traceable, gather, less, res
 
 /// Replaces `state` with `body(state)` for as long as `condition`, a boolean scalar, holds of it.
 ///
-/// The state keeps its structure, dtypes and ranks, but its sizes may change. When traced, the closures
-/// are called once, or again with unknown sizes if the first call changed some.
+/// The state keeps its structure, dtypes and ranks, but its sizes may change. When traced, the
+/// closures are called once, or again with unknown sizes if the first call changed some.
 ///
 /// ```
 /// # use tapeflow::{self as tf, Tensor};
@@ -53,8 +53,8 @@ where
         .map_err(|error| error.at("MapFn", [], origin))
 }
 
-/// Folds `function(accumulator, row)` over the rows of `rows`, from `initial`, and stacks each value
-/// that the accumulator takes.
+/// Folds `function(accumulator, row)` over the rows of `rows`, from `initial`, and stacks each
+/// value that the accumulator takes.
 ///
 /// ```
 /// # use tapeflow as tf;
@@ -177,7 +177,8 @@ fn stack_each<Y: Traceable>(results: &[Y]) -> Result<Y> {
     Ok(refill(first, (0..rows[0].len()).map(|place| stack(rows.iter().map(|row| &row[place]), 0))))
 }
 
-/// Adds a loop to the graph. Gives the last state, and the stacks of what the iterations give beside it.
+/// Adds a loop to the graph. Gives the last state, and the stacks of what the iterations give
+/// beside it.
 fn trace_loop<S: Traceable, Y: Traceable>(
     state: S,
     condition: Condition<S>,

@@ -1,4 +1,5 @@
-//! Control flow. Eagerly it is Rust's own; traced, the choice is left to the time that the graph runs.
+//! Control flow. Eagerly it is Rust's own; traced, the choice is left to the time that the graph
+//! runs.
 
 mod branch;
 mod loops;

@@ -1,7 +1,8 @@
 //! The op that runs a traced branch or loop.
 //!
-//! How often which ops run is known only at run time. So when its gradient is needed, the op runs its
-//! bodies under a tape of its own, and gives that tape as a last output, for the gradient to read.
+//! How often which ops run is known only at run time. So when its gradient is needed, the op runs
+//! its bodies under a tape of its own, and gives that tape as a last output, for the gradient to
+//! read.
 
 use std::fmt;
 use std::sync::Arc;

@@ -16,8 +16,8 @@ const ROUNDING: f64 = 32.0 * f64::EPSILON / STEP;
 
 /// Checks the derivatives of `function` at `inputs`, up to `order`, against finite differences.
 ///
-/// The inputs are `f64` or `complex128`, and should keep clear of kinks. Each is moved along a fixed
-/// pseudo-random direction. The error names the order and the input that disagree.
+/// The inputs are `f64` or `complex128`, and should keep clear of kinks. Each is moved along a
+/// fixed pseudo-random direction. The error names the order and the input that disagree.
 ///
 /// ```
 /// use tapeflow::{self as tf, Tensor, debugging::check_gradients};
@@ -25,7 +25,9 @@ const ROUNDING: f64 = 32.0 * f64::EPSILON / STEP;
 /// let x = [tf::constant([0.5, 2.0])];
 /// check_gradients(|x| Ok(tf::sin(&x[0])), &x, 3)?;
 ///
-/// let wrong = |x: &[Tensor]| tf::custom_gradient(&x[0], |x| Ok((tf::sin(x), |dy: Tensor| Ok(dy))));
+/// let wrong = |x: &[Tensor]| {
+///     tf::custom_gradient(&x[0], |x| Ok((tf::sin(x), |dy: Tensor| Ok(dy))))
+/// };
 /// assert!(check_gradients(wrong, &x, 1).is_err());
 /// # Ok::<(), tf::Error>(())
 /// ```
@@ -85,7 +87,8 @@ fn check_from(order: usize, last: usize, loss: Function, inputs: &[Tensor]) -> R
             (slope - measured).abs()
                 <= RELATIVE_TOLERANCE * measured.abs() + ROUNDING * ahead.abs(),
             InvalidArgument,
-            "the derivative of order {order} along input {index} is {slope}, but finite differences give {measured}"
+            "the derivative of order {order} along input {index} is {slope}, but finite \
+             differences give {measured}"
         );
     }
     if order == last {

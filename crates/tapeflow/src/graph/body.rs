@@ -50,7 +50,8 @@ pub(crate) struct Body {
 }
 
 impl Body {
-    /// The part of `nodes` that computes `results` from `parameters`, with the ops that `is_root` names.
+    /// The part of `nodes` that computes `results` from `parameters`, with the ops that `is_root`
+    /// names.
     pub(crate) fn new(
         nodes: &[Node],
         parameters: Vec<Tensor>,
@@ -87,8 +88,9 @@ impl Body {
         Self::new(nodes, parameters, results, |node| node.op.purity() == Purity::Changes)
     }
 
-    /// Traces `function` on stand-ins for `arguments`, where a spec replaces the tensor's own. It gives
-    /// the results, and whatever else the caller wants to know. The tapes that exist see none of it.
+    /// Traces `function` on stand-ins for `arguments`, where a spec replaces the tensor's own. It
+    /// gives the results, and whatever else the caller wants to know. The tapes that exist see none
+    /// of it.
     pub(crate) fn trace<T>(
         arguments: impl IntoIterator<Item = Parameter>,
         function: impl FnOnce(Vec<Tensor>) -> Result<(Vec<Tensor>, T)>,

@@ -11,12 +11,12 @@ use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply, compose
 use crate::scoped::Defer;
 use crate::{DType, IntoTensor, Result, Shape, Tensor, TensorSpec, Variable};
 
-/// Ops that have been described and not run. A [`Session`](crate::Session) runs parts of it. A clone is
-/// the same graph, and printing one lists its ops.
+/// Ops that have been described and not run. A [`Session`](crate::Session) runs parts of it. A
+/// clone is the same graph, and printing one lists its ops.
 ///
 /// Inside [`build`](Self::build), ops add to the graph and give symbolic tensors, and new variables
-/// belong to the graph: each session has its own values of them. An op on the graph's tensors adds to
-/// it afterwards too.
+/// belong to the graph: each session has its own values of them. An op on the graph's tensors adds
+/// to it afterwards too.
 ///
 /// ```
 /// use tapeflow::{self as tf, DType, Graph, Session, Variable};
@@ -63,7 +63,8 @@ impl Graph {
         self.0.contents().variables.iter().map(|(variable, _)| variable.clone()).collect()
     }
 
-    /// The operation that gives each variable its first value, after those that the value depends on.
+    /// The operation that gives each variable its first value, after those that the value depends
+    /// on.
     pub fn global_variables_initializer(&self) -> Operation {
         self.variables_initializer(&self.variables())
     }
@@ -153,7 +154,8 @@ pub fn named(name: &str, x: impl IntoTensor) -> Tensor {
     compose("Identity", [x.into_tensor()], |[x]| Ok(naming(name, || crate::identity(x))))
 }
 
-/// A tensor of a [`Graph`] that must be fed to each run that needs it. A size of -1 may be anything.
+/// A tensor of a [`Graph`] that must be fed to each run that needs it. A size of -1 may be
+/// anything.
 #[track_caller]
 pub fn placeholder(name: &str, dtype: DType, shape: impl Into<Shape>) -> Tensor {
     let spec = TensorSpec::new(dtype, shape);

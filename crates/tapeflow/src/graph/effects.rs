@@ -7,8 +7,8 @@ use crate::op::{Op, Several, apply};
 use crate::scoped::Defer;
 use crate::{DType, Nest, Result, Shape, Tensor, TensorSpec};
 
-/// Some effects in a [`Graph`](crate::Graph), which happen when a [`Session`](crate::Session) fetches
-/// this. Fetching it gives `()`.
+/// Some effects in a [`Graph`](crate::Graph), which happen when a [`Session`](crate::Session)
+/// fetches this. Fetching it gives `()`.
 #[derive(Debug, Clone)]
 pub struct Operation(Tensor);
 
@@ -43,7 +43,8 @@ pub fn group(body: impl FnOnce() -> Result<()>) -> Result<Operation> {
     operation.0.check().map(|()| operation)
 }
 
-/// Has the ops of `body` run after `dependencies`, which are operations or tensors, and only with them.
+/// Has the ops of `body` run after `dependencies`, which are operations or tensors, and only with
+/// them.
 #[track_caller]
 pub fn control_dependencies<R>(dependencies: impl Nest, body: impl FnOnce() -> R) -> R {
     let tensors: Vec<_> = leaves(&dependencies).into_iter().map(Leaf::peek).collect();

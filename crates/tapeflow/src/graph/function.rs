@@ -25,16 +25,18 @@ pub fn executing_eagerly() -> bool {
     !is_tracing()
 }
 
-/// Runs `body` with every [`Function`] on this thread calling its closure, so that values can be printed.
+/// Runs `body` with every [`Function`] on this thread calling its closure, so that values can be
+/// printed.
 pub fn run_functions_eagerly<R>(body: impl FnOnce() -> R) -> R {
     scoped::with(&RUNS_EAGERLY, true, body)
 }
 
 /// Makes a function that traces `body` into a graph, and from then on runs the graph.
 ///
-/// The closure runs once for each structure, dtype and shape of its argument, on symbolic tensors that
-/// have no values. Host values and tensors that it captures are frozen then; variables are read and
-/// updated at each call, in program order. Ops whose results go unused are dropped, errors and all.
+/// The closure runs once for each structure, dtype and shape of its argument, on symbolic tensors
+/// that have no values. Host values and tensors that it captures are frozen then; variables are
+/// read and updated at each call, in program order. Ops whose results go unused are dropped, errors
+/// and all.
 ///
 /// ```
 /// use tapeflow::{self as tf, GradientTape, Tensor, Variable};
@@ -89,8 +91,8 @@ struct Traced<R> {
 }
 
 impl<A: Traceable, R: Traceable> Function<'_, A, R> {
-    /// Has one trace serve all arguments that fit `specs`, and refuses others. There is a spec for each
-    /// tensor of the argument, in order; variables have none.
+    /// Has one trace serve all arguments that fit `specs`, and refuses others. There is a spec for
+    /// each tensor of the argument, in order; variables have none.
     #[must_use]
     pub fn input_signature(self, specs: impl IntoIterator<Item = TensorSpec>) -> Self {
         Self { signature: Some(specs.into_iter().collect()), ..self }

@@ -1,7 +1,8 @@
 //! Graphs: recording ops in place of running them, and running them later.
 //!
 //! A graph is the list of the ops that went through the door, in order, joined by their tensors'
-//! identities. Traced functions, the bodies of branches and loops, and sessions all use this one form.
+//! identities. Traced functions, the bodies of branches and loops, and sessions all use this one
+//! form.
 
 mod body;
 mod building;

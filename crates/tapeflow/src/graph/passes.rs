@@ -1,7 +1,8 @@
 //! The compiler: passes from a body to a simpler one with the same results and effects.
 //!
-//! They run once the arguments' shapes are known, and need not preserve gradients: a body that a tape
-//! follows is replayed as it was traced. A pass that fuses ops belongs at the end of [`specialize`].
+//! They run once the arguments' shapes are known, and need not preserve gradients: a body that a
+//! tape follows is replayed as it was traced. A pass that fuses ops belongs at the end of
+//! [`specialize`].
 
 use std::collections::HashMap;
 use std::sync::Weak;
@@ -31,8 +32,9 @@ fn unknown(spec: TensorSpec) -> Tensor {
     Tensor::symbolic(spec, Symbol { trace: Weak::new(), hint: None })
 }
 
-/// Shows `simplify` each node in order, with its inputs replaced by what became of them. It may change
-/// the node, or give tensors that stand for its outputs. Nodes that nothing needs are then pruned.
+/// Shows `simplify` each node in order, with its inputs replaced by what became of them. It may
+/// change the node, or give tensors that stand for its outputs. Nodes that nothing needs are then
+/// pruned.
 fn rewrite(
     body: &Body,
     parameters: Vec<Tensor>,
@@ -93,7 +95,8 @@ fn fold_constants(node: &Node) -> Option<Several<Tensor>> {
     Some(outputs)
 }
 
-/// Skips an op that gives its inputs back: an identity, or a reshape or a broadcast to the same shape.
+/// Skips an op that gives its inputs back: an identity, or a reshape or a broadcast to the same
+/// shape.
 fn skip_copies(node: &Node) -> Option<Several<Tensor>> {
     let is_same =
         |(input, output): (&Tensor, &Tensor)| input.spec_unchecked() == output.spec_unchecked();

@@ -46,13 +46,14 @@ pub struct SessionOptions {
 }
 
 impl SessionOptions {
-    /// How many threads share the work of an op. At first, [`num_threads`](crate::config::num_threads).
+    /// How many threads share the work of an op. At first,
+    /// [`num_threads`](crate::config::num_threads).
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
     }
 
-    /// How long a run may take. It is checked between ops, so it ends an endless loop too. The effects
-    /// that a run had before it was ended remain.
+    /// How long a run may take. It is checked between ops, so it ends an endless loop too. The
+    /// effects that a run had before it was ended remain.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
@@ -74,7 +75,8 @@ impl Session {
         }))
     }
 
-    /// Computes `fetches`: tensors, variables and [`Operation`](crate::Operation)s, in any structure.
+    /// Computes `fetches`: tensors, variables and [`Operation`](crate::Operation)s, in any
+    /// structure.
     ///
     /// Each of `feeds` is a tensor of the graph and the value to take for it. Only what the fetches
     /// need runs, once, in the order in which it was added. A fetched variable is read last.

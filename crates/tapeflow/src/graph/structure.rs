@@ -6,8 +6,8 @@ use std::fmt::{Debug, Write};
 use crate::nest::for_tuples;
 use crate::{Tensor, Variable};
 
-/// A tensor, a variable or a [`TensorArray`](crate::TensorArray), or tuples, arrays, vectors, options
-/// and `BTreeMap`s of those, nested to any depth.
+/// A tensor, a variable or a [`TensorArray`](crate::TensorArray), or tuples, arrays, vectors,
+/// options and `BTreeMap`s of those, nested to any depth.
 pub trait Traceable: Sized {
     /// The same structure, with each variable replaced by its value.
     type Values: Traceable;
@@ -87,7 +87,8 @@ impl Traceable for Variable {
 /// Implements the trait for a collection, given how to map it and what tells its forms apart.
 macro_rules! collections {
     ($([$($generics:tt)*] $type:ty => $values:ty, |$this:ident| {
-        items: $items:expr, form: $form:expr, into_values: $into_values:expr, refill: |$next:ident| $refill:expr
+        items: $items:expr, form: $form:expr,
+        into_values: $into_values:expr, refill: |$next:ident| $refill:expr
     })*) => {$(
         impl<T: Traceable, $($generics)*> Traceable for $type {
             type Values = $values;

@@ -14,7 +14,8 @@ use crate::{Result, Tensor, TensorSpec, Variable};
 /// A growing list of ops.
 #[derive(Default)]
 pub(crate) struct Trace {
-    /// Whether this is a user's [`Graph`](super::Graph), whose ops have names and run only if fetched.
+    /// Whether this is a user's [`Graph`](super::Graph), whose ops have names and run only if
+    /// fetched.
     pub(crate) is_graph: bool,
     contents: Mutex<Contents>,
 }
@@ -103,7 +104,8 @@ pub(crate) fn isolated<R>(body: impl FnOnce() -> R) -> R {
     without_recording(body)
 }
 
-/// The [`Graph`](super::Graph) that the first symbolic tensor among `tensors` belongs to, if any is.
+/// The [`Graph`](super::Graph) that the first symbolic tensor among `tensors` belongs to, if any
+/// is.
 pub(crate) fn graph_of(tensors: &[Tensor]) -> Result<Option<Arc<Trace>>> {
     let Some(symbol) = tensors.iter().find_map(Tensor::as_symbol) else { return Ok(None) };
     symbol.trace.upgrade().filter(|trace| trace.is_graph).map(Some).ok_or_else(escaped)
@@ -112,8 +114,8 @@ pub(crate) fn graph_of(tensors: &[Tensor]) -> Result<Option<Arc<Trace>>> {
 fn escaped() -> crate::Error {
     error!(
         InvalidArgument,
-        "a symbolic tensor is used outside the function, branch, loop or graph that made it; return it \
-         from there, and use the result"
+        "a symbolic tensor is used outside the function, branch, loop or graph that made it; \
+         return it from there, and use the result"
     )
 }
 
@@ -160,7 +162,8 @@ pub(crate) fn check_visible<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -
 
 /// Adds an op to the current trace, and gives its symbolic outputs.
 pub(crate) fn add(op: &OpRef, inputs: &[Tensor], origin: Origin) -> Result<Several<Tensor>> {
-    check_visible(inputs)?;
+    let after = with_frame(|frame| frame.after.clone()).unwrap_or_default();
+    check_visible(inputs.iter().chain(&after))?;
     let specs = op.infer(inputs)?;
     specs.iter().try_for_each(|spec| spec.shape.check_limits())?;
     let has_effects = op.purity() == Purity::Changes;
@@ -186,7 +189,7 @@ pub(crate) fn add(op: &OpRef, inputs: &[Tensor], origin: Origin) -> Result<Sever
         let name = frame.trace.is_graph.then(|| {
             contents.claim(&format!("{}{}", frame.scope, name.as_deref().unwrap_or(op.name())))
         });
-        let (inputs, after) = (inputs.iter().cloned().collect(), frame.after.clone());
+        let inputs = inputs.iter().cloned().collect();
         contents.nodes.push(Node {
             name,
             after,

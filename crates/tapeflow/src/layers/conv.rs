@@ -3,7 +3,8 @@ use crate::initializers::Initializer;
 use crate::nn::{Conv2dOptions, Padding, conv2d_with};
 use crate::{DType, IntoTensor, Module, Result, Tensor, Variable};
 
-/// A two-dimensional convolution with a bias, over images of shape `[batch, height, width, channels]`.
+/// A two-dimensional convolution with a bias, over images of shape
+/// `[batch, height, width, channels]`.
 ///
 /// ```
 /// use tapeflow::{self as tf, layers::Conv2D, nn::Padding};

@@ -3,8 +3,8 @@ use crate::random::dropout::{check_rate, drop_out};
 use crate::random::{Generator, Stream};
 use crate::{IntoTensor, Module, Result, Tensor};
 
-/// [`dropout`](crate::nn::dropout) in training, and nothing otherwise. It has a random stream of its
-/// own, whose state is among its variables.
+/// [`dropout`](crate::nn::dropout) in training, and nothing otherwise. It has a random stream of
+/// its own, whose state is among its variables.
 #[derive(Debug, Module)]
 pub struct Dropout {
     generator: Generator,

@@ -1,7 +1,7 @@
 //! Layers, with Keras's weight layouts, names and defaults.
 //!
-//! A layer makes its variables when it is constructed, so it is told the size of its input. It has no
-//! activation: apply one to its result. `new` gives the defaults, and `builder` the options.
+//! A layer makes its variables when it is constructed, so it is told the size of its input. It has
+//! no activation: apply one to its result. `new` gives the defaults, and `builder` the options.
 //!
 //! Layers are not `Clone`, since `vec![layer; 4]` would tie all four. Share one through an `Arc`.
 

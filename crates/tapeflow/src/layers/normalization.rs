@@ -76,8 +76,8 @@ impl LayerNormBuilder {
 
 /// Normalises each channel, on the last axis, and then scales and shifts it by learned weights.
 ///
-/// In training it uses the batch's mean and biased variance, and moves its running statistics towards
-/// them. Otherwise it uses the running statistics.
+/// In training it uses the batch's mean and biased variance, and moves its running statistics
+/// towards them. Otherwise it uses the running statistics.
 #[derive(Debug, Module)]
 pub struct BatchNorm {
     gamma: Variable,

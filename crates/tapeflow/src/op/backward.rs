@@ -133,8 +133,8 @@ impl Backward<'_> {
         kept(self.outputs, "output", index)
     }
 
-    /// The shape of input number `index`, as ops take it. A rule that is written with this also works
-    /// where sizes are known only at run time.
+    /// The shape of input number `index`, as ops take it. A rule that is written with this also
+    /// works where sizes are known only at run time.
     pub fn input_shape(&self, index: usize) -> DynamicShape {
         self.inputs.get(index).map_or_else(|| self.input(index).dynamic_shape(), Saved::shape)
     }

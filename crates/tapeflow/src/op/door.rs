@@ -46,7 +46,8 @@ impl Deref for OpRef {
     }
 }
 
-/// Applies an op that has one output: checks it, runs it or adds it to the graph, and tells the tapes.
+/// Applies an op that has one output: checks it, runs it or adds it to the graph, and tells the
+/// tapes.
 #[track_caller]
 pub fn apply(op: impl Op, inputs: impl Into<Several<Tensor>>) -> Tensor {
     enter_one(OpRef::Foreign(Arc::new(op)), &mut inputs.into(), Origin::caller())
@@ -118,7 +119,8 @@ pub(crate) fn enter(op: &OpRef, inputs: &mut [Tensor], origin: Origin) -> Result
     })
 }
 
-/// Has the tapes record what `perform` does. It is generic so that a lone output can stay in registers.
+/// Has the tapes record what `perform` does. It is generic so that a lone output can stay in
+/// registers.
 #[inline(always)]
 fn recorded<Outputs: AsMut<[Tensor]>>(
     op: &OpRef,

@@ -1,8 +1,8 @@
 //! Primitive ops, and how to define one of your own.
 //!
 //! Most functions are best written by composing the ops that exist, which makes them differentiable
-//! at once; [`custom_gradient`](crate::custom_gradient) replaces such a function's derivative. Implement
-//! [`Op`] when the forward computation is Rust code of your own.
+//! at once; [`custom_gradient`](crate::custom_gradient) replaces such a function's derivative.
+//! Implement [`Op`] when the forward computation is Rust code of your own.
 //!
 //! ```
 //! use tapeflow::op::{Backward, Gradients, Op, Several, Upstream};
@@ -60,15 +60,16 @@ pub use several::Several;
 use crate::error::bail;
 use crate::{Result, Tensor, TensorSpec};
 
-/// A primitive op: its shape rule, its kernel and its gradient rule. The value holds its attributes.
+/// A primitive op: its shape rule, its kernel and its gradient rule. The value holds its
+/// attributes.
 pub trait Op: Any + Debug + Send + Sync {
     /// What errors call this op.
     fn name(&self) -> &'static str;
 
     /// Checks the inputs, none of which has failed, and describes the outputs.
     ///
-    /// A size that depends on the inputs' values may be left unknown. In a graph, the inputs have no
-    /// values yet, and may have unknown sizes themselves.
+    /// A size that depends on the inputs' values may be left unknown. In a graph, the inputs have
+    /// no values yet, and may have unknown sizes themselves.
     fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>>;
 
     /// Computes the outputs that [`infer`](Self::infer) described.
@@ -76,8 +77,8 @@ pub trait Op: Any + Debug + Send + Sync {
     /// Whatever needs a gradient must be an input: do not read a variable here.
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>>;
 
-    /// Does the work of `infer` and `run` at once, where the inputs are so small and so plainly right
-    /// that checking them would cost more than computing with them.
+    /// Does the work of `infer` and `run` at once, where the inputs are so small and so plainly
+    /// right that checking them would cost more than computing with them.
     #[doc(hidden)]
     fn shortcut(&self, _inputs: &mut [Tensor]) -> Option<Tensor> {
         None
@@ -89,8 +90,8 @@ pub trait Op: Any + Debug + Send + Sync {
         false
     }
 
-    /// Whether [`run`](Self::run) does more than compute its outputs from its inputs. A traced function
-    /// then runs the op in its turn at every call, even if nothing uses the outputs.
+    /// Whether [`run`](Self::run) does more than compute its outputs from its inputs. A traced
+    /// function then runs the op in its turn at every call, even if nothing uses the outputs.
     fn has_effects(&self) -> bool {
         false
     }
@@ -100,7 +101,8 @@ pub trait Op: Any + Debug + Send + Sync {
         if self.has_effects() { Purity::Changes } else { Purity::Pure }
     }
 
-    /// Whether each output is the input of the same number, when it has that input's dtype and shape.
+    /// Whether each output is the input of the same number, when it has that input's dtype and
+    /// shape.
     #[doc(hidden)]
     fn keeps_values(&self) -> bool {
         false

@@ -6,8 +6,8 @@ use smallvec::SmallVec;
 
 type Items<T> = SmallVec<[T; 2]>;
 
-/// A list that needs no allocation while it is short. Make one with `into()` from one item, an array
-/// or a vector, or with `collect()`.
+/// A list that needs no allocation while it is short. Make one with `into()` from one item, an
+/// array or a vector, or with `collect()`.
 #[derive(Debug, Clone)]
 pub struct Several<T>(Items<T>);
 

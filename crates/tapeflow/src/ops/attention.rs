@@ -26,8 +26,8 @@ pub enum Mask {
     None,
     /// Those up to its own position, with the first query level with the first key.
     Causal,
-    /// Those where this boolean tensor, which broadcasts to `[..., queries, keys]`, is true. A query
-    /// that sees no key gives zeros.
+    /// Those where this boolean tensor, which broadcasts to `[..., queries, keys]`, is true. A
+    /// query that sees no key gives zeros.
     Keep(Tensor),
 }
 
@@ -163,7 +163,8 @@ impl Op for Attention {
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let mut out = Tensor::stale(&outputs[0])?;
-        dispatch!(real, out.dtype(), T => self.with_heads::<T>(inputs, outputs[0].shape.dims()?, |sizes, heads| {
+        let dims = outputs[0].shape.dims()?;
+        dispatch!(real, out.dtype(), T => self.with_heads::<T>(inputs, dims, |sizes, heads| {
             sizes.forward(heads, out.values_mut()?).map_err(out_of_memory)
         })?);
         Ok(out.into())
@@ -187,7 +188,8 @@ impl Op for Attention {
     }
 }
 
-/// Takes queries, keys, values and the output's gradient. Gives theirs, for every head of the batch.
+/// Takes queries, keys, values and the output's gradient. Gives theirs, for every head of the
+/// batch.
 #[derive(Debug)]
 pub(crate) struct AttentionGrad(Attention);
 

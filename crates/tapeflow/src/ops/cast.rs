@@ -12,8 +12,9 @@ use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in
 use crate::tensor::{Plain, dispatch};
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
 
-/// Converts to `dtype`, as Rust's `as` does: integers wrap, and floats are cut towards zero and held
-/// in the integer's range. A complex number loses its imaginary part, and whatever is not zero is true.
+/// Converts to `dtype`, as Rust's `as` does: integers wrap, and floats are cut towards zero and
+/// held in the integer's range. A complex number loses its imaginary part, and whatever is not zero
+/// is true.
 #[track_caller]
 pub fn cast(x: impl IntoTensor, dtype: DType) -> Tensor {
     apply_built_in(Cast(dtype), x.into_tensor())

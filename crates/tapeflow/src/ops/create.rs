@@ -91,7 +91,8 @@ impl Default for OneHotOptions {
 }
 
 impl OneHotOptions {
-    /// The scalars at the index and everywhere else, which also set the dtype. At first `f32` 1 and 0.
+    /// The scalars at the index and everywhere else, which also set the dtype. At first `f32` 1 and
+    /// 0.
     #[track_caller]
     pub fn values(self, on: impl IntoTensor, off: impl IntoTensor) -> Self {
         Self { values: alike(on, off), ..self }

@@ -195,7 +195,8 @@ impl DynamicShape {
     }
 }
 
-/// A [`DynamicShape`] as an op's attribute. The sizes that are missing here are the op's last inputs.
+/// A [`DynamicShape`] as an op's attribute. The sizes that are missing here are the op's last
+/// inputs.
 #[derive(Debug, Clone)]
 pub(crate) struct Sizes(SmallVec<[Option<i64>; 4]>);
 

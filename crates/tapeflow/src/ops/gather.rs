@@ -10,8 +10,8 @@ use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in
 use crate::tensor::{resolve_axis, sizes_agree};
 use crate::{DType, DynamicShape, IntoTensor, Result, Shape, Tensor, TensorSpec, reshape};
 
-/// Picks slices of `params` along `axis`, which the axes of `indices` replace in the result. An index
-/// that is negative or too large is an error.
+/// Picks slices of `params` along `axis`, which the axes of `indices` replace in the result. An
+/// index that is negative or too large is an error.
 ///
 /// Along the first axis, the gradient is row-sparse: see [`Tensor::indexed_slices`].
 ///
@@ -69,8 +69,8 @@ pub fn gather_nd(params: impl IntoTensor, indices: impl IntoTensor) -> Tensor {
     })
 }
 
-/// Merges the leading axes of `shape` that `coordinates` index. Gives the coordinates as indices into
-/// the merged axis, and the shape after merging.
+/// Merges the leading axes of `shape` that `coordinates` index. Gives the coordinates as indices
+/// into the merged axis, and the shape after merging.
 pub(crate) fn as_rows(coordinates: Tensor, shape: &DynamicShape) -> Result<(Tensor, DynamicShape)> {
     shape.check()?;
     let (depth, rank) = (coordinates.shape()?.iter().next_back().flatten(), shape.len());

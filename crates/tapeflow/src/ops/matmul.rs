@@ -132,7 +132,9 @@ impl Op for MatMul {
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (mut out, dims) = (Tensor::stale(&outputs[0])?, outputs[0].shape.dims()?);
-        dispatch!(number, out.dtype(), T => self.multiply::<T>(&inputs[0], &inputs[1], dims, out.values_mut()?)?);
+        dispatch!(number, out.dtype(), T => {
+            self.multiply::<T>(&inputs[0], &inputs[1], dims, out.values_mut()?)?;
+        });
         Ok(out.into())
     }
 

@@ -60,8 +60,8 @@ fn check_parameters<const N: usize>(
     parameters.iter().try_for_each(|parameter| parameter.shape()?.check_broadcasts_to(x.shape()?))
 }
 
-/// Gives the standardised rows, and the factor that scaled each. The factor of half-precision rows is
-/// `f32`, since it can leave their range.
+/// Gives the standardised rows, and the factor that scaled each. The factor of half-precision rows
+/// is `f32`, since it can leave their range.
 #[derive(Debug)]
 pub(crate) struct Standardize {
     epsilon: f64,
@@ -85,7 +85,8 @@ impl Op for Standardize {
         let (x, mut y, mut factors) =
             (&inputs[0], Tensor::stale(&outputs[0])?, Tensor::zeroed(&outputs[1])?);
         dispatch!(real, x.dtype(), T => {
-            rows::standardize(x.values()?, row_len(x)?, T::of(self.epsilon), y.values_mut()?, factors.values_mut()?);
+            let (len, epsilon) = (row_len(x)?, T::of(self.epsilon));
+            rows::standardize(x.values()?, len, epsilon, y.values_mut()?, factors.values_mut()?);
         });
         Ok([y, factors].into())
     }
@@ -130,7 +131,8 @@ impl Op for StandardizeGrad {
         let (y, factors) = (inputs[1].clone(), inputs[2].clone());
         if !y.bytes()?.is_empty() {
             dispatch!(real, y.dtype(), T => {
-                rows::standardize_gradient::<T>(y.values()?, factors.values()?, row_len(&y)?, inputs[0].values_mut()?);
+                let dy = inputs[0].values_mut()?;
+                rows::standardize_gradient::<T>(y.values()?, factors.values()?, row_len(&y)?, dy);
             });
         }
         Ok(inputs[0].clone().into())

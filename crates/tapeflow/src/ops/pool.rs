@@ -28,8 +28,8 @@ pub fn max_pool2d_with(images: impl IntoTensor, options: Pool2dOptions) -> Tenso
     apply_built_in(Pool2d { options, step: Step::Max }, images.into_tensor())
 }
 
-/// The mean of each `window` of `images`, whose shape is `[batch, height, width, channels]`. Padding
-/// does not count.
+/// The mean of each `window` of `images`, whose shape is `[batch, height, width, channels]`.
+/// Padding does not count.
 #[track_caller]
 pub fn avg_pool2d(
     images: impl IntoTensor,

@@ -1,7 +1,7 @@
 //! The linear recurrence `h[t] = links[t - 1] * h[t - 1] + terms[t]`.
 //!
-//! Its gradient is the same recurrence run the other way, with no division. So the products that are
-//! built on it have exact derivatives of every order, even at zeros.
+//! Its gradient is the same recurrence run the other way, with no division. So the products that
+//! are built on it have exact derivatives of every order, even at zeros.
 
 use tapeflow_kernels::reduce::{self, Axis};
 

@@ -104,7 +104,8 @@ macro_rules! reductions {
             $(#[$doc])*
             #[track_caller]
             pub fn $function(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
-                apply_built_in(Reduce { reduction: Reduction::$reduction, axes: axes.into() }, x.into_tensor())
+                let op = Reduce { reduction: Reduction::$reduction, axes: axes.into() };
+                apply_built_in(op, x.into_tensor())
             }
         )*
 
@@ -334,7 +335,8 @@ impl Op for ArgBest {
         let axis = Axis::of(x.dims()?, resolve_axis(self.axis, x.rank()?)?);
         let mut out = Tensor::stale(&outputs[0])?;
         dispatch!(ordered, if x.dtype() == DType::Bool { DType::U8 } else { x.dtype() }, T => {
-            reduce::arg_best(x.values()?, axis, if self.is_max { T::gt } else { T::lt }, out.values_mut()?);
+            let beats = if self.is_max { T::gt } else { T::lt };
+            reduce::arg_best(x.values()?, axis, beats, out.values_mut()?);
         });
         Ok(out.into())
     }

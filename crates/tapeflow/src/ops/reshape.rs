@@ -11,7 +11,8 @@ use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in
 use crate::tensor::resolve_axis;
 use crate::{DynamicShape, Integers, IntoTensor, Result, Shape, Tensor, TensorSpec};
 
-/// The same elements under another shape, without a copy. One size may be -1, and is then worked out.
+/// The same elements under another shape, without a copy. One size may be -1, and is then worked
+/// out.
 #[track_caller]
 pub fn reshape(x: impl IntoTensor, shape: impl Into<DynamicShape>) -> Tensor {
     apply_shaped(Reshape, x.into_tensor(), shape.into())

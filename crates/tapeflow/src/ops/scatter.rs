@@ -36,7 +36,11 @@ macro_rules! tensor_scatters {
     ($($(#[$doc:meta])* $function:ident: $merge:ident;)*) => {$(
         $(#[$doc])*
         #[track_caller]
-        pub fn $function(x: impl IntoTensor, indices: impl IntoTensor, updates: impl IntoTensor) -> Tensor {
+        pub fn $function(
+            x: impl IntoTensor,
+            indices: impl IntoTensor,
+            updates: impl IntoTensor,
+        ) -> Tensor {
             let x = x.into_tensor();
             let updates = like(updates, x.dtype());
             scatter_at(Merge::$merge, [x, indices.into_tensor(), updates])
@@ -44,8 +48,8 @@ macro_rules! tensor_scatters {
     )*};
 }
 tensor_scatters! {
-    /// `x`, with `updates` in place of the slices at the coordinates `indices`. Of several updates to
-    /// one place the last wins, and alone gets a gradient.
+    /// `x`, with `updates` in place of the slices at the coordinates `indices`. Of several updates
+    /// to one place the last wins, and alone gets a gradient.
     tensor_scatter_nd_update: Replace;
     /// `x`, with `updates` added at the coordinates `indices`.
     tensor_scatter_nd_add: Add;

@@ -11,8 +11,8 @@ use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
 
 /// `x` where `condition` is true and `y` elsewhere, with all three broadcast: TensorFlow's `where`.
 ///
-/// The side that is not chosen gets a gradient of zero, which an infinite slope behind it still turns
-/// into NaN. Guard that side's input too: `select(&ok, log(select(&ok, &x, 1.0)), 0.0)`.
+/// The side that is not chosen gets a gradient of zero, which an infinite slope behind it still
+/// turns into NaN. Guard that side's input too: `select(&ok, log(select(&ok, &x, 1.0)), 0.0)`.
 #[track_caller]
 pub fn select(condition: impl IntoTensor, x: impl IntoTensor, y: impl IntoTensor) -> Tensor {
     let (condition, [x, y]) = (condition.into_tensor(), alike(x, y));

@@ -44,7 +44,9 @@ macro_rules! s {
     (@[$($done:expr,)*] $item:expr $(, $($rest:tt)*)?) => {
         $crate::s!(@[$($done,)* $crate::SliceItem::from($item),] $($($rest)*)?)
     };
-    (@$($unknown:tt)*) => { compile_error!("a slice holds indices, ranges, `range;step`, `...` and `NewAxis`") };
+    (@$($unknown:tt)*) => {
+        compile_error!("a slice holds indices, ranges, `range;step`, `...` and `NewAxis`")
+    };
     ($($items:tt)*) => { $crate::s!(@[] $($items)*) };
 }
 
@@ -138,10 +140,15 @@ ranges! {
     [] RangeFull: |_| {}
     [I: Integer] RangeFrom<I>: |range| { start: Some(range.start.saturated()) }
     [I: Integer] RangeTo<I>: |range| { end: Some(range.end.saturated()) }
-    [I: Integer] Range<I>: |range| { start: Some(range.start.saturated()), end: Some(range.end.saturated()) }
-    [I: Integer] RangeToInclusive<I>: |range| { end: Some(range.end.saturated()), includes_end: true }
+    [I: Integer] Range<I>: |range| {
+        start: Some(range.start.saturated()), end: Some(range.end.saturated())
+    }
+    [I: Integer] RangeToInclusive<I>: |range| {
+        end: Some(range.end.saturated()), includes_end: true
+    }
     [I: Integer] RangeInclusive<I>: |range| {
-        start: Some(range.start().saturated()), end: Some(range.end().saturated()), includes_end: true
+        start: Some(range.start().saturated()), end: Some(range.end().saturated()),
+        includes_end: true
     }
 }
 

@@ -44,7 +44,8 @@ fn along(op: &'static Softmax, logits: Tensor, axis: isize) -> Tensor {
 ///
 /// ```
 /// # use tapeflow as tf;
-/// let losses = tf::nn::sparse_softmax_cross_entropy_with_logits([0, 1], [[0.0, 0.0], [0.0, 100.0]]);
+/// let logits = [[0.0, 0.0], [0.0, 100.0]];
+/// let losses = tf::nn::sparse_softmax_cross_entropy_with_logits([0, 1], logits);
 /// assert_eq!(losses.to_vec::<f64>()?, [2f64.ln(), 0.0]);
 /// # Ok::<(), tf::Error>(())
 /// ```
@@ -161,7 +162,9 @@ impl Op for SoftmaxGrad {
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         let y = inputs[1].clone();
-        dispatch!(real, y.dtype(), T => rows::softmax_gradient::<T>(y.values()?, row_len(&y)?, inputs[0].values_mut()?));
+        dispatch!(real, y.dtype(), T => {
+            rows::softmax_gradient::<T>(y.values()?, row_len(&y)?, inputs[0].values_mut()?);
+        });
         Ok(inputs[0].clone().into())
     }
 
@@ -202,7 +205,8 @@ impl Op for SparseCrossEntropy {
         let labels = inputs[1].indices(logits.dims()?[logits.rank()? - 1])?;
         let (mut losses, mut slopes) = (Tensor::stale(&outputs[0])?, Tensor::stale(&outputs[1])?);
         dispatch!(real, logits.dtype(), T => {
-            rows::cross_entropy::<T>(logits.values()?, &labels, losses.values_mut()?, slopes.values_mut()?);
+            let (losses, slopes) = (losses.values_mut()?, slopes.values_mut()?);
+            rows::cross_entropy::<T>(logits.values()?, &labels, losses, slopes);
         });
         Ok([losses, slopes].into())
     }

@@ -1,7 +1,7 @@
 //! Row-sparse tensors, and the sum that keeps them so.
 //!
-//! The gradient of a lookup in a large table touches few rows. Such a tensor holds only those, and is
-//! made dense the first time that a kernel asks for its elements.
+//! The gradient of a lookup in a large table touches few rows. Such a tensor holds only those, and
+//! is made dense the first time that a kernel asks for its elements.
 
 use std::sync::OnceLock;
 
@@ -87,7 +87,8 @@ fn rows_spec(spec: &TensorSpec, rows: usize) -> TensorSpec {
     TensorSpec::of(spec.dtype, spec.shape.with_size(0, Some(rows)))
 }
 
-/// The rows that a row-sparse tensor holds. Like the result of `to_vec`, they are constants to a tape.
+/// The rows that a row-sparse tensor holds. Like the result of `to_vec`, they are constants to a
+/// tape.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct IndexedSlices {
@@ -100,8 +101,8 @@ pub struct IndexedSlices {
 impl Tensor {
     /// The rows of a row-sparse tensor, or `None` for a dense one.
     ///
-    /// The gradient of a [`gather`](crate::gather) along the first axis is row-sparse, and so is a sum
-    /// of such gradients. Every op takes one, and optimizers use it as it is.
+    /// The gradient of a [`gather`](crate::gather) along the first axis is row-sparse, and so is a
+    /// sum of such gradients. Every op takes one, and optimizers use it as it is.
     ///
     /// ```
     /// # use tapeflow as tf;

@@ -23,7 +23,8 @@ macro_rules! optimizers {
             /// The optimizer of these variables, which must be distinct and have their values.
             #[track_caller]
             pub fn new(variables: &[Variable], learning_rate: f64) -> Result<Self> {
-                Ok(Self(State::new(variables, learning_rate, Rule::$variant $defaults)?).weight_decay($decay))
+                let state = State::new(variables, learning_rate, Rule::$variant $defaults)?;
+                Ok(Self(state).weight_decay($decay))
             }
 
             $(
@@ -37,28 +38,30 @@ macro_rules! optimizers {
                 }
             )*
 
-            #[doc = concat!("Takes `decay * learning_rate` of each weight away at each step. At first, ", stringify!($decay), ".")]
+            /// Takes `decay * learning_rate` of each weight away at each step.
+            #[doc = concat!("At first, ", stringify!($decay), ".")]
             #[must_use]
             pub fn weight_decay(mut self, decay: f64) -> Self {
                 self.0.settings.weight_decay = decay;
                 self
             }
 
-            /// Holds each element of each gradient between `-limit` and `limit`, in place of any other
-            /// clipping.
+            /// Holds each element of each gradient between `-limit` and `limit`, in place of any
+            /// other clipping.
             #[must_use]
             pub fn clip_value(self, limit: f64) -> Self {
                 Self(self.0.with_clipping(Clipping::Value(limit)))
             }
 
-            /// Scales each gradient down to a norm of at most `limit`, in place of any other clipping.
+            /// Scales each gradient down to a norm of at most `limit`, in place of any other
+            /// clipping.
             #[must_use]
             pub fn clip_norm(self, limit: f64) -> Self {
                 Self(self.0.with_clipping(Clipping::Norm(limit)))
             }
 
-            /// Scales all gradients alike, down to a joint norm of at most `limit`, in place of any other
-            /// clipping.
+            /// Scales all gradients alike, down to a joint norm of at most `limit`, in place of any
+            /// other clipping.
             #[must_use]
             pub fn global_clip_norm(self, limit: f64) -> Self {
                 Self(self.0.with_clipping(Clipping::GlobalNorm(limit)))
@@ -114,7 +117,8 @@ optimizers! {
         momentum: f64;
         /// Added under the root. At first, 10⁻⁷.
         epsilon: f64;
-        /// Whether to divide by the gradient's deviation and not its root mean square. At first, not.
+        /// Whether to divide by the gradient's deviation and not its root mean square. At first,
+        /// not.
         centered: bool;
     }
 

@@ -1,7 +1,8 @@
 //! Optimizers, with Keras's formulas and defaults.
 //!
-//! An optimizer is made for a list of variables, and [`apply`](Optimizer::apply) takes their gradients
-//! in the same order. Options are methods that follow `new`; a bad one is reported by `apply`.
+//! An optimizer is made for a list of variables, and [`apply`](Optimizer::apply) takes their
+//! gradients in the same order. Options are methods that follow `new`; a bad one is reported by
+//! `apply`.
 //!
 //! ```
 //! use tapeflow::optimizers::{Optimizer, Sgd};
@@ -20,9 +21,10 @@
 //! ```
 //!
 //! A step clips the gradients, decays the weights and then updates them, all in one pass and in
-//! place. It is atomic, and changes nothing if it fails. The rows of a row-sparse gradient are summed
-//! first, so the result is that of the dense gradient; plain SGD and Adagrad then touch only those
-//! rows. A complex weight is updated as two real ones, and a half-precision one has `f32` slots.
+//! place. It is atomic, and changes nothing if it fails. The rows of a row-sparse gradient are
+//! summed first, so the result is that of the dense gradient; plain SGD and Adagrad then touch only
+//! those rows. A complex weight is updated as two real ones, and a half-precision one has `f32`
+//! slots.
 
 mod kinds;
 mod state;
@@ -33,7 +35,8 @@ use state::State;
 
 use crate::{IntoTensor, Result, Tensor, Variable};
 
-/// What every optimizer does. To choose one at run time, hold a `Box<dyn Optimizer>`, which is one too.
+/// What every optimizer does. To choose one at run time, hold a `Box<dyn Optimizer>`, which is one
+/// too.
 pub trait Optimizer: Send + Sync {
     #[doc(hidden)]
     fn state(&self) -> &State;

@@ -18,8 +18,8 @@ pub struct State {
     pub(super) learning_rate: Variable,
     pub(super) iterations: Variable,
     variables: Vec<Variable>,
-    /// For each variable in turn, the slots of [`slot_names`]. Options change which there are, and have
-    /// no way to fail, so an error waits here for the first step.
+    /// For each variable in turn, the slots of [`slot_names`]. Options change which there are, and
+    /// have no way to fail, so an error waits here for the first step.
     slots: Result<Vec<Variable>>,
     slot_names: &'static [&'static str],
     initial_accumulator: f64,

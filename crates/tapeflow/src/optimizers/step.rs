@@ -62,8 +62,8 @@ impl Settings {
     }
 }
 
-/// Takes the count of steps, each weight followed by its slots, the gradients, and the learning rate.
-/// Gives the new count, weights and slots.
+/// Takes the count of steps, each weight followed by its slots, the gradients, and the learning
+/// rate. Gives the new count, weights and slots.
 #[derive(Debug)]
 pub(crate) struct Step(pub(super) Settings);
 
@@ -86,7 +86,9 @@ impl Gradient {
     }
 
     fn squared_norm(&self) -> Result<f64> {
-        dispatch!(real, self.values.dtype().real(), T => Ok(descent::squared_norm::<T>(self.values.values()?)))
+        dispatch!(real, self.values.dtype().real(), T => {
+            Ok(descent::squared_norm::<T>(self.values.values()?))
+        })
     }
 
     /// Updates a weight, the first of `group`, and its slots.

@@ -5,7 +5,8 @@
 //! - [`uniform`], [`normal`] and [`truncated_normal`] use the calling thread's own generator, which
 //!   [`set_seed`] restarts. Until then it is seeded by the operating system.
 //! - A [`Generator`] keeps its state in a variable, and gives TensorFlow's numbers.
-//! - The `stateless_` functions depend only on a seed of two integers, and give TensorFlow's numbers.
+//! - The `stateless_` functions depend only on a seed of two integers, and give TensorFlow's
+//!   numbers.
 //!
 //! Bounds, means and deviations broadcast against the shape, and gradients flow to them.
 //!
@@ -32,14 +33,23 @@ use crate::{DType, DynamicShape, IntoTensor, Tensor};
 use sample::{Distribution, draw};
 
 macro_rules! distributions {
-    ($($(#[$doc:meta])* $function:ident, $stateless:ident($a:ident, $b:ident): $distribution:ident;)*) => {$(
+    ($(
+        $(#[$doc:meta])*
+        $function:ident, $stateless:ident($a:ident, $b:ident): $distribution:ident;
+    )*) => {$(
         $(#[$doc])*
         #[track_caller]
-        pub fn $function(shape: impl Into<DynamicShape>, $a: impl IntoTensor, $b: impl IntoTensor, dtype: DType) -> Tensor {
+        pub fn $function(
+            shape: impl Into<DynamicShape>,
+            $a: impl IntoTensor,
+            $b: impl IntoTensor,
+            dtype: DType,
+        ) -> Tensor {
             draw(Stream::OfThread, Distribution::$distribution, shape.into(), ($a, $b), dtype)
         }
 
-        #[doc = concat!("As [`", stringify!($function), "`], always the same for a `seed` of two integers.")]
+        #[doc = concat!("As [`", stringify!($function), "`],")]
+        /// always the same for a `seed` of two integers.
         #[track_caller]
         pub fn $stateless(
             shape: impl Into<DynamicShape>,
@@ -48,7 +58,8 @@ macro_rules! distributions {
             $b: impl IntoTensor,
             dtype: DType,
         ) -> Tensor {
-            draw(Stream::Seeded(seed.into_tensor()), Distribution::$distribution, shape.into(), ($a, $b), dtype)
+            let stream = Stream::Seeded(seed.into_tensor());
+            draw(stream, Distribution::$distribution, shape.into(), ($a, $b), dtype)
         }
 
         impl Generator {
@@ -67,8 +78,8 @@ macro_rules! distributions {
     )*};
 }
 distributions! {
-    /// Floats or integers, drawn evenly from `minval` up to but without `maxval`. As in TensorFlow, a float may
-    /// round to `maxval` when the bounds are not 0 and 1.
+    /// Floats or integers, drawn evenly from `minval` up to but without `maxval`. As in TensorFlow,
+    /// a float may round to `maxval` when the bounds are not 0 and 1.
     uniform, stateless_uniform(minval, maxval): Uniform;
     /// Floats from a normal distribution.
     normal, stateless_normal(mean, stddev): Normal;

@@ -125,7 +125,8 @@ impl Op for Sample {
             return Ok(self.integers(place, &inputs[1..], shape)?.into());
         }
         let mut out = Tensor::stale(&TensorSpec::of(self.dtype.computed_as(), shape.clone()))?;
-        // Rounding a wider uniform number could give 1, so these draw only the bits that they can hold.
+        // Rounding a wider uniform number could give 1, so these draw only the bits that they can
+        // hold.
         let fraction = |bits: u32, digits: u32| {
             (bits % (1 << (digits - 1))) as f32 / (1 << (digits - 1)) as f32
         };

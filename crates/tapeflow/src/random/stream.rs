@@ -1,4 +1,5 @@
-//! Where random numbers come from. A place in a stream is three `i64`: the counter, and then the key.
+//! Where random numbers come from. A place in a stream is three `i64`: the counter, and then the
+//! key.
 
 use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
@@ -12,7 +13,8 @@ use crate::variable::update_and_fetch;
 use crate::{DType, Dim, Module, Result, Tensor, TensorSpec, Variable};
 
 thread_local! {
-    static PLACE: Cell<Philox> = Cell::new(Philox::scrambled([0, 1].map(|n| RandomState::new().hash_one(n))));
+    static PLACE: Cell<Philox> =
+        Cell::new(Philox::scrambled([0, 1].map(|n| RandomState::new().hash_one(n))));
 }
 
 /// Restarts the calling thread's generator, which random ops, initializers and layers draw from.

@@ -11,7 +11,8 @@ const EDGE: usize = 3;
 const LINE_WIDTH: usize = 75;
 const DEFAULT_PRECISION: usize = 8;
 
-/// The elements, as NumPy prints them, or the error of a failed tensor. `{:.3}` limits the decimals.
+/// The elements, as NumPy prints them, or the error of a failed tensor. `{:.3}` limits the
+/// decimals.
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.as_symbol().is_some() {

@@ -84,7 +84,8 @@ impl DType {
         }
     }
 
-    /// The bytes that an element takes in storage. A string is stored as its number in a dictionary.
+    /// The bytes that an element takes in storage. A string is stored as its number in a
+    /// dictionary.
     pub(crate) fn width(self) -> usize {
         use DType::*;
         match self {
@@ -109,7 +110,9 @@ impl fmt::Display for DType {
 macro_rules! dispatch {
     (real, $($rest:tt)*) => { $crate::tensor::dispatch!(@[F32 f32, F64 f64] $($rest)*) };
     (integer, $($rest:tt)*) => { $crate::tensor::dispatch!(@integers [] $($rest)*) };
-    (ordered, $($rest:tt)*) => { $crate::tensor::dispatch!(@integers [F32 f32, F64 f64] $($rest)*) };
+    (ordered, $($rest:tt)*) => {
+        $crate::tensor::dispatch!(@integers [F32 f32, F64 f64] $($rest)*)
+    };
     (number, $($rest:tt)*) => { $crate::tensor::dispatch!(@numbers [] $($rest)*) };
     (stored, $($rest:tt)*) => {
         $crate::tensor::dispatch!(@numbers [Bool bool, F16 half::f16, BF16 half::bf16] $($rest)*)

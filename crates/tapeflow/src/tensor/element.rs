@@ -68,7 +68,10 @@ macro_rules! plain {
     ($type:ty as $dtype:ident, widen: $widen:expr, narrow: $narrow:expr) => {
         plain!($type as $dtype, stored: $type, |stored| stored, widen: $widen, narrow: $narrow);
     };
-    ($type:ty as $dtype:ident, stored: $stored:ty, $load:expr, widen: $widen:expr, narrow: $narrow:expr) => {
+    (
+        $type:ty as $dtype:ident, stored: $stored:ty, $load:expr,
+        widen: $widen:expr, narrow: $narrow:expr
+    ) => {
         impl Element for $type {
             const DTYPE: DType = DType::$dtype;
         }
@@ -109,7 +112,7 @@ macro_rules! plain {
 
 macro_rules! primitives {
     ($($wide:ident: $($type:ty as $dtype:ident),*;)*) => {$($(
-        plain!($type as $dtype, widen: |value| Wide::$wide(value.into()), narrow: |value| match value {
+        plain!($type as $dtype, widen: |x| Wide::$wide(x.into()), narrow: |wide| match wide {
             Wide::Signed(value) => value as Self,
             Wide::Unsigned(value) => value as Self,
             Wide::Real(value) => value as Self,
@@ -126,8 +129,12 @@ primitives! {
 plain!(bool as Bool, stored: u8, |byte| byte != 0,
     widen: |value| Wide::Unsigned(value.into()),
     narrow: |value| Complex::<f64>::narrow(value) != Complex::ZERO);
-plain!(f16 as F16, widen: |value| Wide::Real(value.into()), narrow: |value| f16::from_f32(f32::narrow(value)));
-plain!(bf16 as BF16, widen: |value| Wide::Real(value.into()), narrow: |value| bf16::from_f32(f32::narrow(value)));
+plain!(f16 as F16,
+    widen: |value| Wide::Real(value.into()),
+    narrow: |value| f16::from_f32(f32::narrow(value)));
+plain!(bf16 as BF16,
+    widen: |value| Wide::Real(value.into()),
+    narrow: |value| bf16::from_f32(f32::narrow(value)));
 plain!(Complex<f32> as Complex64,
     widen: |z| Wide::Complex(Complex::new(z.re.into(), z.im.into())),
     narrow: |value| Complex::new(f32::narrow(value), Complex::<f64>::narrow(value).im as f32));

@@ -78,8 +78,8 @@ pub fn constant(value: impl IntoTensor) -> Tensor {
     value.into_tensor()
 }
 
-/// A host value: an [`Element`], a `&str`, a `usize` or an `isize` (as `i64`), or arrays, slices and
-/// vectors of those, nested to any depth.
+/// A host value: an [`Element`], a `&str`, a `usize` or an `isize` (as `i64`), or arrays, slices
+/// and vectors of those, nested to any depth.
 ///
 /// Beside a tensor, or assigned to a variable, a literal takes that dtype. Floats round, a float
 /// never becomes an integer, and an integer out of range is an error.
@@ -178,8 +178,8 @@ pub(crate) fn like<V: IntoTensor>(value: V, dtype: DType) -> Tensor {
     if V::IS_LITERAL { adapt(tensor, dtype) } else { tensor }
 }
 
-/// Both values as tensors, with a literal taking the other's dtype. Of two literals, an integer yields to
-/// a float, and otherwise the second to the first.
+/// Both values as tensors, with a literal taking the other's dtype. Of two literals, an integer
+/// yields to a float, and otherwise the second to the first.
 #[inline]
 #[track_caller]
 pub(crate) fn alike<A: IntoTensor, B: IntoTensor>(a: A, b: B) -> [Tensor; 2] {

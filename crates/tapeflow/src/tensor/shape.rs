@@ -1,4 +1,5 @@
-//! What is known of a tensor before it is computed: its dtype, its rank, and some or all of its sizes.
+//! What is known of a tensor before it is computed: its dtype, its rank, and some or all of its
+//! sizes.
 
 use std::fmt;
 
@@ -15,8 +16,8 @@ const UNKNOWN: usize = usize::MAX;
 
 /// A rank, and for each axis a size that may be unknown.
 ///
-/// Write one as an array of integers, with -1 for an unknown size: `Shape::from([-1, 784])`. A tensor
-/// has at most 64 axes and 2⁴⁸ elements.
+/// Write one as an array of integers, with -1 for an unknown size: `Shape::from([-1, 784])`. A
+/// tensor has at most 64 axes and 2⁴⁸ elements.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Shape(Sizes);
 
@@ -268,5 +269,6 @@ lists! {
     [] [i32; 0],
     [I: Integer] [I; 1], [I: Integer] [I; 2], [I: Integer] [I; 3], [I: Integer] [I; 4],
     [I: Integer] [I; 5], [I: Integer] [I; 6], [I: Integer] [I; 7], [I: Integer] [I; 8],
-    [I: Integer, const N: usize] &[I; N], [I: Integer] &[I], [I: Integer] Vec<I>, [I: Integer] &Vec<I>,
+    [I: Integer, const N: usize] &[I; N], [I: Integer] &[I],
+    [I: Integer] Vec<I>, [I: Integer] &Vec<I>,
 }

@@ -51,7 +51,8 @@ pub(super) fn pack<'a>(strings: impl Iterator<Item = &'a [u8]>, shape: Shape) ->
     Ok(codes.with_dictionary(&Arc::new(encoder.strings)))
 }
 
-/// Calls `run` with the string tensors among `inputs` coded alike, and decodes its outputs likewise.
+/// Calls `run` with the string tensors among `inputs` coded alike, and decodes its outputs
+/// likewise.
 pub(crate) fn with_shared_codes<R: AsMut<[Tensor]>>(
     inputs: &mut [Tensor],
     run: impl FnOnce(&mut [Tensor]) -> Result<R>,

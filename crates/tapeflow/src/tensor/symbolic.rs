@@ -52,7 +52,7 @@ impl Tensor {
 pub(super) fn no_value() -> Error {
     error!(
         InvalidArgument,
-        "a symbolic tensor has no value; return it from its function or fetch it in a session, branch on it \
-         with `cond`, or debug inside `run_functions_eagerly`"
+        "a symbolic tensor has no value; return it from its function or fetch it in a session, \
+         branch on it with `cond`, or debug inside `run_functions_eagerly`"
     )
 }

@@ -13,7 +13,7 @@ use crate::{DType, IntoTensor, Result, Shape, Tensor};
 ///
 /// ```
 /// # use tapeflow::{self as tf, Variable};
-/// let rows = Variable::builder([[1, 2]]).name("rows").dtype(tf::DType::F32).shape([-1, 2]).build()?;
+/// let rows = Variable::builder([[1, 2]]).dtype(tf::DType::F32).shape([-1, 2]).build()?;
 ///
 /// rows.assign([[1.0, 2.0], [3.0, 4.0]])?;
 /// assert!(rows.assign([[1.0, 2.0, 3.0]]).is_err());
@@ -125,7 +125,8 @@ impl VariableBuilder {
             match graph {
                 None => value.map_or(Ok(()), |value| variable.store(&value))?,
                 Some(graph) => {
-                    // Added now, it comes before every read, and so initializers run in dependency order.
+                    // Added now, it comes before every read, and so initializers run in dependency
+                    // order.
                     let assign = |value| {
                         outside_groups(|| {
                             naming(&format!("{name}/Assign"), || variable.traced_assign(value))

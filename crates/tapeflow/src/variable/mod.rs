@@ -23,9 +23,10 @@ use crate::{DType, Error, IntoTensor, Result, Shape, Tensor, TensorSpec};
 
 /// A tensor that can be replaced: a weight, a counter, a running statistic.
 ///
-/// A clone is the same variable, and threads may share one. A read is a snapshot that no later update
-/// changes. An update is atomic, changes nothing if it fails, and is done in place unless a snapshot is
-/// alive. No gradient flows through an update. Ops take a variable wherever they take a tensor.
+/// A clone is the same variable, and threads may share one. A read is a snapshot that no later
+/// update changes. An update is atomic, changes nothing if it fails, and is done in place unless a
+/// snapshot is alive. No gradient flows through an update. Ops take a variable wherever they take a
+/// tensor.
 ///
 /// ```
 /// use tapeflow::{self as tf, Variable};
@@ -93,7 +94,8 @@ impl Variable {
         self.0.shape.as_ref()
     }
 
-    /// Whether it has been given a value, which for a graph's variable means in the default session.
+    /// Whether it has been given a value, which for a graph's variable means in the default
+    /// session.
     pub fn is_initialized(&self) -> bool {
         self.current().is_ok()
     }
@@ -134,10 +136,19 @@ impl Variable {
         let name = self.name();
         match &self.0.home {
             Home::Here => Ok(Cow::Borrowed(self)),
-            Home::Graph(graph) => session_variable(self, graph.as_ptr()).map(Cow::Owned).ok_or_else(|| {
-                error!(InvalidArgument, "the variable '{name}' belongs to a graph; use it in `Graph::build` or `Session::scope`")
-            }),
-            Home::Argument => Err(error!(InvalidArgument, "the argument '{name}' is used outside its traced function")),
+            Home::Graph(graph) => {
+                session_variable(self, graph.as_ptr()).map(Cow::Owned).ok_or_else(|| {
+                    error!(
+                        InvalidArgument,
+                        "the variable '{name}' belongs to a graph; use it in \
+                         `Graph::build` or `Session::scope`"
+                    )
+                })
+            }
+            Home::Argument => Err(error!(
+                InvalidArgument,
+                "the argument '{name}' is used outside its traced function"
+            )),
         }
     }
 
@@ -168,8 +179,8 @@ impl Variable {
         )
     }
 
-    /// Fails unless `found` has this variable's dtype and fits its declared shape. `role` says what the
-    /// tensor is to the variable.
+    /// Fails unless `found` has this variable's dtype and fits its declared shape. `role` says what
+    /// the tensor is to the variable.
     pub(crate) fn check_fit(&self, found: &TensorSpec, role: &str) -> Result<()> {
         let shape = self.shape().unwrap_or(&found.shape).clone();
         TensorSpec::of(self.dtype(), shape)

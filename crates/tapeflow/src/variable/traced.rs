@@ -1,7 +1,8 @@
 //! Variables in graphs.
 //!
-//! An op names a variable by its handle: a tensor that holds the variable and always has one identity. So a
-//! branch captures a variable, and a function takes one as an argument, as they do any tensor.
+//! An op names a variable by its handle: a tensor that holds the variable and always has one
+//! identity. So a branch captures a variable, and a function takes one as an argument, as they do
+//! any tensor.
 
 use std::sync::Weak;
 
@@ -38,8 +39,8 @@ impl Variable {
         Ok(self.twin(Home::Argument, Some(self.traced_spec()?.shape)))
     }
 
-    /// Adds a read to the current graph, or outside any to the variable's own. `None` if the value can
-    /// be had now.
+    /// Adds a read to the current graph, or outside any to the variable's own. `None` if the value
+    /// can be had now.
     #[track_caller]
     pub(super) fn traced_read(&self, known: Option<Tensor>) -> Option<Tensor> {
         let origin = Origin::caller();

@@ -149,7 +149,8 @@ impl Variable {
         )
     }
 
-    /// Replaces a slice, written with [`s!`](crate::s), with `values`, which broadcast to its shape.
+    /// Replaces a slice, written with [`s!`](crate::s), with `values`, which broadcast to its
+    /// shape.
     #[track_caller]
     pub fn assign_slice(
         &self,

@@ -6,8 +6,8 @@ use crate::prelude::*;
 
 type Unary = fn(Tensor) -> Result<Tensor>;
 
-/// Checks the value and the first two derivatives of `f` at `x`: eagerly, under tapes around a call,
-/// and with the tapes traced too, for any size.
+/// Checks the value and the first two derivatives of `f` at `x`: eagerly, under tapes around a
+/// call, and with the tapes traced too, for any size.
 #[track_caller]
 fn assert_derivatives(
     f: impl Fn(Tensor) -> Result<Tensor> + Sync,

@@ -1,5 +1,5 @@
-//! Graphs and loops that are longer than a stack. Work that grew with the square of their size would
-//! not end in any reasonable time.
+//! Graphs and loops that are longer than a stack. Work that grew with the square of their size
+//! would not end in any reasonable time.
 
 use tapeflow::{Graph, Session, TensorArray};
 

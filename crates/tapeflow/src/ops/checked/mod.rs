@@ -1,4 +1,5 @@
-//! Holds every primitive against finite differences, to second order, and fails if one has no entry.
+//! Holds every primitive against finite differences, to second order, and fails if one has no
+//! entry.
 
 mod table;
 

@@ -116,7 +116,8 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
         (x: ANY) => gated(x, logical_and(less_equal(x, 1), greater_equal(x, -1)));
         (x: ANY) => gated(x, logical_or(equal(floor(x), 0), is_nan(x)));
         (x: ANY) => gated(x, logical_xor(not_equal(floor(x), 0), logical_not(is_inf(x))));
-        (x: ANY) => gated(x, logical_and(reduce_any(greater(x, 0), 0), reduce_all(is_finite(x), ..)));
+        (x: ANY) =>
+            gated(x, logical_and(reduce_any(greater(x, 0), 0), reduce_all(is_finite(x), ..)));
         (x: ANY) => x * cast(argmax(x, 0) + argmin(x, 0) * 2, DType::F64);
 
         (x: CUBE) => reduce_sum(x, [0, 2]);
@@ -145,13 +146,15 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
 
         (x: CUBE) => gather(x, [[1, 0], [1, 1]], 0);
         (x: z(CUBE)) => gather(x, [3, 0, 3], -1);
-        (x: CUBE) => gather_with(x, [[3, 3], [0, 1]], GatherOptions::default().batch_dims(1).axis(2));
+        (x: CUBE) =>
+            gather_with(x, [[3, 3], [0, 1]], GatherOptions::default().batch_dims(1).axis(2));
         (x: CUBE) => gather_nd(x, [[1, 2], [0, 0], [1, 2]]);
         (x: ANY) => scatter_nd([[3], [3]], x, [4, 3]);
         (x: ANY, y: ROW) => tensor_scatter_nd_update(x, [[0, 1], [1, 2], [0, 1]], y);
         (x: ANY, y: ANY) => tensor_scatter_nd_add(x, [[1], [1]], y);
         (x: ANY, y: SCALAR) => tensor_scatter_nd_sub(x, [[0, 2], [1, 0]], y);
-        (on: SCALAR, off: SCALAR) => one_hot_with([2, 0], 3, OneHotOptions::default().values(on, off));
+        (on: SCALAR, off: SCALAR) =>
+            one_hot_with([2, 0], 3, OneHotOptions::default().values(on, off));
 
         (a: ANY, b: of(&[3, 4])) => matmul(a, b);
         (a: z(CUBE), b: z(of(&[2, 4]))) => matmul_with(a, b, flipped(false, true));
@@ -171,19 +174,27 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
         (labels: POSITIVE, x: ANY) => softmax_cross_entropy_with_logits(labels, x);
         (labels: POSITIVE, x: ANY) => sigmoid_cross_entropy_with_logits(labels, x);
         (x: of(&[2, 4, 3]), scale: ROW, offset: ROW) => layer_norm(x, scale, offset, 0.01);
-        (x: ANY, mean: ROW, variance: POSITIVE, w: ROW) => batch_normalization(x, mean, variance, w, w, 0.01);
+        (x: ANY, mean: ROW, variance: POSITIVE, w: ROW) =>
+            batch_normalization(x, mean, variance, w, w, 0.01);
         (q: CUBE, k: of(&[5, 4]), v: of(&[2, 5, 2])) => attention(q, k, v, Mask::Causal);
-        (q: ANY, k: ANY) => attention(q, k, k, Mask::Keep(constant([[false, false], [true, true]])));
+        (q: ANY, k: ANY) =>
+            attention(q, k, k, Mask::Keep(constant([[false, false], [true, true]])));
 
         (x: ANY) => stateless_dropout(x, 0.4, [1, 2]);
-        (mean: ROW, stddev: SCALAR) => random::stateless_normal([2, 3], [1, 2], mean, stddev, DType::F64);
+        (mean: ROW, stddev: SCALAR) =>
+            random::stateless_normal([2, 3], [1, 2], mean, stddev, DType::F64);
         (x: ANY) => custom_gradient(x, |x| Ok((sin(&x), move |dy: Tensor| Ok(dy * cos(&x)))))?;
-        (x: ANY) => override_gradient("Sin", |op, dy| Ok(Some(dy.first() * cos(op.input(0))).into()), || Ok(sin(x)))?;
+        (x: ANY) =>
+            override_gradient("Sin", |op, dy| Ok(Some(dy.first() * cos(op.input(0))).into()), || {
+                Ok(sin(x))
+            })?;
         (x: ANY, y: ROW) => recompute_grad(x.clone(), |x| Ok(sin(x * y)))?;
         (x: ANY) => debugging::assert_all_finite(x, "finite").map(|()| x * x)?;
         (x: ROW, y: ROW) => TensorArray::growing(DType::F64, [3]).write(2, x).write(0, y).stack();
         (x: ANY, y: ROW) => traced(x, |x| scan(|h, row| Ok(sin(h * row + y)), x, y.clone()))?;
-        (x: ANY, y: ROW) => traced(x, |x| cond(less(reduce_sum(&x, ..), 0), || Ok(&x * y), || Ok(sin(&x))))?;
-        (x: ANY) => Variable::new(2.0).and_then(|w| traced(x, |x| Ok(reshape(&x, [x.dim(1), x.dim(0)]) * &w)))?;
+        (x: ANY, y: ROW) =>
+            traced(x, |x| cond(less(reduce_sum(&x, ..), 0), || Ok(&x * y), || Ok(sin(&x))))?;
+        (x: ANY) =>
+            Variable::new(2.0).and_then(|w| traced(x, |x| Ok(reshape(&x, [x.dim(1), x.dim(0)]) * &w)))?;
     })
 }

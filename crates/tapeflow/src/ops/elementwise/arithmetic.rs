@@ -214,7 +214,10 @@ rows! {
         real => T::atan2(0.0, x + 0.0),
         complex => x.arg(),
     } gradient {
-        |dy, x| if x.dtype().is_complex() { divide_no_nan(times_i(-dy), x) } else { zeros_like(dy) },
+        |dy, x| match x.dtype().is_complex() {
+            true => divide_no_nan(times_i(-dy), x),
+            false => zeros_like(dy),
+        },
     }
 }
 

@@ -14,11 +14,12 @@
 //!
 //! - `cost` is the kernel's time for one element, where an addition takes 1.
 //! - A kernel is an expression of the arguments as elements of type `T`. The classes are `bool` (as
-//!   bytes), `signed`, `unsigned`, `real`, `complex` and `string` (as codes). Its type is the result's.
+//!   bytes), `signed`, `unsigned`, `real`, `complex` and `string` (as codes). Its type is the
+//!   result's.
 //! - There is one gradient for each argument, or none at all. After the incoming gradient, it names
-//!   the arguments and the result that it reads, and a tape keeps just those. Broadcasting is undone,
-//!   and the dtype restored, for it. For complex numbers it multiplies by the plain derivative; the
-//!   conjugations that TensorFlow's convention needs are applied around it.
+//!   the arguments and the result that it reads, and a tape keeps just those. Broadcasting is
+//!   undone, and the dtype restored, for it. For complex numbers it multiplies by the plain
+//!   derivative; the conjugations that TensorFlow's convention needs are applied around it.
 //! - `check f` after the cost has `f` vet the inputs' values first.
 
 pub(crate) mod activations;
@@ -60,8 +61,8 @@ impl Row {
         (self.kernel)(dtype.computed_as()).ok_or_else(|| dtype.unsupported())
     }
 
-    /// The result, if the inputs and it are all scalars of type `T`. Switching the processor to flush
-    /// denormals takes longer than all of this, so those are left to the long way.
+    /// The result, if the inputs and it are all scalars of type `T`. Switching the processor to
+    /// flush denormals takes longer than all of this, so those are left to the long way.
     #[inline(always)]
     fn run_on_scalars<T: Real + Element>(&self, inputs: &mut [Tensor]) -> Option<Tensor> {
         let (kernel, _) = (self.kernel)(T::DTYPE).filter(|&(_, result)| result == T::DTYPE)?;
@@ -207,9 +208,11 @@ macro_rules! rows {
             $(|$dy:ident $(, $read:ident)*| $rule:expr,)*
         }
     )*) => {$(
-        $crate::ops::elementwise::rows!(@function $(#[$doc])* $visibility $function $arguments $row);
+        $crate::ops::elementwise::rows!(
+            @function $(#[$doc])* $visibility $function $arguments $row
+        );
 
-        #[allow(non_upper_case_globals, unused_variables, reason = "not every kernel reads its input")]
+        #[allow(non_upper_case_globals, unused_variables, reason = "a kernel may ignore its input")]
         pub(crate) static $row: $crate::ops::elementwise::Row = {
             $crate::ops::elementwise::rows!(@operands Operand $arguments $result);
             $crate::ops::elementwise::Row {
@@ -238,10 +241,15 @@ macro_rules! rows {
             $crate::op::apply_static(&$row, &mut [$x.into_tensor()])
         }
     };
-    (@function $(#[$doc:meta])* $visibility:vis $function:ident ($x:ident, $y:ident) $row:ident) => {
+    (
+        @function $(#[$doc:meta])* $visibility:vis $function:ident ($x:ident, $y:ident) $row:ident
+    ) => {
         $(#[$doc])*
         #[track_caller]
-        $visibility fn $function($x: impl $crate::IntoTensor, $y: impl $crate::IntoTensor) -> $crate::Tensor {
+        $visibility fn $function(
+            $x: impl $crate::IntoTensor,
+            $y: impl $crate::IntoTensor,
+        ) -> $crate::Tensor {
             $crate::op::apply_static(&$row, &mut $crate::tensor::alike($x, $y))
         }
     };
@@ -282,7 +290,8 @@ macro_rules! rows {
     (@real $($rest:tt)*) => { $crate::ops::elementwise::rows!(@each [F32 f32, F64 f64] $($rest)*) };
     (@complex $($rest:tt)*) => {
         $crate::ops::elementwise::rows!(
-            @each [Complex64 num_complex::Complex<f32>, Complex128 num_complex::Complex<f64>] $($rest)*
+            @each [Complex64 num_complex::Complex<f32>, Complex128 num_complex::Complex<f64>]
+            $($rest)*
         )
     };
     (@each [$($variant:ident $type:ty),+] $dtype:ident $arguments:tt $kernel:expr) => {$(
@@ -293,7 +302,8 @@ macro_rules! rows {
     )+};
     (@kernel $T:ident ($($argument:ident),+) $kernel:expr) => {
         $crate::ops::elementwise::typed(const {
-            &tapeflow_kernels::map::Map::<$T, _, { <$T as tapeflow_kernels::Number>::IS_HOT }, _>::new(
+            const IS_HOT: bool = <$T as tapeflow_kernels::Number>::IS_HOT;
+            &tapeflow_kernels::map::Map::<$T, _, IS_HOT, _>::new(
                 #[inline(always)]
                 |[$($argument),+]| $kernel,
             )
