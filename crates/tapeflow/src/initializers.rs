@@ -1,8 +1,9 @@
 //! The first values of weights.
 
+use crate::graph::initializing;
 use crate::op::compose;
 use crate::tensor::like;
-use crate::{DType, Shape, Tensor, TensorSpec, random};
+use crate::{DType, Result, Shape, Tensor, TensorSpec, random};
 
 /// A recipe for a weight's first value. The random ones are Keras's, and draw from the thread's
 /// generator: see [`random::set_seed`].
@@ -62,36 +63,37 @@ impl Initializer {
     #[track_caller]
     pub fn sample(&self, shape: impl Into<Shape>, dtype: DType) -> Tensor {
         let spec = TensorSpec::new(dtype, shape);
-        compose("Initializer", [], |[]| {
-            let dims = spec.shape.dims()?;
-            let (fan_in, fan_out) = fans(dims);
-            let uniform = |variance: f64| {
-                random::uniform(dims, -(3.0 * variance).sqrt(), (3.0 * variance).sqrt(), dtype)
-            };
-            let normal = |variance: f64| {
-                random::truncated_normal(dims, 0, variance.sqrt() / TRUNCATED_DEVIATION, dtype)
-            };
-            Ok(match *self {
-                Self::Zeros => crate::zeros(dims, dtype),
-                Self::Ones => crate::ones(dims, dtype),
-                Self::Constant(value) => crate::fill(dims, like(value, dtype)),
-                Self::Value(ref value) => {
-                    spec.check_fit(value.spec()?, "the value").map(|()| value.clone())?
-                }
-                Self::RandomUniform { minval, maxval } => {
-                    random::uniform(dims, minval, maxval, dtype)
-                }
-                Self::RandomNormal { mean, stddev } => random::normal(dims, mean, stddev, dtype),
-                Self::TruncatedNormal { mean, stddev } => {
-                    random::truncated_normal(dims, mean, stddev, dtype)
-                }
-                Self::GlorotUniform => uniform(2.0 / (fan_in + fan_out)),
-                Self::GlorotNormal => normal(2.0 / (fan_in + fan_out)),
-                Self::HeUniform => uniform(2.0 / fan_in),
-                Self::HeNormal => normal(2.0 / fan_in),
-                Self::LecunUniform => uniform(1.0 / fan_in),
-                Self::LecunNormal => normal(1.0 / fan_in),
-            })
+        compose("Initializer", [], |[]| initializing(|| self.draw(&spec)))
+    }
+
+    fn draw(&self, spec: &TensorSpec) -> Result<Tensor> {
+        let dtype = spec.dtype;
+        let dims = spec.shape.dims()?;
+        let (fan_in, fan_out) = fans(dims);
+        let uniform = |variance: f64| {
+            random::uniform(dims, -(3.0 * variance).sqrt(), (3.0 * variance).sqrt(), dtype)
+        };
+        let normal = |variance: f64| {
+            random::truncated_normal(dims, 0, variance.sqrt() / TRUNCATED_DEVIATION, dtype)
+        };
+        Ok(match *self {
+            Self::Zeros => crate::zeros(dims, dtype),
+            Self::Ones => crate::ones(dims, dtype),
+            Self::Constant(value) => crate::fill(dims, like(value, dtype)),
+            Self::Value(ref value) => {
+                spec.check_fit(value.spec()?, "the value").map(|()| value.clone())?
+            }
+            Self::RandomUniform { minval, maxval } => random::uniform(dims, minval, maxval, dtype),
+            Self::RandomNormal { mean, stddev } => random::normal(dims, mean, stddev, dtype),
+            Self::TruncatedNormal { mean, stddev } => {
+                random::truncated_normal(dims, mean, stddev, dtype)
+            }
+            Self::GlorotUniform => uniform(2.0 / (fan_in + fan_out)),
+            Self::GlorotNormal => normal(2.0 / (fan_in + fan_out)),
+            Self::HeUniform => uniform(2.0 / fan_in),
+            Self::HeNormal => normal(2.0 / fan_in),
+            Self::LecunUniform => uniform(1.0 / fan_in),
+            Self::LecunNormal => normal(1.0 / fan_in),
         })
     }
 }

@@ -206,3 +206,20 @@ fn recomputation_takes_under_a_third_of_the_memory() {
         assert!(3 * recomputed < plain, "{recomputed} against {plain}");
     }
 }
+
+#[test]
+fn asking_a_stopped_tape_about_a_loop_again_takes_no_more_memory() {
+    let f = tf::function(|x: Tensor| {
+        let start = (tf::constant(0), x);
+        tf::while_loop(start, |(i, _)| Ok(tf::less(i, 5)), |(i, y)| Ok((i + 1, tf::sin(y))))
+    });
+    let prepare = || {
+        let (w, tape) = (megabyte()?, GradientTape::persistent());
+        let (_, y) = f.call(w.value())?;
+        tape.stop();
+        Ok((w, tape, y))
+    };
+    let grown =
+        growth(prepare, |(w, tape, y)| (0..10).try_for_each(|_| tape.gradient(y, w).map(drop)));
+    assert!(grown < 5 * MB, "{grown}");
+}

@@ -59,6 +59,7 @@ fn rows<S: Sources>(
     batch_axes: usize,
 ) -> Result<S::Gradients> {
     try_compose("Jacobian", [target.clone()], |[target]| {
+        recorder.check_in_sight()?;
         let own = leaves(sources);
         let values: Vec<_> = own.iter().map(|source| source.peek()).collect();
         for value in values.iter().filter(|_| batch_axes > 0) {

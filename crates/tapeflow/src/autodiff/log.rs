@@ -13,7 +13,7 @@ pub(super) struct Log {
     producers: Vec<Option<usize>>,
     pub(super) records: Records,
     pub(super) variables: Vec<Variable>,
-    /// The error of the first failed tensor that was watched.
+    /// The first error of a call that had no way to return it, such as watching a failed tensor.
     pub(super) bad_watch: Option<Error>,
 }
 

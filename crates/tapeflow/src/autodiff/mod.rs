@@ -23,7 +23,9 @@ pub use jacobian::{hessian, hessian_vector_product};
 pub use overrides::override_gradient;
 pub(crate) use overrides::{is_overriding, overridden};
 pub use recompute::recompute_grad;
-pub(crate) use recorder::{Pending, any_tape_follows, note_access, note_read, without_recording};
+pub(crate) use recorder::{
+    Pending, any_tape_follows, note_access, note_read, shutting_out_tapes, without_recording,
+};
 pub use sources::{OrNone, OrZeros, Sources, or_none, or_zeros};
 pub use symbolic::gradients;
 pub(crate) use tape::pull_back;

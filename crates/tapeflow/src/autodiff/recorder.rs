@@ -7,13 +7,17 @@ use smallvec::SmallVec;
 
 use super::log::Log;
 use super::records::Node;
+use crate::error::ensure;
 use crate::op::{OpRef, Origin};
-use crate::{Tensor, Variable, ops};
+use crate::scoped::Defer;
+use crate::{Result, Tensor, Variable, ops};
 
 /// The part of a tape that ops write to.
 pub(super) struct Recorder {
     pub(super) log: RefCell<Log>,
     pub(super) pauses: Cell<usize>,
+    /// Whether a branch, a loop or a function is being traced out of this tape's sight.
+    is_shut_out: Cell<bool>,
     pub(super) watches_variables: Cell<bool>,
 }
 
@@ -26,6 +30,7 @@ impl Recorder {
         let recorder = Rc::new(Self {
             log: RefCell::new(log),
             pauses: Cell::new(0),
+            is_shut_out: Cell::new(false),
             watches_variables: Cell::new(true),
         });
         // This fails only while the thread exits, and then the tape reports its sources
@@ -37,6 +42,17 @@ impl Recorder {
     pub(super) fn stop(self: &Rc<Self>) {
         let _ =
             ACTIVE.try_with(|active| active.borrow_mut().retain(|other| !Rc::ptr_eq(other, self)));
+    }
+
+    /// Fails while the tape cannot see the ops that are being applied.
+    pub(super) fn check_in_sight(&self) -> Result<()> {
+        ensure!(
+            !self.is_shut_out.get(),
+            InvalidArgument,
+            "a tape from outside a traced branch, loop or recomputation cannot be used inside it; \
+             start a tape there, or use `stop_gradient`"
+        );
+        Ok(())
     }
 
     fn would_watch(&self, variable: &Variable) -> bool {
@@ -87,6 +103,16 @@ pub(crate) fn without_recording<R>(body: impl FnOnce() -> R) -> R {
     let mut pauses = SmallVec::<[_; 4]>::new();
     for_each_recording(|recorder| pauses.push(super::Paused::new(recorder)));
     body()
+}
+
+/// As [`without_recording`], for a body that is traced. To use one of those tapes in it is an
+/// error.
+pub(crate) fn shutting_out_tapes<R>(body: impl FnOnce() -> R) -> R {
+    let mut tapes = Vec::new();
+    for_each_recording(|recorder| tapes.push(recorder.clone()));
+    tapes.iter().for_each(|tape| tape.is_shut_out.set(true));
+    let _readmit = Defer(|| tapes.iter().for_each(|tape| tape.is_shut_out.set(false)));
+    without_recording(body)
 }
 
 /// The records of an op that is about to run, one for each tape that follows any of its inputs.

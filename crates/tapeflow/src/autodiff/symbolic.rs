@@ -2,9 +2,10 @@
 
 use super::log::Log;
 use crate::error::error;
-use crate::graph::trace::{current, graph_of};
+use crate::graph::Node;
+use crate::graph::trace::{under_way, within_graph_of};
 use crate::nest::{Leaf, leaves};
-use crate::op::OpRef;
+use crate::op::{OpRef, Origin};
 use crate::variable::read_by;
 use crate::{GradientTape, Nest, Result, Sources, ops};
 
@@ -14,37 +15,44 @@ use crate::{GradientTape, Nest, Result, Sources, ops};
 #[track_caller]
 pub fn gradients<S: Sources>(targets: impl Nest, sources: S) -> Result<S::Gradients> {
     let tensors: Vec<_> = leaves(&targets).into_iter().map(Leaf::peek).collect();
-    let Some(trace) = current().or(graph_of(&tensors).ok().flatten()) else {
-        return Err(error!(
-            InvalidArgument,
-            "there is no graph here to differentiate; use a `GradientTape`"
-        )
-        .here("Gradients"));
+    let origin = Origin::caller();
+    within_graph_of(&tensors, || {
+        let traces = under_way();
+        if traces.is_empty() {
+            let error = error!(
+                InvalidArgument,
+                "there is no graph here to differentiate; use a `GradientTape`"
+            );
+            return Err(error.at("Gradients", [], origin));
+        }
+        let tape = GradientTape::new();
+        tape.stop();
+        tape.watch(&sources);
+        // Inside a branch or a loop, the path may start outside it.
+        for trace in traces {
+            trace
+                .contents()
+                .nodes
+                .iter()
+                .for_each(|node| record(&mut tape.recorder.log.borrow_mut(), node));
+        }
+        Origin::scope(Some(origin), || tape.gradient(targets, sources))
+    })
+}
+
+/// Records `node` as a tape would have when it was added.
+fn record(log: &mut Log, node: &Node) {
+    let read = read_by(&*node.op, &node.inputs).map(|variable| log.node(variable.id()));
+    let record = match read {
+        Some(variable) => {
+            log.begin(&OpRef::Static(&ops::PassOn::Identity), node.origin, &node.outputs, |_, _| {
+                variable
+            })
+        }
+        None if node.op.blocks_gradients() => None,
+        None => log.begin(&node.op, node.origin, &node.inputs, |log, input| log.node(input.id())),
     };
-    let tape = GradientTape::new();
-    tape.stop();
-    tape.watch(&sources);
-    let mut log = tape.recorder.log.borrow_mut();
-    for node in &trace.contents().nodes {
-        let read = read_by(&*node.op, &node.inputs).map(|variable| log.node(variable.id()));
-        let record = match read {
-            Some(variable) => log.begin(
-                &OpRef::Static(&ops::PassOn::Identity),
-                node.origin,
-                &node.outputs,
-                |_, _| variable,
-            ),
-            None if node.op.blocks_gradients() => None,
-            None => log.begin(&node.op, node.origin, &node.inputs, |log: &Log, input| {
-                log.node(input.id())
-            }),
-        };
-        record.into_iter().for_each(|record| log.finish(record, &node.outputs));
-    }
-    drop(log);
-    if current().is_some() {
-        tape.gradient(targets, sources)
-    } else {
-        trace.enter(|| tape.gradient(targets, sources))
+    if let Some(record) = record {
+        log.finish(record, &node.outputs);
     }
 }

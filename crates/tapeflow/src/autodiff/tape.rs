@@ -136,7 +136,9 @@ impl<Kind> GradientTape<Kind> {
     }
 
     /// Records from now on what is computed from these tensors and variables.
+    #[track_caller]
     pub fn watch(&self, values: impl Nest) {
+        self.note_if_out_of_sight();
         let mut log = self.recorder.log.borrow_mut();
         for leaf in leaves(&values) {
             match leaf {
@@ -159,7 +161,9 @@ impl<Kind> GradientTape<Kind> {
 
     /// Pauses this tape, and no other, until the guard is dropped. What is computed meanwhile is a
     /// constant to it.
+    #[track_caller]
     pub fn stop_recording(&self) -> Paused {
+        self.note_if_out_of_sight();
         Paused::new(&self.recorder)
     }
 
@@ -171,6 +175,14 @@ impl<Kind> GradientTape<Kind> {
     /// Forgets every op and every watch.
     pub fn reset(&self) {
         self.recorder.log.take();
+    }
+
+    /// A call that cannot fail leaves its error for the gradient.
+    #[track_caller]
+    fn note_if_out_of_sight(&self) {
+        if let Err(error) = self.recorder.check_in_sight() {
+            self.recorder.log.borrow_mut().bad_watch.get_or_insert(error.here("GradientTape"));
+        }
     }
 
     #[track_caller]
@@ -185,6 +197,7 @@ impl<Kind> GradientTape<Kind> {
             self.stop();
         }
         try_compose("Gradient", [], |[]| {
+            self.recorder.check_in_sight()?;
             let seeds = seeds(targets, output_gradients)?;
             sources.collect(&mut Answers::new(differentiate(
                 &self.recorder,

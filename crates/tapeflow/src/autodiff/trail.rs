@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::backward::Plan;
 use super::log::Log;
-use super::recorder::Recorder;
+use super::recorder::{Recorder, is_recording};
 use crate::error::error;
-use crate::graph::trace::isolated;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_many};
+use crate::graph::trace::{is_tracing, isolated};
+use crate::op::{Backward, Gradients, Keep, Op, Purity, Several, Upstream, apply_many};
 use crate::scoped::Defer;
 use crate::tensor::{Id, IdSet};
 use crate::{Result, Tensor, TensorSpec, Variable};
@@ -65,8 +65,9 @@ impl Trail {
         results.into_iter().chain([Tensor::opaque(trail)]).collect()
     }
 
-    /// The gradient rule of any op that leaves a trail.
-    pub(crate) fn gradient(op: &Backward, dy: Upstream) -> Result<Gradients> {
+    /// The gradient rule of any op that leaves a trail. `purity` is that of the rules of the ops on
+    /// it.
+    pub(crate) fn gradient(op: &Backward, dy: Upstream, purity: Purity) -> Result<Gradients> {
         let dy = dy.connected();
         let seeded: Vec<_> = (0..dy.len()).filter(|&output| dy[output].is_some()).collect();
         let wanted: Vec<_> = (0..op.input_count()).filter(|&input| op.wants(input)).collect();
@@ -74,7 +75,10 @@ impl Trail {
         let inputs: Vec<_> =
             inputs.chain([op.output(dy.len() - 1)]).chain(dy.into_iter().flatten()).collect();
 
-        let retrace = Retrace { seeded, wanted, leaves_trail: true };
+        // In a graph, it is the compiler that finds out whether the new trail is needed.
+        let leaves_trail =
+            is_recording() || is_tracing() || inputs.iter().any(|x| x.as_symbol().is_some());
+        let retrace = Retrace { seeded, wanted, leaves_trail, purity };
         let mut gradients = apply_many(retrace, inputs)?.into_iter();
         Ok((0..op.input_count())
             .map(|input| op.wants(input).then(|| gradients.next()).flatten())
@@ -110,6 +114,7 @@ struct Retrace {
     seeded: Vec<usize>,
     wanted: Vec<usize>,
     leaves_trail: bool,
+    purity: Purity,
 }
 
 impl Op for Retrace {
@@ -133,7 +138,11 @@ impl Op for Retrace {
         let mut log = trail.log.lock().unwrap_or_else(PoisonError::into_inner);
 
         let mut seeds = seeds.to_vec();
-        let seed_ids: Vec<_> = seeds.iter_mut().map(|seed| watch_anew(&mut log, seed)).collect();
+        let seed_ids: Vec<_> = seeds
+            .iter_mut()
+            .filter(|_| self.leaves_trail)
+            .map(|seed| watch_anew(&mut log, seed))
+            .collect();
         let seed =
             |(&output, seed): (&usize, Tensor)| Some((log.node(trail.outputs[output])?, seed));
         let seeds: Vec<_> = self.seeded.iter().zip(seeds).filter_map(seed).collect();
@@ -160,6 +169,10 @@ impl Op for Retrace {
         Ok(Trail::after(gradients, trail.log.clone(), ids))
     }
 
+    fn purity(&self) -> Purity {
+        self.purity
+    }
+
     fn for_used_outputs(&self, used: &[bool]) -> Option<Arc<dyn Op>> {
         Some(Arc::new(Self { leaves_trail: used.last() == Some(&true), ..self.clone() }))
     }
@@ -169,6 +182,6 @@ impl Op for Retrace {
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
-        Trail::gradient(op, dy)
+        Trail::gradient(op, dy, self.purity)
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use crate::autodiff::Trail;
 use crate::graph::trace::isolated;
-use crate::graph::{Body, check_deadline, require_group};
+use crate::graph::{Body, Node, check_deadline, require_group};
 use crate::op::{Backward, Gradients, Keep, Op, Purity, Several, Upstream, apply_many};
 use crate::tensor::IdSet;
 use crate::variable::read_by;
@@ -91,6 +91,16 @@ impl Control {
 }
 
 impl Plan {
+    /// A gradient rule that a user wrote may read and update variables.
+    fn purity_of_rules(&self) -> Purity {
+        let of_node = |node: &Node| match node.op.downcast::<Control>() {
+            Some(inner) => inner.plan.purity_of_rules(),
+            None if node.op.is_built_in() || node.op.blocks_gradients() => Purity::Pure,
+            None => Purity::Changes,
+        };
+        self.bodies.iter().flat_map(|body| &body.nodes).map(of_node).max().unwrap_or(Purity::Pure)
+    }
+
     fn perform(&self, inputs: &[Tensor], call: Call) -> Result<Vec<Tensor>> {
         let inputs = &inputs[..inputs.len() - self.read_handles.len()];
         let Flow::Loop(carried) = self.flow else {
@@ -108,13 +118,16 @@ impl Plan {
                 .zip(state.drain(carried..))
                 .for_each(|(list, value)| list.push(value));
         }
-        for (list, spec) in collected.into_iter().zip(&self.outputs[carried..]) {
-            let no_rows: Vec<_> = spec.shape.iter().map(Option::unwrap_or_default).collect();
-            state.push(if list.is_empty() {
-                crate::zeros(no_rows, spec.dtype)
-            } else {
-                crate::stack(list, 0)
-            });
+        if collected.first().is_some_and(Vec::is_empty) {
+            for spec in &self.bodies[1].result_specs(&[&state, captures].concat())?[carried..] {
+                let sizes = spec.shape.iter().map(Option::unwrap_or_default);
+                state.push(crate::zeros(
+                    [0].into_iter().chain(sizes).collect::<Vec<_>>(),
+                    spec.dtype,
+                ));
+            }
+        } else {
+            state.extend(collected.into_iter().map(|list| crate::stack(list, 0)));
         }
         Ok(state)
     }
@@ -163,7 +176,7 @@ impl Op for Control {
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
-        Trail::gradient(op, dy)
+        Trail::gradient(op, dy, self.plan.purity_of_rules())
     }
 }
 

@@ -6,7 +6,7 @@ use super::passes;
 use super::program::Program;
 use super::recent::Recent;
 use super::trace::{Trace, check_visible};
-use crate::autodiff::without_recording;
+use crate::autodiff::shutting_out_tapes;
 use crate::op::{OpRef, Origin, Purity, Several};
 use crate::tensor::IdSet;
 use crate::{Result, Tensor, TensorSpec};
@@ -102,7 +102,7 @@ impl Body {
         };
         let parameters: Vec<_> = arguments.into_iter().map(stand_in).collect();
         let (results, extra) = trace.enter(|| {
-            let (results, extra) = without_recording(|| function(parameters.clone()))?;
+            let (results, extra) = shutting_out_tapes(|| function(parameters.clone()))?;
             check_visible(&results).map(|()| (results, extra))
         })?;
         let body = Self::with_effects(&trace.contents().nodes, parameters, results);
@@ -137,6 +137,14 @@ impl Body {
                 self.specialized.insert((specs, program))
             });
         compiled.1.execute(arguments)
+    }
+
+    /// What is known of the results for `arguments`, without running anything.
+    pub(crate) fn result_specs(&self, arguments: &[Tensor]) -> Result<Vec<TensorSpec>> {
+        let specs = |tensors: &[Tensor]| {
+            tensors.iter().map(|x| x.spec().cloned()).collect::<Result<Vec<_>>>()
+        };
+        specs(&passes::specialize(self, &specs(arguments)?).results)
     }
 
     /// Applies the ops again, so that tapes record them and a trace takes them in.

@@ -18,6 +18,9 @@ use crate::{DType, IntoTensor, Result, Shape, Tensor, TensorSpec, Variable};
 /// belong to the graph: each session has its own values of them. An op on the graph's tensors adds
 /// to it afterwards too.
 ///
+/// Outside `build`, though, only those ops do: anything else in a formula, such as a random number
+/// or a read of an ordinary variable, is computed at once and becomes a constant.
+///
 /// ```
 /// use tapeflow::{self as tf, DType, Graph, Session, Variable};
 ///

@@ -1,6 +1,6 @@
 //! Effects in a [`Graph`](super::Graph), where an op runs only if something fetched depends on it.
 
-use super::trace::{check_visible, with_frame};
+use super::trace::{check_visible, with_frame, within_graph_of};
 use crate::error::ensure;
 use crate::nest::{Leaf, leaves};
 use crate::op::{Op, Several, apply};
@@ -48,12 +48,14 @@ pub fn group(body: impl FnOnce() -> Result<()>) -> Result<Operation> {
 #[track_caller]
 pub fn control_dependencies<R>(dependencies: impl Nest, body: impl FnOnce() -> R) -> R {
     let tensors: Vec<_> = leaves(&dependencies).into_iter().map(Leaf::peek).collect();
-    let before = with_frame(|frame| {
-        frame.after.extend_from_slice(&tensors);
-        frame.after.len() - tensors.len()
-    });
-    let _restore = Defer(|| _ = with_frame(|frame| frame.after.truncate(before.unwrap_or(0))));
-    body()
+    within_graph_of(&tensors, || {
+        let before = with_frame(|frame| {
+            frame.after.extend_from_slice(&tensors);
+            frame.after.len() - tensors.len()
+        });
+        let _restore = Defer(|| _ = with_frame(|frame| frame.after.truncate(before.unwrap_or(0))));
+        body()
+    })
 }
 
 /// Runs `body`, and gives a result of each of its effects. An enclosing group gets them too.
@@ -71,18 +73,24 @@ fn gather<R>(body: impl FnOnce() -> Result<R>) -> Result<(R, Vec<Tensor>)> {
     Ok((result?, effects))
 }
 
-/// Runs `body` with its effects in no group.
-pub(crate) fn outside_groups<R>(body: impl FnOnce() -> R) -> R {
-    let mut effects = with_frame(|frame| frame.effects.take()).flatten();
-    let _restore = Defer(|| _ = with_frame(|frame| frame.effects = effects.take()));
+/// Runs `body`, which makes a variable or its first value, outside any group and control
+/// dependency.
+pub(crate) fn initializing<R>(body: impl FnOnce() -> R) -> R {
+    let mut outer = with_frame(|frame| (frame.effects.take(), std::mem::take(&mut frame.after)));
+    let _restore = Defer(|| {
+        with_frame(|frame| (frame.effects, frame.after) = outer.take().unwrap_or_default());
+    });
     body()
 }
 
-/// Runs `body` so that, in a graph, fetching any of its results runs all of its effects.
+/// Runs `body` so that, in a graph, fetching any of its results runs all of its effects, and
+/// whatever reads a variable runs after the effects that come before it.
 pub(crate) fn with_effects(body: impl FnOnce() -> Result<Vec<Tensor>>) -> Result<Vec<Tensor>> {
     if with_frame(|frame| frame.trace.is_graph) != Some(true) {
         return body();
     }
+    let chained = with_frame(|frame| std::mem::replace(&mut frame.chains_effects, true));
+    let _restore = Defer(|| _ = with_frame(|frame| frame.chains_effects = chained == Some(true)));
     match gather(body)? {
         (results, effects) if effects.is_empty() => Ok(results),
         (results, _) if results.is_empty() => require_group().map(|()| results),

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::recent::Recent;
-use super::trace::is_tracing;
+use super::trace::{is_tracing, within_graph_of};
 use super::{Body, Parameter, Traceable, flatten, layout, refill, with_effects};
 use crate::autodiff::{any_tape_follows, is_overriding};
 use crate::error::ensure;
@@ -107,7 +107,10 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
     #[track_caller]
     pub fn call(&self, argument: A) -> Result<R::Values> {
         let origin = Origin::caller();
-        self.dispatch(argument).map_err(|error| error.at("Function", [], origin))
+        let tensors = flatten(&argument);
+        let symbolic = tensors.iter().find(|x| x.as_symbol().is_some()).cloned();
+        within_graph_of(symbolic.as_slice(), || self.dispatch(argument, tensors))
+            .map_err(|error| error.at("Function", [], origin))
     }
 
     /// The graph that `argument` would run, as text.
@@ -116,13 +119,16 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
         Ok(self.trace_for(&argument, &tensors, self.specs(&tensors)?)?.body.to_string())
     }
 
-    fn dispatch(&self, argument: A) -> Result<R::Values> {
-        let mut tensors = flatten(&argument);
+    fn dispatch(&self, argument: A, mut tensors: Vec<Tensor>) -> Result<R::Values> {
         let specs = self.specs(&tensors)?;
         // An override must reach the ops of this call, and not stay in a trace for later ones.
         if RUNS_EAGERLY.get() || is_overriding() {
-            let result = (self.closure)(argument)?.into_values();
-            return flatten(&result).iter().try_for_each(Tensor::check).map(|()| result);
+            let mut structure = None;
+            let results = with_effects(|| {
+                Ok(flatten(structure.insert((self.closure)(argument)?.into_values())))
+            })?;
+            results.iter().try_for_each(Tensor::check)?;
+            return Ok(refill(&structure.expect("the closure has returned"), results));
         }
         let traced = self.trace_for(&argument, &tensors, specs)?;
         drop(argument);
@@ -133,7 +139,9 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
             || any_tape_follows(&tensors)
             || any_tape_follows(&traced.watchable_captures)
         {
-            with_effects(|| traced.body.replay(tensors))?
+            within_graph_of(&traced.symbolic_captures, || {
+                with_effects(|| traced.body.replay(tensors))
+            })?
         } else {
             traced.body.run(tensors)?
         };

@@ -20,7 +20,7 @@ pub(crate) use body::{Body, Node, Parameter};
 pub(crate) use building::naming;
 pub use building::{Graph, name_scope, named, placeholder, placeholder_with_default};
 pub use effects::{Operation, control_dependencies, group};
-pub(crate) use effects::{outside_groups, require_group, token, with_effects};
+pub(crate) use effects::{initializing, require_group, token, with_effects};
 pub use function::{Function, executing_eagerly, function, run_functions_eagerly};
 pub use session::{Session, SessionOptions};
 pub(crate) use session::{check_deadline, session_variable};

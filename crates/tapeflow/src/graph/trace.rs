@@ -62,6 +62,17 @@ pub(super) struct Frame {
     pub(super) after: Vec<Tensor>,
     /// A result of each op with an effect, if those are being gathered.
     pub(super) effects: Option<Vec<Tensor>>,
+    /// Whether each read and effect must follow the last of those.
+    pub(super) chains_effects: bool,
+}
+
+impl Frame {
+    /// What a new op must run after.
+    fn dependencies(&self, purity: Purity) -> Vec<Tensor> {
+        let chained =
+            self.effects.as_ref().filter(|_| self.chains_effects && purity != Purity::Pure);
+        self.after.iter().chain(chained.and_then(|effects| effects.last())).cloned().collect()
+    }
 }
 
 thread_local! {
@@ -90,6 +101,20 @@ pub(super) fn with_frame<R>(visit: impl FnOnce(&mut Frame) -> R) -> Option<R> {
 /// The trace that ops are being added to.
 pub(crate) fn current() -> Option<Arc<Trace>> {
     with_frame(|frame| frame.trace.clone())
+}
+
+/// All the traces that are under way, the outermost first.
+pub(crate) fn under_way() -> Vec<Arc<Trace>> {
+    FRAMES.with_borrow(|frames| frames.iter().map(|frame| frame.trace.clone()).collect())
+}
+
+/// Runs `body`, which outside any trace means within the graph that `tensors` belong to, if they
+/// do.
+pub(crate) fn within_graph_of<R>(tensors: &[Tensor], body: impl FnOnce() -> R) -> R {
+    match graph_of(tensors) {
+        Ok(Some(graph)) if !is_tracing() => graph.enter(body),
+        _ => body(),
+    }
 }
 
 /// The name scopes that are open, each followed by a slash.
@@ -141,6 +166,7 @@ impl Trace {
             next_name: None,
             after: Vec::new(),
             effects: None,
+            chains_effects: false,
         };
         change_frames(|frames| frames.push(frame));
         let _leave = Defer(|| drop(change_frames(Vec::pop)));
@@ -162,7 +188,7 @@ pub(crate) fn check_visible<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -
 
 /// Adds an op to the current trace, and gives its symbolic outputs.
 pub(crate) fn add(op: &OpRef, inputs: &[Tensor], origin: Origin) -> Result<Several<Tensor>> {
-    let after = with_frame(|frame| frame.after.clone()).unwrap_or_default();
+    let after = with_frame(|frame| frame.dependencies(op.purity())).unwrap_or_default();
     check_visible(inputs.iter().chain(&after))?;
     let specs = op.infer(inputs)?;
     specs.iter().try_for_each(|spec| spec.shape.check_limits())?;

@@ -6,6 +6,7 @@ use tapeflow_kernels::descent::Rule;
 
 use super::step::{Clipping, Settings, Step};
 use crate::error::ensure;
+use crate::graph::initializing;
 use crate::op::try_compose;
 use crate::tensor::like;
 use crate::variable::update;
@@ -113,7 +114,10 @@ impl State {
         let shape = variable.shape().filter(|shape| shape.known().is_some());
         let shape = shape.map_or_else(|| variable.snapshot().dynamic_shape(), Into::into);
         let name = format!("{}/{name}", variable.name().trim_end_matches(":0"));
-        Variable::builder(crate::fill(shape, start)).name(name).trainable(false).build()
+        Variable::builder(initializing(|| crate::fill(shape, start)))
+            .name(name)
+            .trainable(false)
+            .build()
     }
 
     pub(super) fn with_accumulator(self, initial_accumulator: f64) -> Self {

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use super::{Cell, Home, Variable};
 use crate::error::ensure;
-use crate::graph::{naming, outside_groups, trace};
+use crate::graph::{initializing, naming, trace};
 use crate::op::try_compose;
 use crate::tensor::{Id, adapt};
 use crate::{DType, IntoTensor, Result, Shape, Tensor};
@@ -128,7 +128,7 @@ impl VariableBuilder {
                     // Added now, it comes before every read, and so initializers run in dependency
                     // order.
                     let assign = |value| {
-                        outside_groups(|| {
+                        initializing(|| {
                             naming(&format!("{name}/Assign"), || variable.traced_assign(value))
                         })
                     };

@@ -213,3 +213,56 @@ fn mismatches_are_errors() {
     let zipped = zipped.input_signature([(); 2].map(|()| TensorSpec::new(DType::F32, [-1])));
     assert_fails(zipped.call((c([1]), c([1, 2]))), ErrorKind::OutOfRange, "MapFn");
 }
+
+#[test]
+fn symbolic_gradients_inside_a_branch_follow_paths_outside_it() -> Result<()> {
+    let f = tf::function(|x: Tensor| {
+        let square = &x * &x;
+        tf::cond(true, || tf::gradients(&square * &x, &x), || Ok(c(0)))
+    });
+    assert_is(f.call(c(2))?, 12);
+    Ok(())
+}
+
+#[test]
+fn a_tape_from_outside_a_traced_branch_is_refused_inside_it() {
+    type Use = fn(&GradientTape<tf::Persistent>, &Tensor) -> Result<Tensor>;
+    let uses: [Use; 4] = [
+        |tape, x| tape.gradient(x * x, tf::or_zeros(x)),
+        |tape, x| tape.jacobian(&(x * x), tf::or_zeros(x)),
+        |tape, x| Ok((tape.stop_recording(), x * x).1),
+        |tape, x| Ok(x * 2).inspect(|doubled| tape.watch(doubled)),
+    ];
+    for inside in uses {
+        let f = tf::function(|x: Tensor| {
+            let tape = watching(&x);
+            tape.gradient(tf::cond(true, || inside(&tape, &x), || Ok(c(0)))?, &x)
+        });
+        assert_fails(f.call(c(2)), ErrorKind::InvalidArgument, "start a tape there");
+    }
+}
+
+#[test]
+fn the_effects_of_a_custom_gradient_in_a_branch_keep_their_order() -> Result<()> {
+    let count = v(0);
+    let f = tf::function(|x: Tensor| {
+        let (tape, own) = (watching(&x), count.clone());
+        let counted = || {
+            tf::custom_gradient(&x, |x| Ok((x, move |dy: Tensor| own.assign_add(1).map(|()| dy))))
+        };
+        let (y, before) = (tf::cond(true, counted, || Ok(c(0)))?, count.value());
+        tape.gradient(y, &x).map(|_| tf::stack([before, count.value()], 0))
+    });
+    assert_is(f.call(c(1))?, [0, 1]);
+    Ok(())
+}
+
+#[test]
+fn mapping_over_no_rows_keeps_their_shape() {
+    let none = tf::zeros([0, 3], DType::F32);
+    assert_derivatives(
+        |x| tf::map_fn(|row: Tensor| Ok(&row * &row), x),
+        none.clone(),
+        [(); 3].map(|()| none.clone()),
+    );
+}

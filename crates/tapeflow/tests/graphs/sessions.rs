@@ -259,3 +259,45 @@ fn threads_run_one_session_at_once() -> Result<()> {
     assert_is(session.run(&w, &[])?, 1001);
     Ok(())
 }
+
+#[test]
+fn calls_and_control_dependencies_join_the_graph_outside_build_too() -> Result<()> {
+    let Fixture { graph, session, x, m, w, increment, .. } = fixture()?;
+    let (count, one) = (v(0), c([1]));
+    let counted =
+        tf::function(|x: Tensor| count.assign_add(1).map(|()| x * &count)).call(x.clone())?;
+    assert_is(&count, 0);
+    assert_is(
+        tf::concat(
+            [session.run(&counted, &[(&x, &one)])?, session.run(&counted, &[(&x, &one)])?],
+            0,
+        ),
+        [1, 2],
+    );
+    session.run(graph.global_variables_initializer(), &[])?;
+    assert_is(session.run((tf::control_dependencies(&increment, || &m + 1), &w), &[])?.1, 2);
+    Ok(())
+}
+
+#[test]
+fn the_gradient_of_a_call_follows_the_effects_that_it_depends_on() -> Result<()> {
+    let Fixture { graph, session, x, w, .. } = fixture()?;
+    let scale = tf::function(|x: Tensor| w.assign(10).map(|()| x * &w));
+    let call = || scale.call(x.clone());
+    for y in graph.build(|| Ok([call()?, tf::run_functions_eagerly(call)?]))? {
+        session.run(graph.global_variables_initializer(), &[])?;
+        assert_is(session.run(tf::gradients(&y, &x)?, &[(&x, &c([3]))])?, [10]);
+    }
+    Ok(())
+}
+
+#[test]
+fn initializers_ignore_control_dependencies() -> Result<()> {
+    let Fixture { graph, session, z, .. } = fixture()?;
+    graph.build(|| {
+        tf::control_dependencies(&z, || Adam::new(&Dense::new(1, 1)?.variables(), 0.1))
+    })?;
+    session.run(graph.global_variables_initializer(), &[])?;
+    assert!(session.scope(|| graph.variables().iter().all(Variable::is_initialized)));
+    Ok(())
+}
