@@ -14,40 +14,36 @@ use crate::tensor::sizes_agree;
 use crate::{DynamicShape, GradientTape, Nest, Persistent, Plain, Result, Sources, Tensor};
 use crate::{broadcast_to, cast, equal, map_fn, or_zeros, reshape, transpose};
 
-macro_rules! jacobians {
-    ($kind:ty, [$($reference:tt)?], $before:path) => {
-        impl GradientTape<$kind> {
-            /// The derivative of each element of `target` with respect to each of `sources`, with
-            /// the target's axes before the source's. It takes one backward pass for each element.
-            #[track_caller]
-            pub fn jacobian<S: Sources>(
-                $($reference)? self,
-                target: &Tensor,
-                sources: S,
-            ) -> Result<S::Gradients> {
-                $before(&self);
-                rows(&self.recorder, target, &sources, 0)
-            }
+impl GradientTape<Plain> {
+    /// The derivative of each element of `target` with respect to each of `sources`, with the
+    /// target's axes before the source's. It takes one backward pass for each element.
+    #[track_caller]
+    pub fn jacobian<S: Sources>(self, target: &Tensor, sources: S) -> Result<S::Gradients> {
+        self.stop();
+        rows(&self.recorder, target, &sources, 0)
+    }
 
-            /// The Jacobian of each row of `target` with respect to the same row of `sources`. The
-            /// rows must not depend on one another; that is not checked.
-            #[track_caller]
-            pub fn batch_jacobian<S: Sources>(
-                $($reference)? self,
-                target: &Tensor,
-                sources: S,
-            ) -> Result<S::Gradients> {
-                $before(&self);
-                rows(&self.recorder, target, &sources, 1)
-            }
-        }
-    };
+    /// The Jacobian of each row of `target` with respect to the same row of `sources`. The rows
+    /// must not depend on one another; that is not checked.
+    #[track_caller]
+    pub fn batch_jacobian<S: Sources>(self, target: &Tensor, sources: S) -> Result<S::Gradients> {
+        self.stop();
+        rows(&self.recorder, target, &sources, 1)
+    }
 }
-jacobians!(Plain, [], Self::stop);
-jacobians!(Persistent, [&], Self::keep_recording);
 
 impl GradientTape<Persistent> {
-    fn keep_recording(&self) {}
+    /// As a plain tape's `jacobian`, keeping the tape.
+    #[track_caller]
+    pub fn jacobian<S: Sources>(&self, target: &Tensor, sources: S) -> Result<S::Gradients> {
+        rows(&self.recorder, target, &sources, 0)
+    }
+
+    /// As a plain tape's `batch_jacobian`, keeping the tape.
+    #[track_caller]
+    pub fn batch_jacobian<S: Sources>(&self, target: &Tensor, sources: S) -> Result<S::Gradients> {
+        rows(&self.recorder, target, &sources, 1)
+    }
 }
 
 /// The Jacobians, with the first `batch_axes` (0 or 1) shared by the target and the sources.

@@ -5,6 +5,7 @@ use std::fmt;
 use super::capture::CAPTURED;
 use crate::error::ensure;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_many};
+use crate::tensor::owned_specs;
 use crate::{Result, Tensor, TensorSpec};
 
 /// Is given the kept tensors, and gives the gradients of the sources.
@@ -40,7 +41,7 @@ impl Op for Reroute {
     }
 
     fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
-        inputs[..self.starts[0]].iter().map(|value| value.spec().cloned()).collect()
+        owned_specs(&inputs[..self.starts[0]])
     }
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {

@@ -13,6 +13,7 @@ pub use tensor_array::TensorArray;
 
 use crate::error::ensure;
 use crate::graph::{flatten, layout};
+use crate::tensor::owned_specs;
 use crate::{Result, Shape, TensorSpec, Traceable};
 
 /// The specs that fit the tensors of both `specs`, which are those of a structure like `model`, and
@@ -36,5 +37,5 @@ fn common_specs<T: Traceable>(
 }
 
 fn specs_of(structure: &impl Traceable) -> Result<Vec<TensorSpec>> {
-    flatten(structure).iter().map(|tensor| tensor.spec().cloned()).collect()
+    owned_specs(&flatten(structure))
 }

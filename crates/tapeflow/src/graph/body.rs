@@ -8,7 +8,7 @@ use super::recent::Recent;
 use super::trace::{Trace, check_visible};
 use crate::autodiff::shutting_out_tapes;
 use crate::op::{OpRef, Origin, Purity, Several};
-use crate::tensor::IdSet;
+use crate::tensor::{IdSet, owned_specs};
 use crate::{Result, Tensor, TensorSpec};
 
 /// One op of a graph. An input that no node makes is a parameter, or else was captured.
@@ -141,10 +141,8 @@ impl Body {
 
     /// What is known of the results for `arguments`, without running anything.
     pub(crate) fn result_specs(&self, arguments: &[Tensor]) -> Result<Vec<TensorSpec>> {
-        let specs = |tensors: &[Tensor]| {
-            tensors.iter().map(|x| x.spec().cloned()).collect::<Result<Vec<_>>>()
-        };
-        specs(&passes::specialize(self, &specs(arguments)?).results)
+        let specs: Vec<_> = owned_specs(arguments)?;
+        owned_specs(&passes::specialize(self, &specs).results)
     }
 
     /// Applies the ops again, so that tapes record them and a trace takes them in.

@@ -11,7 +11,7 @@ use super::{Body, Parameter, Traceable, flatten, layout, refill, with_effects};
 use crate::autodiff::{any_tape_follows, is_overriding};
 use crate::error::ensure;
 use crate::op::Origin;
-use crate::tensor::Id;
+use crate::tensor::{Id, owned_specs};
 use crate::{Result, Tensor, TensorSpec, Variable, scoped};
 
 thread_local! {
@@ -151,7 +151,7 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
     /// The specs to trace with, of those of `tensors` that are not variables' handles.
     fn specs(&self, tensors: &[Tensor]) -> Result<Vec<TensorSpec>> {
         let tensors = tensors.iter().filter(|tensor| Variable::of_handle(tensor).is_none());
-        let specs = tensors.map(|tensor| tensor.spec().cloned()).collect::<Result<Vec<_>>>()?;
+        let specs: Vec<_> = owned_specs(tensors)?;
         let Some(signature) = &self.signature else { return Ok(specs) };
         let (declared, given) = (signature.len(), specs.len());
         ensure!(

@@ -5,9 +5,7 @@
 //! [`specialize`].
 
 use std::collections::HashMap;
-use std::sync::Weak;
 
-use super::trace::Symbol;
 use super::{Body, Node};
 use crate::op::{Purity, Several, evaluate};
 use crate::ops::dims::SizesOf;
@@ -19,17 +17,12 @@ const MOST_FOLDED_ELEMENTS: usize = 1 << 12;
 
 /// `body` for arguments of exactly these `specs`.
 pub(super) fn specialize(body: &Body, specs: &[TensorSpec]) -> Body {
-    let parameters = specs.iter().cloned().map(unknown).collect();
+    let parameters = specs.iter().cloned().map(Tensor::unknown).collect();
     let body = rewrite(body, parameters, |node| {
         refine_shapes(node);
         fold_sizes(node).or_else(|| fold_constants(node)).or_else(|| skip_copies(node))
     });
     drop_unused_outputs(deduplicate(&body))
-}
-
-/// A tensor of which only the spec is known.
-fn unknown(spec: TensorSpec) -> Tensor {
-    Tensor::symbolic(spec, Symbol { trace: Weak::new(), hint: None })
 }
 
 /// Shows `simplify` each node in order, with its inputs replaced by what became of them. It may
@@ -69,7 +62,7 @@ fn refine_shapes(node: &mut Node) {
     let specs = specs.unwrap_or_else(|| {
         node.outputs.iter().map(|output| output.spec_unchecked().clone()).collect()
     });
-    node.outputs = specs.into_iter().map(unknown).collect();
+    node.outputs = specs.into_iter().map(Tensor::unknown).collect();
     node.is_checked =
         passed && node.inputs.iter().chain(&*node.outputs).all(|tensor| tensor.dims().is_ok());
 }

@@ -7,7 +7,7 @@ use super::state::slot_names;
 use crate::error::ensure;
 use crate::op::{Op, Several};
 use crate::ops::convert;
-use crate::tensor::dispatch;
+use crate::tensor::{dispatch, owned_specs};
 use crate::{DType, Result, Tensor, TensorSpec};
 
 #[derive(Debug, Clone, Copy)]
@@ -155,7 +155,7 @@ impl Op for Step {
                 ensure!(fits, Shape, "a variable has changed shape since its optimizer was made");
             }
         }
-        inputs[..updated].iter().map(|input| input.spec().cloned()).collect()
+        owned_specs(&inputs[..updated])
     }
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {

@@ -195,3 +195,10 @@ impl Tensor {
         &self.inner.spec
     }
 }
+
+/// The spec of each of `tensors`, or the error of the first that has failed.
+pub(crate) fn owned_specs<'a, List: FromIterator<TensorSpec>>(
+    tensors: impl IntoIterator<Item = &'a Tensor>,
+) -> Result<List> {
+    tensors.into_iter().map(|tensor| tensor.spec().cloned()).collect()
+}

@@ -1,6 +1,7 @@
 //! Tensors that have no elements to read.
 
 use std::any::Any;
+use std::sync::Weak;
 
 use super::{Id, Value};
 use crate::error::error;
@@ -13,6 +14,11 @@ impl Tensor {
 
     pub(crate) fn symbolic(spec: TensorSpec, symbol: Symbol) -> Self {
         Self::new(spec, Value::Symbolic(symbol))
+    }
+
+    /// A tensor of no graph, of which only the spec is known, for shape rules to look at.
+    pub(crate) fn unknown(spec: TensorSpec) -> Self {
+        Self::symbolic(spec, Symbol { trace: Weak::new(), hint: None })
     }
 
     pub(crate) fn opaque(value: impl Any + Send + Sync) -> Self {

@@ -4,13 +4,11 @@
 //! identity. So a branch captures a variable, and a function takes one as an argument, as they do
 //! any tensor.
 
-use std::sync::Weak;
-
 use super::{Home, Variable};
 use crate::autodiff::{note_access, note_read};
 use crate::error::error;
 use crate::graph::token;
-use crate::graph::trace::{Symbol, is_tracing};
+use crate::graph::trace::is_tracing;
 use crate::op::{Op, OpRef, Origin, Purity, Several, apply, apply_built_in, apply_many};
 use crate::{Result, Tensor, TensorSpec};
 
@@ -74,9 +72,7 @@ pub(super) fn traced_update(
     op: OpRef,
     operands: Several<Tensor>,
 ) -> Result<Several<Tensor>> {
-    let stand_in = |variable: &Variable| {
-        Ok(Tensor::symbolic(variable.traced_spec()?, Symbol { trace: Weak::new(), hint: None }))
-    };
+    let stand_in = |variable: &Variable| variable.traced_spec().map(Tensor::unknown);
     let inputs = variables
         .iter()
         .map(stand_in)
