@@ -1,0 +1,71 @@
+//! TensorFlow's checkpoint files, which it calls a tensor bundle.
+//!
+//! A bundle is a prefix `P`. `P.index` is a sorted table from keys to entries, and each entry says
+//! where in the shards `P.data-00000-of-0000N` its bytes are, and what their checksum is.
+
+mod pieces;
+mod reader;
+mod table;
+mod writer;
+
+use std::path::{Path, PathBuf};
+
+pub use reader::{Entry, Reader};
+pub use writer::{Stored, remove, write};
+
+use crate::files::suffixed;
+use crate::proto::{TensorShapeProto, VersionDef};
+
+/// The value of the empty key.
+#[derive(Clone, PartialEq, prost::Message)]
+struct Header {
+    #[prost(uint32, tag = 1)]
+    shards: u32,
+    #[prost(bool, tag = 2)]
+    is_big_endian: bool,
+    #[prost(message, optional, tag = 3)]
+    version: Option<VersionDef>,
+}
+
+/// The value of any other key. A tensor that is stored in pieces has `pieces` and no bytes.
+#[derive(Clone, PartialEq, prost::Message)]
+struct Record {
+    #[prost(int32, tag = 1)]
+    dtype: i32,
+    #[prost(message, optional, tag = 2)]
+    shape: Option<TensorShapeProto>,
+    #[prost(uint32, tag = 3)]
+    shard: u32,
+    #[prost(uint64, tag = 4)]
+    offset: u64,
+    #[prost(uint64, tag = 5)]
+    size: u64,
+    #[prost(fixed32, tag = 6)]
+    checksum: u32,
+    #[prost(message, repeated, tag = 7)]
+    pieces: Vec<pieces::Piece>,
+}
+
+/// The version of the format that is read and written.
+const VERSION: i32 = 1;
+
+/// The path of the index of the bundle at `prefix`.
+pub fn index_path(prefix: &Path) -> PathBuf {
+    suffixed(prefix, ".index")
+}
+
+fn shard_path(prefix: &Path, shard: u32, shards: u32) -> PathBuf {
+    suffixed(prefix, &format!(".data-{shard:05}-of-{shards:05}"))
+}
+
+/// A CRC-32C as it is stored, changed so that data which holds checksums can have one too.
+fn masked(crc: u32) -> u32 {
+    crc.rotate_right(15).wrapping_add(0xa282_ead8)
+}
+
+/// The CRC of strings' lengths, which takes each in 4 bytes if it fits, and not as it is stored.
+fn lengths_crc(lengths: &[u64]) -> u32 {
+    lengths.iter().fold(0, |crc, &len| {
+        crc32c::crc32c_append(crc, &len.to_le_bytes()[..if len >> 32 == 0 { 4 } else { 8 }])
+    })
+}

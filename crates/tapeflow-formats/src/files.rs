@@ -1,0 +1,159 @@
+//! Reading files, and writing them so that a crash leaves the old or the new and nothing between.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter};
+use std::path::{Path, PathBuf};
+
+use prost::bytes::Bytes;
+use tempfile::{Builder, TempPath};
+
+use crate::Result;
+use crate::error::{at, ensure};
+
+const TEMPORARY: &str = ".tapeflow-partial-";
+
+/// Opens a file for reading. A pipe or a device could block or never end, and is refused.
+pub fn open(path: &Path) -> Result<File> {
+    at(path, || {
+        ensure!(fs::metadata(path)?.is_file(), Io, "expected a regular file");
+        Ok(File::open(path)?)
+    })
+}
+
+/// All the bytes of a file.
+pub fn read(path: &Path) -> Result<Bytes> {
+    let mut bytes = Vec::new();
+    io::Read::read_to_end(&mut open(path)?, &mut bytes)
+        .map_err(|error| crate::Error::from(error).in_file(path))?;
+    Ok(bytes.into())
+}
+
+/// The folder that holds `path`.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// `prefix` with `suffix` after its last component.
+pub fn suffixed(prefix: &Path, suffix: &str) -> PathBuf {
+    let mut path = prefix.as_os_str().to_owned();
+    path.push(suffix);
+    path.into()
+}
+
+/// A whole file on the disk, under a temporary name. Dropping it removes it.
+pub struct Staged(TempPath);
+
+impl Staged {
+    /// Has `fill` write a file in the folder of `path`, which is made if need be.
+    pub fn new(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<Self> {
+        fs::create_dir_all(folder_of(path))?;
+        let file = Builder::new()
+            .prefix(TEMPORARY)
+            .make_in(folder_of(path), |path| File::create_new(path))?;
+        let mut writer = BufWriter::new(file.as_file());
+        fill(&mut writer)?;
+        writer.into_inner().map_err(io::IntoInnerError::into_error)?.sync_all()?;
+        Ok(Self(file.into_temp_path()))
+    }
+
+    /// The same bytes under a second temporary name.
+    pub fn twin(&self) -> Result<Self> {
+        let link = Builder::new()
+            .prefix(TEMPORARY)
+            .make_in(folder_of(&self.0), |path| fs::hard_link(&self.0, path));
+        match link {
+            Ok(link) => Ok(Self(link.into_temp_path())),
+            // Not every file system has links.
+            Err(_) => Self::new(&self.0, |out| Ok(io::copy(&mut open(&self.0)?, out).map(drop)?)),
+        }
+    }
+
+    /// Gives the file its name, in place of any that had it.
+    pub fn publish(self, path: &Path) -> Result<()> {
+        self.0.persist(path).map_err(|failure| failure.error)?;
+        sync_folder(folder_of(path))
+    }
+}
+
+/// Replaces the file at `path` with what `fill` writes.
+pub fn write(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<()> {
+    at(path, || Staged::new(path, fill)?.publish(path))
+}
+
+/// As [`write`](fn@write), for bytes that are at hand.
+pub fn write_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
+    write(path, |out| Ok(io::Write::write_all(out, bytes)?))
+}
+
+/// As [`write`](fn@write), with the bytes of another file.
+pub fn copy(from: &Path, to: &Path) -> Result<()> {
+    let mut source = open(from)?;
+    write(to, |out| Ok(io::copy(&mut source, out).map(drop)?))
+}
+
+/// Replaces the folder at `path` with one that `fill` fills. Of an old folder's entries, those that
+/// `is_replaced` does not name are kept.
+pub fn write_folder(
+    path: &Path,
+    is_replaced: impl Fn(&std::ffi::OsStr) -> bool,
+    fill: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
+    // A link to a folder goes on pointing at it.
+    let path = &path.canonicalize().unwrap_or_else(|_| path.components().collect());
+    let mut staged = at(path, || {
+        fs::create_dir_all(folder_of(path))?;
+        Ok(Builder::new().prefix(TEMPORARY).tempdir_in(folder_of(path))?)
+    })?;
+    fill(staged.path())?;
+    at(path, || {
+        sync_folder(staged.path())?;
+        if path.exists() {
+            exchange(staged.path(), path)?;
+            // Until they are back, this folder holds the only copy of the other entries.
+            staged.disable_cleanup(true);
+            for entry in fs::read_dir(staged.path())? {
+                let name = entry?.file_name();
+                if !is_replaced(&name) && !path.join(&name).exists() {
+                    fs::rename(staged.path().join(&name), path.join(&name))?;
+                }
+            }
+            staged.disable_cleanup(false);
+        } else {
+            fs::rename(staged.path(), path)?;
+        }
+        sync_folder(folder_of(path))
+    })
+}
+
+/// Swaps two folders, in one step where the file system can.
+fn exchange(new: &Path, old: &Path) -> Result<()> {
+    #[cfg(any(target_os = "linux", target_os = "macos"))]
+    {
+        use rustix::fs::{CWD, RenameFlags, renameat_with};
+        if renameat_with(CWD, new, CWD, old, RenameFlags::EXCHANGE).is_ok() {
+            return Ok(());
+        }
+    }
+    let aside = suffixed(new, "-old");
+    fs::rename(old, &aside)?;
+    fs::rename(new, old).inspect_err(|_| _ = fs::rename(&aside, old))?;
+    Ok(fs::rename(aside, new)?)
+}
+
+/// Makes a renaming last.
+fn sync_folder(folder: &Path) -> Result<()> {
+    if cfg!(unix) {
+        File::open(folder)?.sync_all()?;
+    }
+    Ok(())
+}
+
+/// The real path of `path`, if that lies in `folder`, which is a real path itself.
+pub fn confined(path: &Path, folder: &Path) -> Result<PathBuf> {
+    at(path, || {
+        let climbs = path.components().any(|part| part == std::path::Component::ParentDir);
+        let real = (path.starts_with(folder) && !climbs).then(|| path.canonicalize()).transpose()?;
+        real.filter(|real| real.starts_with(folder))
+            .ok_or_else(|| crate::error::error!(Io, "a file outside the model's folder is not read"))
+    })
+}

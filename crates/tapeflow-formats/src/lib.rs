@@ -1,0 +1,23 @@
+//! The file formats of tapeflow: bytes to plain structs, and back.
+//!
+//! This crate is an implementation detail of `tapeflow` and makes no promise of stability. It knows
+//! nothing of tensors. Whatever a file says is checked before it is trusted.
+
+#![forbid(unsafe_code)]
+
+pub mod bundle;
+pub mod files;
+pub mod npy;
+pub mod npz;
+pub mod proto;
+pub mod safetensors;
+pub mod state;
+
+mod array;
+mod error;
+
+pub use array::{Array, DataType, Elements};
+pub use error::{Error, ErrorKind, Result};
+
+#[cfg(target_endian = "big")]
+compile_error!("tapeflow reads and writes its files on little-endian processors only");

@@ -1,0 +1,123 @@
+//! NumPy's file of one array.
+
+use std::io::{Read, Write};
+
+use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
+
+use crate::array::{checked_len, filled, positions};
+use crate::error::{ensure, error};
+use crate::{Array, DataType, Elements, Result};
+
+/// The types that have a fixed size, each with its letter.
+const NUMBERS: [(DataType, TypeChar); 14] = {
+    use DataType::*;
+    use TypeChar::{Complex, Float, Int, Uint};
+    [
+        (Bool, TypeChar::Bool),
+        (I8, Int),
+        (I16, Int),
+        (I32, Int),
+        (I64, Int),
+        (U8, Uint),
+        (U16, Uint),
+        (U32, Uint),
+        (U64, Uint),
+        (F16, Float),
+        (F32, Float),
+        (F64, Float),
+        (Complex64, Complex),
+        (Complex128, Complex),
+    ]
+};
+
+/// Reads an array of either order of axes and either order of bytes. Unicode becomes UTF-8.
+pub fn read(mut file: impl Read) -> Result<Array<'static>> {
+    let header = NpyHeader::from_reader(&mut file)?;
+    let DType::Plain(stored) = header.dtype() else {
+        return Err(error!(Unsupported, "an array of records is no tensor; save each field alone"));
+    };
+    let (letter, size) = (stored.type_char(), stored.size_field() as usize);
+    // An element is some words, and the order of bytes is that within a word.
+    let (dtype, width, word) = match letter {
+        TypeChar::ByteStr => (DataType::String, size, 1),
+        TypeChar::UnicodeStr => (DataType::String, size.saturating_mul(4), 4),
+        _ => {
+            let known = NUMBERS.iter().find(|(dtype, own)| *own == letter && dtype.width() == size);
+            let unknown = || error!(Unsupported, "no tensor holds NumPy's dtype {stored}");
+            (known.ok_or_else(unknown)?.0, size, size >> usize::from(letter == TypeChar::Complex))
+        }
+    };
+    let dims: Vec<_> =
+        header.shape().iter().map(|&size| size.try_into().unwrap_or(usize::MAX)).collect();
+    let len = checked_len(&dims, width)?;
+    ensure!(width > 0, Unsupported, "no tensor holds NumPy's dtype {stored}");
+
+    // The vector grows as bytes arrive, so a header alone claims no memory.
+    let mut bytes = Vec::new();
+    file.take((len as u64).saturating_add(1)).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() >= len, Damaged, "the array is cut short");
+    ensure!(bytes.len() == len, Damaged, "there are more bytes than shape {dims:?} holds");
+    if stored.endianness() == Endianness::Big {
+        bytes.chunks_mut(word).for_each(<[u8]>::reverse);
+    }
+    if header.order() == Order::Fortran {
+        bytes = in_row_major_order(&bytes, &dims, width)?;
+    }
+    let elements = match letter {
+        TypeChar::ByteStr => Elements::Strings(bytes.chunks(width).map(unpadded).collect()),
+        TypeChar::UnicodeStr => {
+            Elements::Strings(bytes.chunks(width).map(as_utf8).collect::<Result<_>>()?)
+        }
+        _ => Elements::Numbers(bytes.into()),
+    };
+    Ok(Array { dtype, dims, elements })
+}
+
+fn in_row_major_order(bytes: &[u8], dims: &[usize], width: usize) -> Result<Vec<u8>> {
+    let strides: Vec<usize> =
+        (0..dims.len()).map(|axis| dims[..axis].iter().product::<usize>() * width).collect();
+    let mut ordered = filled(0, bytes.len())?;
+    for (element, position) in ordered.chunks_mut(width).zip(positions(dims, &strides)) {
+        element.copy_from_slice(&bytes[position..][..width]);
+    }
+    Ok(ordered)
+}
+
+fn unpadded(bytes: &[u8]) -> Box<[u8]> {
+    bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)].into()
+}
+
+fn as_utf8(bytes: &[u8]) -> Result<Box<[u8]>> {
+    let points = bytes.as_chunks().0.iter().map(|&point| char::from_u32(u32::from_le_bytes(point)));
+    let text: Option<String> = points.collect();
+    Ok(unpadded(text.ok_or_else(|| error!(Damaged, "a string is not Unicode"))?.as_bytes()))
+}
+
+/// Writes an array. NumPy has no bfloat16, so that becomes the float32 of the same value.
+pub fn write(mut file: impl Write, array: &Array) -> Result<()> {
+    let (descriptor, bytes) = match &array.elements {
+        Elements::Strings(strings) => {
+            let is_kept = strings.iter().all(|string| string.last() != Some(&0));
+            ensure!(is_kept, Unsupported, "NumPy cannot hold a string that ends in a zero byte");
+            let width = strings.iter().map(|string| string.len()).max().unwrap_or(0).max(1);
+            let mut bytes = filled(0, checked_len(&array.dims, width)?)?;
+            for (cell, string) in bytes.chunks_mut(width).zip(strings) {
+                cell[..string.len()].copy_from_slice(string);
+            }
+            (format!("|S{width}"), bytes.into())
+        }
+        Elements::Numbers(bytes) => match NUMBERS.iter().find(|(dtype, _)| *dtype == array.dtype) {
+            Some((dtype, letter)) => (format!("<{letter}{}", dtype.width()), bytes[..].into()),
+            None => ("<f4".into(), bytes.chunks(2).flat_map(|top| [0, 0, top[0], top[1]]).collect()),
+        },
+    };
+    let bytes: std::borrow::Cow<[u8]> = bytes;
+    let shape: String = array.dims.iter().map(|size| format!("{size}, ")).collect();
+    let header = format!("{{'descr': '{descriptor}', 'fortran_order': False, 'shape': ({shape})}}");
+    // With the ten bytes before it and a newline, the header fills blocks of 64 bytes.
+    let len = (header.len() + 11).next_multiple_of(64) - 10;
+    file.write_all(b"\x93NUMPY\x01\x00")?;
+    file.write_all(&(len as u16).to_le_bytes())?;
+    writeln!(file, "{header:0$}", len - 1)?;
+    Ok(file.write_all(&bytes)?)
+}
