@@ -111,9 +111,8 @@ pub(crate) fn filled<T: Clone>(value: T, len: usize) -> Result<Vec<T>> {
 /// axis goes as far as its entry in `strides`.
 pub(crate) fn positions(dims: &[usize], strides: &[usize]) -> impl Iterator<Item = usize> {
     (0..dims.iter().product()).map(move |point: usize| {
-        let along = |(rest, position), (&size, &stride)| {
-            (rest / size, position + rest % size * stride)
-        };
+        let along =
+            |(rest, position), (&size, &stride)| (rest / size, position + rest % size * stride);
         dims.iter().zip(strides).rev().fold((point, 0), along).1
     })
 }

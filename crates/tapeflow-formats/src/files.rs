@@ -1,11 +1,12 @@
 //! Reading files, and writing them so that a crash leaves the old or the new and nothing between.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
 use prost::bytes::Bytes;
-use tempfile::{Builder, TempPath};
+use tempfile::{Builder, TempDir, TempPath};
 
 use crate::Result;
 use crate::error::{at, ensure};
@@ -45,7 +46,10 @@ pub struct Staged(TempPath);
 
 impl Staged {
     /// Has `fill` write a file in the folder of `path`, which is made if need be.
-    pub fn new(path: &Path, fill: impl FnOnce(&mut BufWriter<&File>) -> Result<()>) -> Result<Self> {
+    pub fn new(
+        path: &Path,
+        fill: impl FnOnce(&mut BufWriter<&File>) -> Result<()>,
+    ) -> Result<Self> {
         fs::create_dir_all(folder_of(path))?;
         let file = Builder::new()
             .prefix(TEMPORARY)
@@ -91,38 +95,54 @@ pub fn copy(from: &Path, to: &Path) -> Result<()> {
     write(to, |out| Ok(io::copy(&mut source, out).map(drop)?))
 }
 
-/// Replaces the folder at `path` with one that `fill` fills. Of an old folder's entries, those that
-/// `is_replaced` does not name are kept.
-pub fn write_folder(
-    path: &Path,
-    is_replaced: impl Fn(&std::ffi::OsStr) -> bool,
-    fill: impl FnOnce(&Path) -> Result<()>,
-) -> Result<()> {
-    // A link to a folder goes on pointing at it.
-    let path = &path.canonicalize().unwrap_or_else(|_| path.components().collect());
-    let mut staged = at(path, || {
-        fs::create_dir_all(folder_of(path))?;
-        Ok(Builder::new().prefix(TEMPORARY).tempdir_in(folder_of(path))?)
-    })?;
-    fill(staged.path())?;
-    at(path, || {
-        sync_folder(staged.path())?;
-        if path.exists() {
-            exchange(staged.path(), path)?;
-            // Until they are back, this folder holds the only copy of the other entries.
-            staged.disable_cleanup(true);
-            for entry in fs::read_dir(staged.path())? {
-                let name = entry?.file_name();
-                if !is_replaced(&name) && !path.join(&name).exists() {
-                    fs::rename(staged.path().join(&name), path.join(&name))?;
+/// A folder under a temporary name, beside the place where it will go. Dropping it removes it.
+pub struct StagedFolder {
+    folder: TempDir,
+    target: PathBuf,
+}
+
+impl StagedFolder {
+    /// An empty folder that is to become `path`.
+    pub fn new(path: &Path) -> Result<Self> {
+        // A link to a folder goes on pointing at it.
+        let target = path.canonicalize().unwrap_or_else(|_| path.components().collect());
+        at(path, || {
+            fs::create_dir_all(folder_of(&target))?;
+            Ok(Self {
+                folder: Builder::new().prefix(TEMPORARY).tempdir_in(folder_of(&target))?,
+                target,
+            })
+        })
+    }
+
+    /// Where it is for now.
+    pub fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Gives the folder its name. Of the entries of an old folder there, those that `is_replaced`
+    /// does not name are kept.
+    pub fn publish(self, is_replaced: impl Fn(&OsStr) -> bool) -> Result<()> {
+        let Self { mut folder, target } = self;
+        at(&target, || {
+            sync_folder(folder.path())?;
+            if target.exists() {
+                exchange(folder.path(), &target)?;
+                // Until they are back, this folder holds the only copy of the other entries.
+                folder.disable_cleanup(true);
+                for entry in fs::read_dir(folder.path())? {
+                    let name = entry?.file_name();
+                    if !is_replaced(&name) {
+                        fs::rename(folder.path().join(&name), target.join(&name))?;
+                    }
                 }
+                folder.disable_cleanup(false);
+            } else {
+                fs::rename(folder.path(), &target)?;
             }
-            staged.disable_cleanup(false);
-        } else {
-            fs::rename(staged.path(), path)?;
-        }
-        sync_folder(folder_of(path))
-    })
+            sync_folder(folder_of(&target))
+        })
+    }
 }
 
 /// Swaps two folders, in one step where the file system can.
@@ -152,8 +172,10 @@ fn sync_folder(folder: &Path) -> Result<()> {
 pub fn confined(path: &Path, folder: &Path) -> Result<PathBuf> {
     at(path, || {
         let climbs = path.components().any(|part| part == std::path::Component::ParentDir);
-        let real = (path.starts_with(folder) && !climbs).then(|| path.canonicalize()).transpose()?;
-        real.filter(|real| real.starts_with(folder))
-            .ok_or_else(|| crate::error::error!(Io, "a file outside the model's folder is not read"))
+        let real =
+            (path.starts_with(folder) && !climbs).then(|| path.canonicalize()).transpose()?;
+        real.filter(|real| real.starts_with(folder)).ok_or_else(|| {
+            crate::error::error!(Io, "a file outside the model's folder is not read")
+        })
     })
 }

@@ -108,7 +108,9 @@ pub fn write(mut file: impl Write, array: &Array) -> Result<()> {
         }
         Elements::Numbers(bytes) => match NUMBERS.iter().find(|(dtype, _)| *dtype == array.dtype) {
             Some((dtype, letter)) => (format!("<{letter}{}", dtype.width()), bytes[..].into()),
-            None => ("<f4".into(), bytes.chunks(2).flat_map(|top| [0, 0, top[0], top[1]]).collect()),
+            None => {
+                ("<f4".into(), bytes.chunks(2).flat_map(|top| [0, 0, top[0], top[1]]).collect())
+            }
         },
     };
     let bytes: std::borrow::Cow<[u8]> = bytes;

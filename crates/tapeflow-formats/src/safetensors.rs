@@ -43,7 +43,10 @@ pub fn read(mut file: impl Read) -> Result<impl Iterator<Item = Result<(String, 
     Ok(header.offset_keys().into_iter().filter_map(move |key| {
         let info = header.info(&key)?;
         let Some(&(dtype, _)) = TYPES.iter().find(|(_, own)| *own == info.dtype) else {
-            return Some(Err(error!(Unsupported, "no tensor holds {}, as {key:?} does", info.dtype)));
+            return Some(Err(error!(
+                Unsupported,
+                "no tensor holds {}, as {key:?} does", info.dtype
+            )));
         };
         let (start, end) = info.data_offsets;
         Some(next((end - start) as u64).map(|bytes| {

@@ -34,7 +34,8 @@ impl State {
 
     fn parse(text: &str) -> Result<Self> {
         let mut state = Self::default();
-        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim)) {
+        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim))
+        {
             if !line.is_empty() && !line.starts_with('#') {
                 let understood = state.take_in(line);
                 understood.ok_or_else(|| error!(Damaged, "line {number} is not understood"))?;
@@ -82,7 +83,8 @@ fn quoted(text: &str) -> String {
 }
 
 fn unquoted(text: &str) -> Option<String> {
-    let inside = ['"', '\''].iter().find_map(|&mark| text.strip_prefix(mark)?.strip_suffix(mark))?;
+    let inside =
+        ['"', '\''].iter().find_map(|&mark| text.strip_prefix(mark)?.strip_suffix(mark))?;
     let (mut input, mut bytes) = (inside.bytes().peekable(), Vec::new());
     while let Some(byte) = input.next() {
         bytes.push(match (byte == b'\\').then(|| input.next()) {
@@ -109,7 +111,8 @@ mod tests {
     #[test]
     fn paths_are_escaped_as_in_protobuf_text() {
         assert_eq!(quoted("é \"a\"\\"), r#""\303\251 \"a\"\\""#);
-        let state = State::parse("model_checkpoint_path: \"\\303\\251 \\\"a\\\"\\\\\"\r\n").unwrap();
+        let state =
+            State::parse("model_checkpoint_path: \"\\303\\251 \\\"a\\\"\\\\\"\r\n").unwrap();
         assert_eq!(state.latest, "é \"a\"\\");
     }
 }

@@ -9,6 +9,7 @@
 pub mod attention;
 pub mod buffer;
 pub mod conv;
+pub mod depthwise;
 pub mod descent;
 pub mod gemm;
 pub mod index;

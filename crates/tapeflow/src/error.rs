@@ -33,18 +33,25 @@ pub enum ErrorKind {
     NotFinite,
     /// A tensor is past a limit, or larger than the memory that is free.
     TooLarge,
-    /// Nothing has the name that was given.
+    /// Nothing has the name or the path that was given.
     NotFound,
     /// An assertion does not hold.
     AssertionFailed,
     /// A session's run took longer than its timeout.
     DeadlineExceeded,
+    /// The operating system refused to read or to write a file.
+    Io,
+    /// A file does not follow its format, or does not match its checksum.
+    Damaged,
+    /// A file needs an op, an attribute or a dtype that tapeflow lacks, or a format has no place for
+    /// what is to be written.
+    Unsupported,
 }
 
 /// An error, with the op that met it, what the op was given, and the line that called it.
 ///
 /// Ops do not return this. They return a failed [`Tensor`](crate::Tensor), which gives its error to
-/// whatever reads it.
+/// whatever reads it. The format `{:#}` leaves out the line, which means nothing to a program's users.
 ///
 /// ```
 /// # use tapeflow as tf;
@@ -98,6 +105,13 @@ impl Error {
         self
     }
 
+    /// Adds what was being read or written to the message.
+    #[cold]
+    pub(crate) fn within(mut self, place: impl fmt::Display) -> Self {
+        Arc::make_mut(&mut self.0).message += &format!(", in {place}");
+        self
+    }
+
     /// [`at`](Self::at) the caller's line, for an op without inputs to show.
     #[cold]
     #[track_caller]
@@ -112,20 +126,23 @@ impl fmt::Display for Error {
         let Some(Site { op, inputs, origin }) = &self.0.site else {
             return f.write_str(&self.0.message);
         };
-        write!(f, "{op}: {} (", self.0.message)?;
+        let mut remarks = Vec::new();
         if !inputs.is_empty() {
             let shown: Vec<_> = inputs.iter().take(MOST_SHOWN).map(TensorSpec::to_string).collect();
             let more = if inputs.len() > MOST_SHOWN { ", ..." } else { "" };
-            write!(f, "given {}{more}; ", shown.join(", "))?;
+            remarks.push(format!("given {}{more}", shown.join(", ")));
         }
-        write!(f, "{})", origin.described(op))
+        let place = if f.alternate() { origin.context(op).join(" ") } else { origin.described(op) };
+        remarks.extend((!place.is_empty()).then_some(place));
+        write!(f, "{op}: {}", self.0.message)?;
+        if remarks.is_empty() { Ok(()) } else { write!(f, " ({})", remarks.join("; ")) }
     }
 }
 
 /// The message, so that an error that ends `main` or a test is readable.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
+        write!(f, "{self}")
     }
 }
 
@@ -134,6 +151,31 @@ impl std::error::Error for Error {}
 /// Converts the kernels' error, which is kept out of the public API by having no `From`.
 pub(crate) fn out_of_memory(error: OutOfMemory) -> Error {
     Error::new(ErrorKind::TooLarge, format!("there is no memory for {} more bytes", error.bytes))
+}
+
+/// Converts the formats' error, likewise.
+pub(crate) fn from_file(error: tapeflow_formats::Error) -> Error {
+    use tapeflow_formats::ErrorKind as Kind;
+    let kind = match error.kind {
+        Kind::NotFound => ErrorKind::NotFound,
+        Kind::Io => ErrorKind::Io,
+        Kind::Damaged => ErrorKind::Damaged,
+        Kind::Unsupported => ErrorKind::Unsupported,
+        Kind::TooLarge => ErrorKind::TooLarge,
+    };
+    Error::new(kind, error.message)
+}
+
+/// The first few of `names`, for a message.
+pub(crate) fn some_of<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    const MOST_SHOWN: usize = 12;
+    let mut names = names.map(|name| format!("{name:?}"));
+    let shown: Vec<_> = names.by_ref().take(MOST_SHOWN).collect();
+    match names.count() {
+        _ if shown.is_empty() => "none".into(),
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
 }
 
 /// An empty vector with room for `len` elements, where the user chose `len`.

@@ -19,7 +19,7 @@
 //!
 //! Ops are free functions with the names, modules and argument order of TensorFlow's Python. Start
 //! with [`Tensor`], [`Variable`] and [`GradientTape`]; then [`layers`], [`Module`](trait@Module)
-//! and [`optimizers`]; then [`function`] and [`Session`].
+//! and [`optimizers`]; then [`function`] and [`Session`]; then [`Checkpoint`] and [`saved_model`].
 
 #![forbid(unsafe_code)]
 
@@ -30,15 +30,20 @@ pub mod config;
 pub mod data;
 pub mod debugging;
 pub mod initializers;
+pub mod io;
 pub mod layers;
 pub mod op;
 pub mod optimizers;
 pub mod random;
+pub mod raw_ops;
+pub mod saved_model;
 
 mod autodiff;
+mod checkpoint;
 mod control;
 mod error;
 mod graph;
+mod interop;
 mod module;
 mod nest;
 mod ops;
@@ -53,10 +58,13 @@ pub use tapeflow_derive::Module;
 pub use autodiff::{ForwardAccumulator, gradients, hessian, hessian_vector_product};
 pub use autodiff::{GradientTape, OrNone, OrZeros, Paused, Persistent, Plain, Sources};
 pub use autodiff::{custom_gradient, or_none, or_zeros, override_gradient, recompute_grad};
+pub use checkpoint::{Checkpoint, CheckpointManager, CheckpointReader, RestoreReport};
 pub use control::{TensorArray, cond, map_fn, scan, switch_case, while_loop};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Function, Traceable, executing_eagerly, function, run_functions_eagerly};
-pub use graph::{Graph, Operation, Session, SessionOptions, control_dependencies, group};
+pub use graph::{
+    Graph, ImportedNode, Operation, Session, SessionOptions, control_dependencies, group,
+};
 pub use graph::{name_scope, named, placeholder, placeholder_with_default};
 pub use module::Module;
 pub use nest::Nest;
@@ -65,6 +73,7 @@ pub use tensor::{
 };
 pub use variable::{Variable, VariableBuilder};
 
+pub use ops::blocks::{batch_to_space, space_to_batch};
 pub use ops::broadcast::{broadcast_to, tile};
 pub use ops::cast::cast;
 pub use ops::create::{
@@ -74,7 +83,7 @@ pub use ops::create::{
 pub use ops::dims::{Dim, DynamicShape, shape, size};
 pub use ops::elementwise::arithmetic::{clip_by_value, complex};
 pub use ops::gather::{GatherOptions, gather, gather_nd, gather_with};
-pub use ops::identity::{identity, stop_gradient};
+pub use ops::identity::{ensure_shape, identity, stop_gradient};
 pub use ops::join::{concat, split, split_sizes, stack, unstack};
 pub use ops::pad::{PadMode, pad, pad_with};
 pub use ops::reduce::{Axes, keep_dims};
@@ -83,11 +92,11 @@ pub use ops::scatter::{
     scatter_nd, tensor_scatter_nd_add, tensor_scatter_nd_sub, tensor_scatter_nd_update,
 };
 pub use ops::select::select;
-pub use ops::slice::reverse;
+pub use ops::slice::{reverse, slice};
 pub use ops::slicing::{NewAxis, SliceItem};
 pub use ops::sparse::IndexedSlices;
 
-pub use linalg::{MatMulOptions, matmul, matmul_with, norm};
+pub use linalg::{MatMulOptions, einsum, matmul, matmul_with, norm};
 pub use math::{
     abs, acos, acosh, add, add_n, argmax, argmin, asin, asinh, atan, atan2, atanh, cos, cosh,
     divide, equal, exp, floor, greater, greater_equal, less, less_equal, log, logical_and,
@@ -125,19 +134,32 @@ pub mod math {
 
 /// Linear algebra.
 pub mod linalg {
+    pub use crate::ops::einsum::einsum;
     pub use crate::ops::matmul::{MatMulOptions, matmul, matmul_with};
+    pub use crate::ops::matrices::band_part;
     pub use crate::ops::reshape::matrix_transpose;
     pub use crate::ops::statistics::norm;
+}
+
+/// Ops on images.
+pub mod image {
+    pub use crate::ops::resize::{ResizeMethod, ResizeOptions, Sampling, resize, resize_with};
 }
 
 /// The ops of neural networks.
 pub mod nn {
     pub use crate::ops::attention::{Mask, attention};
-    pub use crate::ops::conv::{Conv2dOptions, conv2d, conv2d_with};
+    pub use crate::ops::blocks::{depth_to_space, space_to_depth};
+    pub use crate::ops::conv::{
+        Conv2dOptions, conv2d, conv2d_transpose, conv2d_transpose_with, conv2d_with,
+        depthwise_conv2d, depthwise_conv2d_with,
+    };
     pub use crate::ops::elementwise::activations::{
         elu, gelu, leaky_relu, relu, relu6, selu, sigmoid, silu, softplus, softsign, tanh,
     };
-    pub use crate::ops::normalize::{batch_normalization, layer_norm};
+    pub use crate::ops::normalize::{
+        BatchNormOptions, batch_normalization, bias_add, fused_batch_norm, layer_norm,
+    };
     pub use crate::ops::pool::{
         Pool2dOptions, avg_pool2d, avg_pool2d_with, max_pool2d, max_pool2d_with,
     };

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use crate::nest::for_tuples;
+use crate::optimizers::State;
 use crate::{DType, Tensor, Variable};
 
 /// Something that holds variables. Derive it.
@@ -40,11 +41,22 @@ pub trait Module {
         None
     }
 
+    #[doc(hidden)]
+    fn as_optimizer(&self) -> Option<&State> {
+        None
+    }
+
+    /// Tells apart the modules that are alive, so that a walk can see that it has gone in a circle.
+    #[doc(hidden)]
+    fn address(&self) -> Address {
+        (std::ptr::from_ref(self).addr(), std::any::type_name::<Self>())
+    }
+
     /// Every variable with its path, depth first. A shared variable is listed once, at its first
     /// path.
     fn named_variables(&self) -> Vec<(String, Variable)> {
         let mut found = Vec::new();
-        collect(self, &mut Vec::new(), &mut found);
+        collect(self, "", &mut Vec::new(), &mut found);
         let mut seen = HashSet::new();
         found.retain(|(_, variable)| seen.insert(variable.id()));
         found
@@ -61,17 +73,27 @@ pub trait Module {
     }
 }
 
+/// A module and its first field have one place in memory, but not one type.
+pub(crate) type Address = (usize, &'static str);
+
 fn collect<M: Module + ?Sized>(
     module: &M,
-    path: &mut Vec<String>,
+    path: &str,
+    ancestors: &mut Vec<Address>,
     found: &mut Vec<(String, Variable)>,
 ) {
-    found.extend(module.as_variable().map(|variable| (path.join("/"), variable.clone())));
-    module.children(&mut |name, child| {
-        path.push(name.to_owned());
-        collect(child, path, found);
-        path.pop();
-    });
+    if ancestors.contains(&module.address()) {
+        return;
+    }
+    let within =
+        |name: &str| if path.is_empty() { name.to_owned() } else { format!("{path}/{name}") };
+    found.extend(module.as_variable().map(|variable| (path.to_owned(), variable.clone())));
+    ancestors.push(module.address());
+    module.children(&mut |name, child| collect(child, &within(name), ancestors, found));
+    ancestors.pop();
+    for (name, number, _, slot) in module.as_optimizer().into_iter().flat_map(State::slots) {
+        found.push((within(&format!("slots/{number}/{name}")), slot.clone()));
+    }
 }
 
 impl Module for Variable {
@@ -120,6 +142,18 @@ macro_rules! pointers {
             fn as_variable(&self) -> Option<&Variable> {
                 M::as_variable(self)
             }
+
+            fn as_optimizer(&self) -> Option<&State> {
+                M::as_optimizer(self)
+            }
+
+            fn address(&self) -> Address {
+                M::address(self)
+            }
+
+            fn named_variables(&self) -> Vec<(String, Variable)> {
+                M::named_variables(self)
+            }
         }
     )*};
 }
@@ -132,6 +166,10 @@ impl<M: Module> Module for Option<M> {
 
     fn as_variable(&self) -> Option<&Variable> {
         self.as_ref()?.as_variable()
+    }
+
+    fn as_optimizer(&self) -> Option<&State> {
+        self.as_ref()?.as_optimizer()
     }
 }
 

@@ -44,10 +44,12 @@ impl Piece {
     fn region(&self, dims: &[usize]) -> Option<Region> {
         let range = |(extent, &size): (&Extent, &usize)| {
             let start = usize::try_from(extent.start).ok()?;
-            let end = start.checked_add(extent.len.map_or(Some(size), |len| len.try_into().ok())?)?;
+            let end =
+                start.checked_add(extent.len.map_or(Some(size), |len| len.try_into().ok())?)?;
             (end <= size).then_some(start..end)
         };
-        (self.extents.len() == dims.len()).then(|| self.extents.iter().zip(dims).map(range).collect())?
+        (self.extents.len() == dims.len())
+            .then(|| self.extents.iter().zip(dims).map(range).collect())?
     }
 }
 

@@ -157,9 +157,9 @@ impl<'a> Entry<'a> {
         stored_dims(self.record.shape.as_ref())
     }
 
-    /// The checksum that the index states, which entries of equal bytes share.
-    pub fn checksum(self) -> u32 {
-        self.record.checksum
+    /// Whether it is stored in slices.
+    pub fn is_sliced(self) -> bool {
+        !self.record.pieces.is_empty()
     }
 
     /// Fails unless the shards hold the bytes that the shape needs. To ask this first keeps a

@@ -30,7 +30,8 @@ pub(super) fn is_table(file: &[u8]) -> bool {
 /// All the keys and values of a table.
 pub(super) fn decode(file: &[u8]) -> Result<Entries> {
     let footer = file.last_chunk::<FOOTER_BYTES>().filter(|_| is_table(file));
-    let mut footer = &footer.ok_or_else(|| error!(Damaged, "the index is cut short, or is none"))?[..];
+    let mut footer =
+        &footer.ok_or_else(|| error!(Damaged, "the index is cut short, or is none"))?[..];
     let mut decoder = Decoder { file, room: MOST_BYTES };
     let _unused_block = [number(&mut footer)?, number(&mut footer)?];
     let mut entries = Entries::new();
@@ -73,7 +74,9 @@ impl<'a> Decoder<'a> {
         let contents = self.contents(place)?;
         // The offsets at the end only speed up a search.
         let body = contents.split_last_chunk().and_then(|(rest, &count)| {
-            rest.get(..rest.len().checked_sub((u32::from_le_bytes(count) as usize).checked_mul(4)?)?)
+            rest.get(
+                ..rest.len().checked_sub((u32::from_le_bytes(count) as usize).checked_mul(4)?)?,
+            )
         });
         let mut rest = body.ok_or_else(|| error!(Damaged, "a block is cut short"))?;
         let (mut entries, mut key) = (Entries::new(), Vec::new());

@@ -16,12 +16,18 @@ use crate::proto::{TensorShapeProto, VersionDef};
 use crate::{Array, Elements, Result};
 
 /// A tensor as a bundle stores it.
-#[derive(Clone)]
 pub struct Stored<'a> {
     pub(super) dtype: i32,
     pub(super) dims: Vec<usize>,
     pub(super) bytes: Cow<'a, [u8]>,
     pub(super) checksum: u32,
+}
+
+impl Stored<'_> {
+    /// The same, without a copy of the bytes.
+    pub fn borrowed(&self) -> Stored<'_> {
+        Stored { dims: self.dims.clone(), bytes: self.bytes[..].into(), ..*self }
+    }
 }
 
 impl<'a> From<Array<'a>> for Stored<'a> {

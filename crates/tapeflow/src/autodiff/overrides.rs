@@ -106,6 +106,11 @@ impl Op for Overridden {
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         Origin::scope(None, || (self.rule)(op, dy))
     }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let values = crate::op::enter(&self.op, &mut inputs.to_vec(), Origin::caller())?;
+        crate::interop::with_gradient(self, inputs, &values, 0..inputs.len())
+    }
 }
 
 impl fmt::Debug for Overridden {

@@ -78,7 +78,7 @@ pub(super) fn for_each_recording(visit: impl FnMut(&Rc<Recorder>)) {
     });
 }
 
-pub(super) fn is_recording() -> bool {
+pub(crate) fn is_recording() -> bool {
     let mut is_recording = false;
     for_each_recording(|_| is_recording = true);
     is_recording

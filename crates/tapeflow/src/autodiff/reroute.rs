@@ -9,14 +9,14 @@ use crate::tensor::owned_specs;
 use crate::{Result, Tensor, TensorSpec};
 
 /// Is given the kept tensors, and gives the gradients of the sources.
-pub(super) type Rule = dyn Fn(Vec<Tensor>, Upstream) -> Result<Vec<Option<Tensor>>> + Send + Sync;
+pub(crate) type Rule = dyn Fn(Vec<Tensor>, Upstream) -> Result<Vec<Option<Tensor>>> + Send + Sync;
 
 /// Passes values on, and sends their gradients by a rule to other tensors than the ones they came
 /// from.
 ///
 /// It takes the values, the sources, the tensors that must not need a gradient, and those that the
 /// rule reads.
-pub(super) struct Reroute {
+pub(crate) struct Reroute {
     name: &'static str,
     /// Where each of the last three groups of inputs starts.
     starts: [usize; 3],
@@ -25,7 +25,7 @@ pub(super) struct Reroute {
 
 impl Reroute {
     #[track_caller]
-    pub(super) fn apply(
+    pub(crate) fn apply(
         name: &'static str,
         groups: [Vec<Tensor>; 4],
         rule: Box<Rule>,
@@ -77,6 +77,13 @@ impl Op for Reroute {
         let all =
             std::iter::repeat_n(None, sources).chain(gradients).chain(std::iter::repeat(None));
         Ok(all.take(op.input_count()).collect())
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let [sources, barred, kept] = self.starts;
+        let is_whole = inputs[barred..kept].iter().all(Tensor::has_value);
+        ensure!(is_whole, NoGradient, "{CAPTURED}");
+        crate::interop::with_gradient(self, inputs, &inputs[..sources], sources..barred)
     }
 }
 

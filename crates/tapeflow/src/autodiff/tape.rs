@@ -343,3 +343,15 @@ pub(crate) fn pull_back(
         outputs.filter_map(|(output, seed)| Some((output, seed?))).unzip();
     Ok(tape.gradient_with(targets, seeds, crate::or_none(&inputs))?.into())
 }
+
+/// Applies to `dy` the transpose of `linear`, a linear function of a tensor of `shape`.
+pub(crate) fn transposed(
+    shape: crate::DynamicShape,
+    dy: &Tensor,
+    linear: impl FnOnce(&Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let zeros = crate::zeros(shape, dy.dtype());
+    let gradients =
+        pull_back([zeros.clone()], Some(dy.clone()).into(), |x| Ok(vec![linear(&x[0])?]))?;
+    Ok(gradients[0].clone().unwrap_or(zeros))
+}

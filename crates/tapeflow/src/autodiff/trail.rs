@@ -5,6 +5,7 @@
 //! serves every order, with the very values that the run read and drew, in memory linear in the
 //! run.
 
+use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::backward::Plan;
@@ -15,7 +16,7 @@ use crate::graph::trace::{is_tracing, isolated};
 use crate::op::{Backward, Gradients, Keep, Op, Purity, Several, Upstream, apply_many};
 use crate::scoped::Defer;
 use crate::tensor::{Id, IdSet};
-use crate::{Result, Tensor, TensorSpec, Variable};
+use crate::{Result, Tensor, TensorSpec, Variable, control};
 
 /// What an op did, and which of the log's tensors stand for the op's inputs and outputs.
 pub(crate) struct Trail {
@@ -67,7 +68,12 @@ impl Trail {
 
     /// The gradient rule of any op that leaves a trail. `purity` is that of the rules of the ops on
     /// it.
-    pub(crate) fn gradient(op: &Backward, dy: Upstream, purity: Purity) -> Result<Gradients> {
+    pub(crate) fn gradient(
+        op: &Backward,
+        dy: Upstream,
+        purity: Purity,
+        course: Course,
+    ) -> Result<Gradients> {
         let dy = dy.connected();
         let seeded: Vec<_> = (0..dy.len()).filter(|&output| dy[output].is_some()).collect();
         let wanted: Vec<_> = (0..op.input_count()).filter(|&input| op.wants(input)).collect();
@@ -78,7 +84,7 @@ impl Trail {
         // In a graph, it is the compiler that finds out whether the new trail is needed.
         let leaves_trail =
             is_recording() || is_tracing() || inputs.iter().any(|x| x.as_symbol().is_some());
-        let retrace = Retrace { seeded, wanted, leaves_trail, purity };
+        let retrace = Retrace { seeded, wanted, leaves_trail, purity, course };
         let mut gradients = apply_many(retrace, inputs)?.into_iter();
         Ok((0..op.input_count())
             .map(|input| op.wants(input).then(|| gradients.next()).flatten())
@@ -109,12 +115,63 @@ fn recording<R>(log: &mut Log, is_on: bool, work: impl FnOnce() -> R) -> R {
 
 /// Takes an op's inputs, its trail, and the gradients of its `seeded` outputs. Gives those of its
 /// `wanted` inputs, which are zeros where the run left them unconnected.
-#[derive(Debug, Clone)]
-struct Retrace {
+#[derive(Clone)]
+pub(crate) struct Retrace {
     seeded: Vec<usize>,
     wanted: Vec<usize>,
     leaves_trail: bool,
     purity: Purity,
+    course: Course,
+}
+
+/// The op that left a trail. A file cannot hold a trail, so there the op is done again.
+#[derive(Clone)]
+pub(crate) enum Course {
+    Control(Arc<control::Plan>),
+    Retrace(Arc<Retrace>),
+}
+
+impl Retrace {
+    /// The gradients, from the inputs and without the trail.
+    fn redo(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let (inputs, given) = inputs.split_at(inputs.len() - self.seeded.len());
+        let (inputs, mut seeds) = (&inputs[..inputs.len() - 1], Vec::new());
+        for (&output, seed) in self.seeded.iter().zip(given) {
+            seeds.resize(output, None);
+            seeds.push(Some(seed.clone()));
+        }
+        match &self.course {
+            Course::Control(plan) => plan.backward(inputs, &seeds, &self.wanted),
+            Course::Retrace(earlier) => {
+                pull_back_some(inputs, &self.wanted, seeds, |inputs| earlier.redo(inputs))
+            }
+        }
+    }
+}
+
+/// The gradients of the `wanted` among the `inputs` of `function`, which are zeros if unconnected.
+pub(crate) fn pull_back_some(
+    inputs: &[Tensor],
+    wanted: &[usize],
+    seeds: Vec<Option<Tensor>>,
+    function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
+) -> Result<Vec<Tensor>> {
+    let sources = || wanted.iter().map(|&input| inputs[input].clone());
+    let gradients = super::pull_back(sources(), seeds.into(), |watched| {
+        let mut inputs = inputs.to_vec();
+        wanted.iter().zip(watched).for_each(|(&input, x)| inputs[input] = x.clone());
+        function(&inputs)
+    })?;
+    let or_zeros = |(gradient, source): (Option<Tensor>, Tensor)| {
+        gradient.unwrap_or_else(|| crate::zeros_like(source))
+    };
+    Ok(gradients.into_iter().zip(sources()).map(or_zeros).collect())
+}
+
+impl fmt::Debug for Retrace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Retrace").field("wanted", &self.wanted).finish_non_exhaustive()
+    }
 }
 
 impl Op for Retrace {
@@ -182,6 +239,10 @@ impl Op for Retrace {
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
-        Trail::gradient(op, dy, self.purity)
+        Trail::gradient(op, dy, self.purity, Course::Retrace(Arc::new(self.clone())))
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(self.redo(inputs)?.into_iter().chain([crate::graph::token().0]).collect())
     }
 }

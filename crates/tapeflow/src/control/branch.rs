@@ -59,14 +59,14 @@ pub(super) fn check_predicate(predicate: &Tensor) -> Result<()> {
 }
 
 /// Which of `count` branches a selector stands for. True is the first.
-pub(super) fn choose(selector: &Tensor, count: usize) -> Result<usize> {
+pub(crate) fn choose(selector: &Tensor, count: usize) -> Result<usize> {
     if selector.dtype() == DType::Bool {
         return Ok(usize::from(!selector.scalar::<bool>()?));
     }
     Ok(usize::try_from(selector.integers()?[0]).unwrap_or(usize::MAX).min(count - 1))
 }
 
-fn branch<R: Traceable, B: FnOnce() -> Result<R>>(
+pub(super) fn branch<R: Traceable, B: FnOnce() -> Result<R>>(
     selector: Tensor,
     mut branches: Vec<B>,
     origin: Origin,

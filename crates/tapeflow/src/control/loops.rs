@@ -179,7 +179,7 @@ fn stack_each<Y: Traceable>(results: &[Y]) -> Result<Y> {
 
 /// Adds a loop to the graph. Gives the last state, and the stacks of what the iterations give
 /// beside it.
-fn trace_loop<S: Traceable, Y: Traceable>(
+pub(super) fn trace_loop<S: Traceable, Y: Traceable>(
     state: S,
     condition: Condition<S>,
     step: Step<S, Y>,

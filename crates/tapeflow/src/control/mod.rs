@@ -4,12 +4,15 @@
 mod branch;
 mod loops;
 mod op;
+mod spelling;
 mod tensor_array;
 
+pub(crate) use branch::choose;
 pub use branch::{cond, switch_case};
 pub use loops::{map_fn, scan, while_loop};
-pub(crate) use op::Control;
+pub(crate) use op::{Control, Plan};
 pub use tensor_array::TensorArray;
+pub(crate) use tensor_array::with_rows;
 
 use crate::error::ensure;
 use crate::graph::{flatten, layout};

@@ -7,7 +7,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::autodiff::Trail;
+use crate::autodiff::{Course, Trail};
 use crate::graph::trace::isolated;
 use crate::graph::{Body, Node, check_deadline, require_group};
 use crate::op::{Backward, Gradients, Keep, Op, Purity, Several, Upstream, apply_many};
@@ -32,13 +32,13 @@ pub(crate) struct Control {
     leaves_trail: bool,
 }
 
-struct Plan {
-    flow: Flow,
-    bodies: Vec<Body>,
-    purity: Purity,
+pub(crate) struct Plan {
+    pub(super) flow: Flow,
+    pub(super) bodies: Vec<Body>,
+    pub(super) purity: Purity,
     /// The places among the inputs of the handles of the variables that are read.
-    read_handles: Vec<usize>,
-    outputs: Vec<TensorSpec>,
+    pub(super) read_handles: Vec<usize>,
+    pub(super) outputs: Vec<TensorSpec>,
 }
 
 type Call = fn(&Body, Vec<Tensor>) -> Result<Vec<Tensor>>;
@@ -176,7 +176,11 @@ impl Op for Control {
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
-        Trail::gradient(op, dy, self.plan.purity_of_rules())
+        Trail::gradient(op, dy, self.plan.purity_of_rules(), Course::Control(self.plan.clone()))
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(self.plan.spell(inputs)?.into_iter().chain([crate::graph::token().0]).collect())
     }
 }
 

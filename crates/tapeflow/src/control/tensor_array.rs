@@ -134,7 +134,7 @@ impl Traceable for TensorArray {
 
 /// `x`, cut or filled with zeros to `count` rows.
 #[track_caller]
-fn with_rows(x: Tensor, count: Dim) -> Tensor {
+pub(crate) fn with_rows(x: Tensor, count: Dim) -> Tensor {
     apply_shaped(ResizeRows, x, [count].into())
 }
 
@@ -167,5 +167,15 @@ impl Op for ResizeRows {
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         Ok(Some(with_rows(dy.first(), op.input_shape(0)[0].clone())).into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (x, count) = (&inputs[0], self.0.argument(inputs)[0].clone());
+        let mut sizes = x.dynamic_shape();
+        let missing = maximum((count.clone() - sizes[0].clone()).to_tensor(DType::I64), 0);
+        sizes[0] = missing.into();
+        let padded = crate::concat([x.clone(), zeros(sizes.clone(), x.dtype())], 0);
+        sizes[0] = count;
+        Ok(crate::slice(padded, vec![0; sizes.len()], sizes).into())
     }
 }

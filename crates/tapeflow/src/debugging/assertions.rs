@@ -2,6 +2,7 @@
 
 use crate::error::ensure;
 use crate::graph::{require_group, token};
+use crate::interop::Raw;
 use crate::op::{Op, Several, apply, try_compose};
 use crate::ops::specs;
 use crate::tensor::{alike, like};
@@ -51,7 +52,11 @@ pub fn assert_all_finite(x: impl IntoTensor, message: &str) -> Result<()> {
     try_compose(Assert::NAME, [x.into_tensor()], |[x]| check(math::is_finite(&x), [x], message))
 }
 
-fn check<const N: usize>(condition: Tensor, shown: [Tensor; N], message: &str) -> Result<()> {
+pub(crate) fn check(
+    condition: Tensor,
+    shown: impl IntoIterator<Item = Tensor>,
+    message: &str,
+) -> Result<()> {
     require_group()?;
     let inputs: Vec<_> = [condition].into_iter().chain(shown).collect();
     let checked = apply(Assert(message.to_owned()), inputs);
@@ -93,5 +98,12 @@ impl Op for Assert {
 
     fn has_effects(&self) -> bool {
         true
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let shown = [&[crate::constant(self.0.as_str())], &inputs[1..]].concat();
+        let dtypes: Vec<_> = shown.iter().map(Tensor::dtype).collect();
+        let operands = [&[crate::reduce_all(&inputs[0], ..)], &shown[..]].concat();
+        Ok(Raw::new("Assert", operands).attr("T", dtypes).has_effect().into())
     }
 }

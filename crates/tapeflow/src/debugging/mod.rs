@@ -4,6 +4,7 @@ mod assertions;
 mod gradients;
 mod numerics;
 
+pub(crate) use assertions::check as assert_showing;
 pub use assertions::{assert, assert_all_finite, assert_equal, assert_near};
 pub use gradients::check_gradients;
 pub use numerics::{CheckNumerics, enable_check_numerics};

@@ -7,6 +7,7 @@ use super::listing::Listing;
 use super::trace::{Trace, isolated, with_frame};
 use super::{Node, Operation};
 use crate::error::{bail, ensure, error};
+use crate::interop::Raw;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply, compose};
 use crate::scoped::Defer;
 use crate::{DType, IntoTensor, Result, Shape, Tensor, TensorSpec, Variable};
@@ -85,6 +86,9 @@ impl Graph {
     /// The tensor called `name`: an op's name, a colon, and the number of its output.
     #[track_caller]
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
+        if let Some(tensor) = self.0.imported.get().and_then(|imported| imported.tensor(name)) {
+            return Ok(tensor);
+        }
         let found = (|| {
             let parts = name
                 .rsplit_once(':')
@@ -107,6 +111,9 @@ impl Graph {
     /// The operation that runs the op called `name`.
     #[track_caller]
     pub fn operation(&self, name: &str) -> Result<Operation> {
+        if let Some(token) = self.0.imported.get().and_then(|imported| imported.operation(name)) {
+            return Ok(Operation(token));
+        }
         match self.node(name) {
             Ok(node) => Ok(self.extend(|| Operation::after(node.outputs.to_vec()))),
             Err(error) => Err(error.here("Graph")),
@@ -224,5 +231,10 @@ impl Op for Placeholder {
             NoGradient,
             "no gradient passes to a placeholder's default; wrap the default in `stop_gradient`"
         )
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let op = if inputs.is_empty() { "Placeholder" } else { "PlaceholderWithDefault" };
+        Raw::new(op, inputs).attr("dtype", self.0.dtype).attr("shape", &self.0.shape).gives(outputs)
     }
 }

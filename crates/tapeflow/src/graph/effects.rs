@@ -2,6 +2,7 @@
 
 use super::trace::{check_visible, with_frame, within_graph_of};
 use crate::error::ensure;
+use crate::interop::Raw;
 use crate::nest::{Leaf, leaves};
 use crate::op::{Op, Several, apply};
 use crate::scoped::Defer;
@@ -10,9 +11,13 @@ use crate::{DType, Nest, Result, Shape, Tensor, TensorSpec};
 /// Some effects in a [`Graph`](crate::Graph), which happen when a [`Session`](crate::Session)
 /// fetches this. Fetching it gives `()`.
 #[derive(Debug, Clone)]
-pub struct Operation(Tensor);
+pub struct Operation(pub(super) Tensor);
 
 impl Operation {
+    pub(crate) fn into_token(self) -> Tensor {
+        self.0
+    }
+
     /// The operation that computes `tensors`, and does nothing with them.
     #[track_caller]
     pub(crate) fn after(tensors: Vec<Tensor>) -> Self {
@@ -38,7 +43,10 @@ impl Nest for Operation {
 /// where nothing could ever run them. Eagerly and in a traced function they run anyway.
 #[track_caller]
 pub fn group(body: impl FnOnce() -> Result<()>) -> Result<Operation> {
-    let ((), effects) = gather(body)?;
+    let count = || with_frame(|frame| frame.trace.contents().nodes.len()).unwrap_or(0);
+    let (first, ((), effects)) = (count(), gather(body)?);
+    let members = first..count();
+    with_frame(|frame| frame.trace.contents().groups.push(members));
     let operation = Operation::after(effects);
     operation.0.check().map(|()| operation)
 }
@@ -59,7 +67,7 @@ pub fn control_dependencies<R>(dependencies: impl Nest, body: impl FnOnce() -> R
 }
 
 /// Runs `body`, and gives a result of each of its effects. An enclosing group gets them too.
-fn gather<R>(body: impl FnOnce() -> Result<R>) -> Result<(R, Vec<Tensor>)> {
+pub(crate) fn gather<R>(body: impl FnOnce() -> Result<R>) -> Result<(R, Vec<Tensor>)> {
     let mut outer = with_frame(|frame| frame.effects.replace(Vec::new())).flatten();
     let mut effects = Vec::new();
     let restore = Defer(|| {
@@ -133,5 +141,9 @@ impl Op for NoOp {
 
     fn run(&self, _: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         Ok(token().0.into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(Raw::new("NoOp", inputs).has_effect().into())
     }
 }

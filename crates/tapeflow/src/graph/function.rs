@@ -31,6 +31,10 @@ pub fn run_functions_eagerly<R>(body: impl FnOnce() -> R) -> R {
     scoped::with(&RUNS_EAGERLY, true, body)
 }
 
+pub(crate) fn runs_eagerly() -> bool {
+    RUNS_EAGERLY.get()
+}
+
 /// Makes a function that traces `body` into a graph, and from then on runs the graph.
 ///
 /// The closure runs once for each structure, dtype and shape of its argument, on symbolic tensors

@@ -100,6 +100,10 @@ impl Session {
         scoped::with(&SESSIONS, sessions, body)
     }
 
+    pub(super) fn graph(&self) -> &Graph {
+        &self.0.graph
+    }
+
     fn compute(&self, fetches: &[Leaf], feeds: &[(&Tensor, &Tensor)]) -> Result<Vec<Tensor>> {
         let tensor = |leaf: &Leaf| {
             if let Leaf::Tensor(tensor) = *leaf { Some(tensor.clone()) } else { None }
@@ -108,7 +112,10 @@ impl Session {
         let (fed, values): (Vec<Tensor>, Vec<Tensor>) =
             feeds.iter().map(|&(fed, value)| (fed.clone(), value.clone())).unzip();
         for (index, (fed, value)) in feeds.iter().enumerate() {
-            fed.spec()?.check_fit(value.spec()?, format_args!("feed {index}"))?;
+            // A failed tensor of an imported graph can be fed, and a plan refuses any other.
+            let found = value.spec()?;
+            fed.spec()
+                .map_or(Ok(()), |spec| spec.check_fit(found, format_args!("feed {index}")))?;
             ensure!(
                 value.as_symbol().is_none(),
                 InvalidArgument,
@@ -116,18 +123,35 @@ impl Session {
             );
         }
 
+        let imported = self
+            .0
+            .graph
+            .0
+            .imported
+            .get()
+            .and_then(|imported| imported.run(&fed, &values, &results));
+        let mut results =
+            imported.unwrap_or_else(|| self.run_own(fed, values, results))?.into_iter();
+        let value = |leaf: &Leaf| match leaf {
+            Leaf::Tensor(_) => Ok(results.next().expect("a result for each fetched tensor")),
+            Leaf::Variable(variable) => variable.current(),
+        };
+        fetches.iter().map(value).collect()
+    }
+
+    fn run_own(
+        &self,
+        fed: Vec<Tensor>,
+        values: Vec<Tensor>,
+        results: Vec<Tensor>,
+    ) -> Result<Vec<Tensor>> {
         let key =
             [&fed, &results].map(|tensors| tensors.iter().map(Tensor::id).collect::<Vec<_>>());
         let plan = match self.0.plans.find(|(own, _)| *own == key) {
             Some(plan) => plan,
             None => self.0.plans.insert((key, self.plan(fed, results)?)),
         };
-        let mut results = plan.1.run(values)?.into_iter();
-        let value = |leaf: &Leaf| match leaf {
-            Leaf::Tensor(_) => Ok(results.next().expect("a result for each fetched tensor")),
-            Leaf::Variable(variable) => variable.current(),
-        };
-        fetches.iter().map(value).collect()
+        plan.1.run(values)
     }
 
     fn plan(&self, fed: Vec<Tensor>, results: Vec<Tensor>) -> Result<Body> {

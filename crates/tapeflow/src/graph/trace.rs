@@ -1,12 +1,14 @@
 //! Graphs under construction, and the thread's stack of those that ops are being added to.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use super::Node;
 use crate::autodiff::without_recording;
 use crate::error::{ensure, error};
+use crate::interop::Imported;
 use crate::op::{OpRef, Origin, Purity, Several, evaluate};
 use crate::scoped::Defer;
 use crate::{Result, Tensor, TensorSpec, Variable};
@@ -17,19 +19,35 @@ pub(crate) struct Trace {
     /// Whether this is a user's [`Graph`](super::Graph), whose ops have names and run only if
     /// fetched.
     pub(crate) is_graph: bool,
+    /// The file that the graph started from.
+    pub(super) imported: OnceLock<Imported>,
     contents: Mutex<Contents>,
 }
 
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub(crate) struct Contents {
     pub(crate) nodes: Vec<Node>,
     /// For each name, its node, and the last suffix that was tried to tell another apart from it.
     pub(super) names: HashMap<Arc<str>, (usize, usize)>,
     /// The graph's variables, each with the result of the op that initializes it.
     pub(crate) variables: Vec<(Variable, Option<Tensor>)>,
+    variable_names: HashSet<String>,
+    /// The nodes that each [`group`](crate::group) added, whose effects keep their order.
+    pub(crate) groups: Vec<Range<usize>>,
 }
 
 impl Contents {
+    /// `wanted`, with a suffix if a variable in `scope` has that name.
+    pub(crate) fn claim_for_variable(&mut self, scope: &str, wanted: &str) -> String {
+        let mut names =
+            (0..).map(
+                |suffix| if suffix == 0 { wanted.to_owned() } else { format!("{wanted}_{suffix}") },
+            );
+        names
+            .find(|name| self.variable_names.insert(format!("{scope}{name}")))
+            .expect("there is no last suffix")
+    }
+
     /// Gives the next node `wanted` for its name, with a suffix if that is taken.
     fn claim(&mut self, wanted: &str) -> Arc<str> {
         let mut name = Arc::<str>::from(wanted);
@@ -226,10 +244,11 @@ pub(crate) fn add(op: &OpRef, inputs: &[Tensor], origin: Origin) -> Result<Sever
     outputs.ok_or_else(escaped)
 }
 
-/// Computes now the little integer tensors that shapes are made of.
+/// Computes now the little tensors of integers and flags that shapes are made of.
 fn hints(op: &OpRef, inputs: &[Tensor], specs: &[TensorSpec]) -> Option<Several<Tensor>> {
     let is_shape = |spec: &TensorSpec| {
-        spec.dtype.is_integer() && spec.shape.len().is_some_and(|len| len <= 64)
+        (spec.dtype.is_integer() || spec.dtype == crate::DType::Bool)
+            && spec.shape.len().is_some_and(|len| len <= 64)
     };
     if !op.is_transparent() || !specs.iter().all(is_shape) {
         return None;

@@ -25,7 +25,7 @@ impl Dropout {
         drop_out(
             x.into_tensor(),
             if training { self.rate } else { 0.0 },
-            Stream::Of(&self.generator),
+            Stream::Of(self.generator.state()),
         )
     }
 }

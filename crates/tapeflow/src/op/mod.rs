@@ -40,6 +40,7 @@
 
 mod backward;
 mod door;
+mod node_name;
 mod origin;
 mod purity;
 mod several;
@@ -53,6 +54,7 @@ pub use backward::{Backward, Gradients, Keep, Upstream};
 pub(crate) use door::{OpRef, apply_built_in, apply_built_in_many, apply_static, enter};
 pub use door::{apply, apply_many};
 pub(crate) use door::{evaluate, evaluate_one, locate, run_checked};
+pub(crate) use node_name::NodeName;
 pub(crate) use origin::{Origin, compose, try_compose};
 pub(crate) use purity::Purity;
 pub use several::Several;
@@ -134,6 +136,12 @@ pub trait Op: Any + Debug + Send + Sync {
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         let _ = (op, dy);
         bail!(NoGradient, "this op has no gradient rule; `stop_gradient` treats it as a constant")
+    }
+
+    /// Adds to a trace the same computation in TensorFlow's ops, or in simpler ones of ours.
+    #[doc(hidden)]
+    fn spell(&self, _inputs: &[Tensor], _outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        bail!(Unsupported, "an op of your own cannot be exported; write it in built-in ops")
     }
 }
 

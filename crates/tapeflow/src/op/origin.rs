@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::panic::Location;
 
+use super::NodeName;
 use crate::{DType, Result, Tensor, scoped};
 
 /// The line that called an op, and the larger op that it is a part of, if any.
@@ -11,6 +12,7 @@ pub(crate) struct Origin {
     location: &'static Location<'static>,
     whole: Option<&'static str>,
     is_backward: bool,
+    node: Option<NodeName>,
 }
 
 thread_local! {
@@ -27,6 +29,7 @@ impl Origin {
             location: Location::caller(),
             whole: None,
             is_backward: false,
+            node: None,
         })
     }
 
@@ -40,21 +43,33 @@ impl Origin {
         Self { is_backward: true, ..self.within(op) }
     }
 
+    /// The origin of the parts of a node of a file, whose op is `op`.
+    pub(crate) fn in_node(self, op: &'static str, name: NodeName) -> Self {
+        Self { whole: Some(op), node: Some(name), ..self }
+    }
+
     /// Runs `body` with its ops taking `origin`, or their own lines if that is `None`.
     #[inline]
     pub(crate) fn scope<R>(origin: Option<Self>, body: impl FnOnce() -> R) -> R {
         scoped::with(&ENCLOSING, origin, body)
     }
 
+    /// The larger op and the node that `op`, which has this origin, belongs to.
+    pub(crate) fn context(&self, op: &str) -> Vec<String> {
+        let whole = match self.whole {
+            Some(whole) if self.is_backward => Some(format!("in the gradient of {whole}")),
+            Some(whole) if whole != op => Some(format!("in {whole}")),
+            _ => None,
+        };
+        whole
+            .into_iter()
+            .chain(self.node.map(|node| format!("of the node {:?}", node.text())))
+            .collect()
+    }
+
     /// Where `op`, which has this origin, came from.
     pub(crate) fn described(&self, op: &str) -> String {
-        match self.whole {
-            Some(whole) if self.is_backward => {
-                format!("in the gradient of {whole} at {}", self.location)
-            }
-            Some(whole) if whole != op => format!("in {whole} at {}", self.location),
-            _ => format!("at {}", self.location),
-        }
+        [self.context(op), vec![format!("at {}", self.location)]].concat().join(" ")
     }
 }
 

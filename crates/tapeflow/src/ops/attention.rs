@@ -103,6 +103,10 @@ fn matrices(shape: &Shape) -> Result<(Shape, [Option<usize>; 2])> {
 }
 
 impl Attention {
+    fn mask(self) -> Mask {
+        if self.is_causal { Mask::Causal } else { Mask::None }
+    }
+
     fn output_spec(inputs: &[Tensor]) -> Result<TensorSpec> {
         let [query, key, value] = specs(inputs)?;
         let dtype =
@@ -186,6 +190,10 @@ impl Op for Attention {
         let own = |(index, gradient)| op.wants(index).then(|| op.unbroadcast(index, gradient));
         Ok(gradients.into_iter().enumerate().map(own).collect())
     }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(spelled_out(inputs, &self.mask())?.into())
+    }
 }
 
 /// Takes queries, keys, values and the output's gradient. Gives theirs, for every head of the
@@ -230,18 +238,27 @@ impl Op for AttentionGrad {
     }
 
     fn gradient(&self, op: &Backward, g: Upstream) -> Result<Gradients> {
-        let mask = if self.0.is_causal { Mask::Causal } else { Mask::None };
         pull_back((0..4).map(|index| op.input(index)), g.connected(), |inputs| {
-            let (dy, batch) = (&inputs[3], inputs[3].dynamic_shape());
-            let for_each_head = |x: &Tensor| {
-                let shape = batch[..batch.len() - 2].iter().cloned().chain([x.dim(-2), x.dim(-1)]);
-                crate::broadcast_to(x, shape.collect::<crate::DynamicShape>())
-            };
-            let heads = inputs[..3].iter().map(for_each_head);
-            let gradients = pull_back(heads, Some(dy.clone()).into(), |heads| {
-                Ok(vec![spelled_out(heads, &mask)?])
-            })?;
-            Ok(gradients.into_iter().flatten().collect())
+            self.spelled_out(inputs)
         })
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(self.spelled_out(inputs)?.into())
+    }
+}
+
+impl AttentionGrad {
+    fn spelled_out(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let (dy, batch) = (&inputs[3], inputs[3].dynamic_shape());
+        let for_each_head = |x: &Tensor| {
+            let shape = batch[..batch.len() - 2].iter().cloned().chain([x.dim(-2), x.dim(-1)]);
+            crate::broadcast_to(x, shape.collect::<crate::DynamicShape>())
+        };
+        let heads = inputs[..3].iter().map(for_each_head);
+        let gradients = pull_back(heads, Some(dy.clone()).into(), |heads| {
+            Ok(vec![spelled_out(heads, &self.0.mask())?])
+        })?;
+        Ok(gradients.into_iter().flatten().collect())
     }
 }

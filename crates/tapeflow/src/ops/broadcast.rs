@@ -7,6 +7,7 @@ use super::reduce::{Reduction, fold_axes};
 use super::reshape::read_view;
 use super::specs;
 use crate::error::ensure;
+use crate::interop::Raw;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, compose};
 use crate::{DynamicShape, IntoTensor, Result, Tensor, TensorSpec, reshape};
 
@@ -72,6 +73,10 @@ impl Op for BroadcastTo {
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         Ok(Some(op.unbroadcast(0, dy.first())).into())
     }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Raw::of("BroadcastTo", [inputs[0].clone(), self.0.vector(inputs)]).gives(outputs)
+    }
 }
 
 #[derive(Debug)]
@@ -109,5 +114,18 @@ impl Op for SumTo {
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         Ok(Some(broadcast_to(dy.first(), op.input_shape(0))).into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (from, to) = (inputs[0].dynamic_shape(), self.0.argument(inputs));
+        let (added, own) = from.split_at(from.len() - to.len());
+        // Each axis becomes what is summed and what is kept, though which is 1 may not be known yet.
+        let pairs = own
+            .iter()
+            .zip(&*to)
+            .flat_map(|(size, kept)| [size.clone().over(kept.clone()), kept.clone()]);
+        let paired: DynamicShape = [super::dims::product(added)].into_iter().chain(pairs).collect();
+        let summed: Vec<_> = (0..paired.len()).filter(|axis| *axis == 0 || axis % 2 == 1).collect();
+        Ok(crate::reduce_sum(reshape(&inputs[0], paired), summed).into())
     }
 }

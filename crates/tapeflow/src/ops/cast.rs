@@ -8,6 +8,7 @@ use tapeflow_kernels::map::{Kernel, Map};
 use super::elementwise::run_kernel;
 use super::specs;
 use crate::error::ensure;
+use crate::interop::Raw;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in};
 use crate::tensor::{Plain, dispatch};
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
@@ -101,5 +102,14 @@ impl Op for Cast {
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         Ok(Some(cast_if_needed(dy.first(), op.input_spec(0).dtype)).into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (x, from) = (&inputs[0], inputs[0].dtype());
+        match self.0 {
+            to if to == from => Ok(crate::identity(x).into()),
+            DType::Bool => Ok(crate::not_equal(x, 0).into()),
+            to => Raw::new("Cast", inputs).attr("SrcT", from).attr("DstT", to).gives(outputs),
+        }
     }
 }

@@ -1,14 +1,17 @@
 //! Convolution.
 
-use tapeflow_kernels::conv;
+use tapeflow_kernels::{conv, depthwise};
 
 use super::dims::{Sizes, apply_shaped};
 use super::specs;
 use super::window::{IMAGES, Padding, Sliding};
+use crate::autodiff::transposed;
 use crate::error::{ensure, out_of_memory};
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in};
+use crate::interop::Raw;
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
 use crate::tensor::{alike, dispatch, sizes_agree};
-use crate::{DType, IntoTensor, Result, Shape, Tensor, TensorSpec};
+use crate::{DType, DynamicShape, IntoTensor, Result, Shape, Tensor, TensorSpec};
+use crate::{broadcast_to, expand_dims, reshape};
 
 /// Slides `filters`, of shape `[height, width, channels, features]`, over `images`, of shape
 /// `[batch, height, width, channels]`. As in TensorFlow, the filters are not flipped.
@@ -39,7 +42,86 @@ pub fn conv2d_with(
     filters: impl IntoTensor,
     options: Conv2dOptions,
 ) -> Tensor {
-    apply_built_in(Conv2d { sliding: options.0, unknown: Unknown::Output }, alike(images, filters))
+    let op = Conv2d { sliding: options.0, is_depthwise: false, unknown: Unknown::Output };
+    apply_built_in(op, alike(images, filters))
+}
+
+/// The transpose of [`conv2d`]: spreads `input` over images of shape `output_shape`, whose
+/// convolution would have the shape of `input`. `filters` is `[height, width, features, channels]`,
+/// where `input` has `channels`.
+///
+/// ```
+/// use tapeflow::nn::{Padding, conv2d_transpose};
+/// use tapeflow::{self as tf, DType};
+///
+/// let (input, filters) = (tf::ones([1, 4, 4, 8], DType::F32), tf::ones([3, 3, 2, 8], DType::F32));
+/// let doubled = conv2d_transpose(input, filters, [1, 8, 8, 2], [2, 2], Padding::Same);
+/// assert_eq!(doubled.dims()?, [1, 8, 8, 2]);
+/// # Ok::<(), tf::Error>(())
+/// ```
+#[track_caller]
+pub fn conv2d_transpose(
+    input: impl IntoTensor,
+    filters: impl IntoTensor,
+    output_shape: impl Into<DynamicShape>,
+    strides: [usize; 2],
+    padding: Padding,
+) -> Tensor {
+    let options = Conv2dOptions::default().strides(strides).padding(padding);
+    conv2d_transpose_with(input, filters, output_shape, options)
+}
+
+/// As [`conv2d_transpose`], with the options of the convolution that it transposes.
+#[track_caller]
+pub fn conv2d_transpose_with(
+    input: impl IntoTensor,
+    filters: impl IntoTensor,
+    output_shape: impl Into<DynamicShape>,
+    options: Conv2dOptions,
+) -> Tensor {
+    let [input, filters] = alike(input, filters);
+    let op =
+        |shape| Conv2d { sliding: options.0, is_depthwise: false, unknown: Unknown::Images(shape) };
+    apply_shaped(op, [filters, input], output_shape.into())
+}
+
+/// Convolves each channel of `images` alone. `filters` is `[height, width, channels, multiplier]`,
+/// and each channel gives `multiplier` neighbouring channels of the result.
+#[track_caller]
+pub fn depthwise_conv2d(
+    images: impl IntoTensor,
+    filters: impl IntoTensor,
+    strides: [usize; 2],
+    padding: Padding,
+) -> Tensor {
+    depthwise_conv2d_with(
+        images,
+        filters,
+        Conv2dOptions::default().strides(strides).padding(padding),
+    )
+}
+
+/// As [`depthwise_conv2d`], with options.
+#[track_caller]
+pub fn depthwise_conv2d_with(
+    images: impl IntoTensor,
+    filters: impl IntoTensor,
+    options: Conv2dOptions,
+) -> Tensor {
+    compose("DepthwiseConv2D", alike(images, filters), |[mut images, mut filters]| {
+        let op = Conv2d { sliding: options.0, is_depthwise: true, unknown: Unknown::Output };
+        op.output_shape(images.shape()?, filters.shape()?)?;
+        let (mut shape, taps) = (images.dynamic_shape(), filters.dynamic_shape());
+        // The kernels take one filter for each channel, so a channel with several is repeated.
+        if taps[3].known() != Some(1) {
+            let repeated: DynamicShape = shape.iter().chain([&taps[3]]).cloned().collect();
+            shape[3] = taps[2].clone() * taps[3].clone();
+            filters =
+                reshape(filters, [taps[0].clone(), taps[1].clone(), shape[3].clone(), 1.into()]);
+            images = reshape(broadcast_to(expand_dims(images, -1), repeated), shape);
+        }
+        Ok(apply_built_in(op, [images, filters]))
+    })
 }
 
 /// The choices of [`conv2d_with`]. At first, strides and dilations of 1, and no padding.
@@ -74,6 +156,8 @@ impl Conv2dOptions {
 #[derive(Debug)]
 pub(crate) struct Conv2d {
     sliding: Sliding,
+    /// Whether each channel has one filter of its own.
+    is_depthwise: bool,
     unknown: Unknown,
 }
 
@@ -103,6 +187,14 @@ impl Conv2d {
         parts
     }
 
+    /// The convolution in ordinary ops.
+    fn spelled_out(&self, images: &Tensor, filters: &Tensor) -> Result<Tensor> {
+        let [read, is_inside] = self.sliding.patches(images, [filters.dim(0), filters.dim(1)])?;
+        let filters = reshape(filters, [read.dim(3), filters.dim(2), filters.dim(3)]);
+        let equation = if self.is_depthwise { "bhwtc,tcf->bhwc" } else { "bhwtc,tcf->bhwf" };
+        Ok(crate::einsum(equation, [crate::select(is_inside, read, 0), filters]))
+    }
+
     fn output_shape(&self, images: &Shape, filters: &Shape) -> Result<Shape> {
         let [.., found] = images.of_rank::<4>(IMAGES)?;
         let [height, width, taken, features] =
@@ -113,13 +205,22 @@ impl Conv2d {
             Shape,
             "the images have {has} channels, and the filters take {takes}"
         );
+        let features = if self.is_depthwise { found.or(taken) } else { features };
         self.sliding.output_shape(images, [height, width], features)
     }
 }
 
 impl Op for Conv2d {
     fn name(&self) -> &'static str {
-        ["Conv2DBackpropInput", "Conv2DBackpropFilter", "Conv2D"][self.open()]
+        let names = match self.is_depthwise {
+            false => ["Conv2DBackpropInput", "Conv2DBackpropFilter", "Conv2D"],
+            true => [
+                "DepthwiseConv2dNativeBackpropInput",
+                "DepthwiseConv2dNativeBackpropFilter",
+                "DepthwiseConv2dNative",
+            ],
+        };
+        names[self.open()]
     }
 
     fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
@@ -143,10 +244,13 @@ impl Op for Conv2d {
         let window = self.sliding.window(images, filters)?;
         let done = dispatch!(real, out.dtype(), T => {
             let (first, second, out) = (first.values::<T>()?, second.values()?, out.values_mut()?);
-            match self.unknown {
-                Unknown::Images(_) => conv::input_gradient(second, first, &window, out),
-                Unknown::Filters(_) => conv::filter_gradient(first, second, &window, out),
-                Unknown::Output => conv::conv2d(first, second, &window, out),
+            match (&self.unknown, self.is_depthwise) {
+                (Unknown::Images(_), false) => conv::input_gradient(second, first, &window, out),
+                (Unknown::Filters(_), false) => conv::filter_gradient(first, second, &window, out),
+                (Unknown::Output, false) => conv::conv2d(first, second, &window, out),
+                (Unknown::Images(_), true) => depthwise::input_gradient(second, first, &window, out),
+                (Unknown::Filters(_), true) => depthwise::filter_gradient(first, second, &window, out),
+                (Unknown::Output, true) => depthwise::conv2d(first, second, &window, out),
             }
         });
         done.map_err(out_of_memory)?;
@@ -163,7 +267,7 @@ impl Op for Conv2d {
 
     /// Closes the open place with `dy`, and opens that of an input instead.
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
-        let (dy, sliding) = (dy.first(), self.sliding);
+        let (dy, next) = (dy.first(), |unknown| Self { unknown, ..*self });
         let gradient = |input: usize| {
             let mut others = [Some(op.input(1 - input)), None];
             others.rotate_left(1 - input);
@@ -171,18 +275,38 @@ impl Op for Conv2d {
             let open = parts.iter().position(Option::is_none);
             let inputs: Several<Tensor> = parts.into_iter().flatten().collect();
             let shaped = |unknown: fn(Sizes) -> Unknown, inputs| {
-                apply_shaped(
-                    |shape| Self { sliding, unknown: unknown(shape) },
-                    inputs,
-                    op.input_shape(input),
-                )
+                apply_shaped(|shape| next(unknown(shape)), inputs, op.input_shape(input))
             };
             match open {
                 Some(0) => shaped(Unknown::Images, inputs),
                 Some(1) => shaped(Unknown::Filters, inputs),
-                _ => apply_built_in(Self { sliding, unknown: Unknown::Output }, inputs),
+                _ => apply_built_in(next(Unknown::Output), inputs),
             }
         };
         Ok([0, 1].map(|input| op.wants(input).then(|| gradient(input))).into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (sliding, first, second) = (self.sliding, &inputs[0], &inputs[1]);
+        // On a CPU, TensorFlow's gradients take no dilations, and its depthwise ops one stride.
+        if sliding.dilations != [1, 1]
+            || self.is_depthwise && sliding.strides[0] != sliding.strides[1]
+        {
+            return Ok(Several::from(match &self.unknown {
+                Unknown::Images(shape) => {
+                    transposed(shape.argument(inputs), second, |x| self.spelled_out(x, first))?
+                }
+                Unknown::Filters(shape) => {
+                    transposed(shape.argument(inputs), second, |w| self.spelled_out(first, w))?
+                }
+                Unknown::Output => self.spelled_out(first, second)?,
+            }));
+        }
+        let operands = match &self.unknown {
+            Unknown::Images(shape) => vec![shape.vector(inputs), first.clone(), second.clone()],
+            Unknown::Filters(shape) => vec![first.clone(), shape.vector(inputs), second.clone()],
+            Unknown::Output => inputs.to_vec(),
+        };
+        sliding.describe(Raw::new(self.name(), operands)).attr("T", first.dtype()).gives(outputs)
     }
 }

@@ -3,6 +3,7 @@
 use super::dims::Dim;
 use super::specs;
 use crate::error::ensure;
+use crate::interop::Raw;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
 use crate::tensor::{Plain, Wide, alike, dispatch, like, resolve_axis};
 use crate::{DType, DynamicShape, IntoTensor, Result, Shape, Tensor, TensorSpec};
@@ -210,5 +211,19 @@ impl Op for Range {
         let of_delta =
             op.wants(2).then(|| reduce_sum(&dy * cast(iota(&dy.dim(0)), dy.dtype()), ..));
         Ok([op.wants(0).then(|| reduce_sum(&dy, ..)), None, of_delta].into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let dtype = outputs[0].dtype;
+        if dtype.is_floating() {
+            // TensorFlow's op has no gradient, so it only counts.
+            let wide = inputs.iter().map(|x| cast(crate::stop_gradient(x), dtype.computed_as()));
+            let raw = Raw::new("Range", wide.collect::<Vec<_>>()).attr("Tidx", dtype.computed_as());
+            let steps = iota(&raw.gives_one(TensorSpec::new(dtype.computed_as(), [-1])).dim(0));
+            return Ok((cast(steps, dtype) * &inputs[2] + &inputs[0]).into());
+        }
+        let wide: Vec<_> = inputs.iter().map(|x| cast(x, DType::I64)).collect();
+        let raw = Raw::new("Range", wide).attr("Tidx", DType::I64);
+        Ok(cast(raw.gives_one(TensorSpec::of(DType::I64, outputs[0].shape.clone())), dtype).into())
     }
 }

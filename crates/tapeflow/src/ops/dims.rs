@@ -1,11 +1,12 @@
 //! Shapes as arguments, whose sizes may be computed at run time.
 
-use std::ops::{Add, Deref, DerefMut, Mul};
+use std::ops::{Add, Deref, DerefMut, Mul, Sub};
 
 use smallvec::SmallVec;
 
 use super::specs;
 use crate::error::{ensure, error};
+use crate::interop::Raw;
 use crate::op::{Op, Several, apply_built_in, apply_built_in_many, compose};
 use crate::tensor::{like, resolve_axis};
 use crate::{DType, Integer, Integers, IntoTensor, Result, Shape, Tensor, TensorSpec};
@@ -36,6 +37,15 @@ impl Dim {
             Size::Fixed(size) => like(*size, dtype),
             Size::Computed(size) => crate::cast(size, dtype),
         }
+    }
+
+    /// How many whole `parts` go into this size, with 0 parts taken for 1.
+    pub(crate) fn over(self, parts: impl Into<Self>) -> Self {
+        self.combine(
+            parts.into(),
+            |size, parts| size.div_euclid(parts.max(1)),
+            |size, parts| crate::math::floordiv(size, crate::maximum(parts, 1)),
+        )
     }
 
     #[track_caller]
@@ -75,6 +85,15 @@ impl<D: Into<Dim>> Add<D> for Dim {
     #[track_caller]
     fn add(self, other: D) -> Self {
         self.combine(other.into(), i64::saturating_add, crate::add)
+    }
+}
+
+impl<D: Into<Dim>> Sub<D> for Dim {
+    type Output = Self;
+
+    #[track_caller]
+    fn sub(self, other: D) -> Self {
+        self.combine(other.into(), i64::saturating_sub, crate::subtract)
     }
 }
 
@@ -182,6 +201,14 @@ impl DynamicShape {
         self.0.insert(axis, dim);
     }
 
+    /// The sizes as a vector of `dtype`.
+    pub(crate) fn to_vector(&self, dtype: DType) -> Tensor {
+        match self.iter().map(Dim::known).collect::<Option<Vec<_>>>() {
+            Some(sizes) => like(sizes, dtype),
+            None => crate::stack(self.iter().map(|dim| dim.to_tensor(dtype)), 0),
+        }
+    }
+
     /// Makes this an attribute, and appends its computed sizes to `inputs`.
     pub(crate) fn lower(self, inputs: &mut Several<Tensor>) -> Sizes {
         let lower = |dim: Dim| match dim.0 {
@@ -216,6 +243,18 @@ impl Sizes {
             *value = size.known_integers()?.map(|values| values[0]);
         }
         Ok(values)
+    }
+
+    /// The argument that this was made from, as the `i32` vector that TensorFlow's ops take.
+    pub(crate) fn vector(&self, inputs: &[Tensor]) -> Tensor {
+        self.argument(inputs).to_vector(DType::I32)
+    }
+
+    /// The argument that this was made from.
+    pub(crate) fn argument(&self, inputs: &[Tensor]) -> DynamicShape {
+        let count = self.0.iter().filter(|size| size.is_none()).count();
+        let mut computed = inputs[inputs.len() - count..].iter().cloned().map(Dim::from);
+        self.0.iter().filter_map(|size| size.map(Dim::from).or_else(|| computed.next())).collect()
     }
 
     /// The shape, as far as it is known.
@@ -297,5 +336,11 @@ impl Op for SizesOf {
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         Ok(inputs[0].dims()?.iter().map(crate::constant).collect())
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let sizes = Raw::of("Shape", inputs).attr("out_type", DType::I64);
+        let sizes = sizes.gives_one(TensorSpec::new(DType::I64, [outputs.len()]));
+        Raw::of("Unpack", [sizes]).attr("num", outputs.len()).gives(outputs)
     }
 }

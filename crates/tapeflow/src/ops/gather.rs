@@ -6,6 +6,7 @@ use super::dims::{Sizes, apply_shaped, product};
 use super::scatter::scatter_into_zeros;
 use super::specs;
 use crate::error::{ensure, error};
+use crate::interop::Raw;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
 use crate::tensor::{resolve_axis, sizes_agree};
 use crate::{DType, DynamicShape, IntoTensor, Result, Shape, Tensor, TensorSpec, reshape};
@@ -158,6 +159,16 @@ impl Op for Gather {
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         Ok(Some(scatter_into_zeros(self.0, dy.first(), op.input(1), op.input_shape(0))).into())
     }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (params, indices) = (inputs[0].clone(), crate::cast(&inputs[1], DType::I64));
+        Raw::new("GatherV2", [params, indices, crate::constant(self.0.axis as i32)])
+            .attr("Tparams", inputs[0].dtype())
+            .attr("Tindices", DType::I64)
+            .attr("Taxis", DType::I32)
+            .attr("batch_dims", self.0.batch_dims)
+            .gives(outputs)
+    }
 }
 
 /// Turns coordinates in an array of the given shape into row-major positions, and checks them.
@@ -194,5 +205,17 @@ impl Op for FlatIndex {
             }
         }
         Ok(out.into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (shape, coordinates) = (self.0.argument(inputs), crate::cast(&inputs[0], DType::I64));
+        let strides: DynamicShape = (1..=shape.len()).map(|axis| product(&shape[axis..])).collect();
+        let is_inside = crate::logical_and(
+            crate::greater_equal(&coordinates, 0),
+            crate::less(&coordinates, shape.to_vector(DType::I64)),
+        );
+        let positions = crate::reduce_sum(coordinates * strides.to_vector(DType::I64), -1);
+        // The op that uses the positions refuses -1.
+        Ok(crate::select(crate::reduce_all(is_inside, -1), positions, -1).into())
     }
 }

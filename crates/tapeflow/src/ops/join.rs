@@ -8,6 +8,7 @@ use super::dims::{Sizes, checked_size};
 use super::reshape::read_view;
 use super::specs;
 use crate::error::{ensure, error};
+use crate::interop::Raw;
 use crate::op::{
     Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, apply_built_in_many,
 };
@@ -134,6 +135,14 @@ impl Op for Concat {
             (0..op.input_count()).map(|i| op.input_shape(i)[axis].clone()).collect();
         Ok(split_sizes(dy.first(), sizes, self.axis).into_iter().map(Some).collect())
     }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        if let [only] = inputs {
+            return Ok(crate::identity(only).into());
+        }
+        let operands = [inputs, &[crate::constant(self.axis as i32)]].concat();
+        Raw::of("ConcatV2", operands).attr("N", inputs.len()).gives(outputs)
+    }
 }
 
 #[derive(Debug)]
@@ -226,5 +235,16 @@ impl Op for Split {
 
     fn gradient(&self, _: &Backward, dy: Upstream) -> Result<Gradients> {
         Ok(Some(concat(dy.all(), self.axis)).into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (x, axis) = (inputs[0].clone(), crate::constant(self.axis as i32));
+        let raw = match &self.parts {
+            Parts::Equal(_) => Raw::new("Split", [axis, x]).attr("T", inputs[0].dtype()),
+            Parts::Sized(sizes) => {
+                Raw::of("SplitV", [x, sizes.vector(inputs), axis]).attr("Tlen", crate::DType::I32)
+            }
+        };
+        raw.attr("num_split", outputs.len()).gives(outputs)
     }
 }

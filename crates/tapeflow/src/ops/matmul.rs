@@ -8,6 +8,7 @@ use super::dims::product;
 use super::elementwise::conjugate;
 use super::specs;
 use crate::error::{ensure, out_of_memory};
+use crate::interop::Raw;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_static};
 use crate::tensor::{alike, dispatch, sizes_agree};
 use crate::{DType, IntoTensor, Result, Shape, Tensor, TensorSpec, reshape};
@@ -171,6 +172,21 @@ impl Op for MatMul {
             }
         });
         Ok([of_a, of_b].into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let [transpose_a, transpose_b] = self.0;
+        if outputs[0].shape.rank() == 2 {
+            let raw = Raw::of("MatMul", inputs).attr("transpose_a", transpose_a);
+            return raw.attr("transpose_b", transpose_b).gives(outputs);
+        }
+        // The batched op conjugates what it transposes.
+        let operands = [0, 1]
+            .map(|i| if self.0[i] { conjugate(inputs[i].clone()) } else { inputs[i].clone() });
+        Raw::of("BatchMatMulV2", operands)
+            .attr("adj_x", transpose_a)
+            .attr("adj_y", transpose_b)
+            .gives(outputs)
     }
 }
 

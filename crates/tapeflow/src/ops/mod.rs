@@ -1,21 +1,25 @@
 //! The built-in ops, one family to a file. The public modules choose what to export from here.
 
 pub(crate) mod attention;
+pub(crate) mod blocks;
 pub(crate) mod broadcast;
 pub(crate) mod cast;
 pub(crate) mod conv;
 pub(crate) mod create;
 pub(crate) mod dims;
+pub(crate) mod einsum;
 pub(crate) mod elementwise;
 pub(crate) mod gather;
 pub(crate) mod identity;
 pub(crate) mod join;
 pub(crate) mod matmul;
+pub(crate) mod matrices;
 pub(crate) mod normalize;
 pub(crate) mod pad;
 pub(crate) mod pool;
 pub(crate) mod reduce;
 pub(crate) mod reshape;
+pub(crate) mod resize;
 pub(crate) mod scatter;
 pub(crate) mod select;
 pub(crate) mod slice;

@@ -3,13 +3,15 @@
 use tapeflow_kernels::{Real, rows};
 
 use super::cast::cast_if_needed;
+use super::dims::product;
 use super::softmax::{row_len, rows_of_floats};
 use super::specs;
 use crate::error::ensure;
+use crate::op::try_compose;
 use crate::op::{
     Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in_many, apply_static, compose,
 };
-use crate::tensor::{dispatch, like};
+use crate::tensor::{dispatch, like, resolve_axis, sizes_agree};
 use crate::{IntoTensor, Result, Tensor, TensorSpec};
 use crate::{add_n, keep_dims, math, reduce_mean, reduce_sum, square};
 
@@ -109,6 +111,13 @@ impl Op for Standardize {
             dy[0].take().map(|dy| apply_static(&StandardizeGrad, &mut [dy, y, factor]));
         Ok(Some(add_n(through_rows.into_iter().chain(through_factor))).into())
     }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let x = cast_if_needed(inputs[0].clone(), outputs[1].dtype);
+        let centred = &x - reduce_mean(&x, keep_dims(-1));
+        let factor = math::rsqrt(reduce_mean(square(&centred), keep_dims(-1)) + self.epsilon);
+        Ok([cast_if_needed(centred * &factor, outputs[0].dtype), factor].into())
+    }
 }
 
 /// Takes `dy`, `y` and `factor`, and gives `(dy - mean(dy) - y * mean(dy * y)) * factor`.
@@ -160,4 +169,110 @@ impl Op for StandardizeGrad {
         ]
         .into())
     }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (dy, y, factor) = (&inputs[0], &inputs[1], &inputs[2]);
+        let unscaled = dy - reduce_mean(dy, keep_dims(-1)) - y * reduce_mean(dy * y, keep_dims(-1));
+        Ok((unscaled * cast_if_needed(factor.clone(), y.dtype())).into())
+    }
+}
+
+/// `x + bias`, where `bias` is a vector as long as the last axis of `x`.
+#[track_caller]
+pub fn bias_add(x: impl IntoTensor, bias: impl IntoTensor) -> Tensor {
+    compose("BiasAdd", crate::tensor::alike(x, bias), |[x, bias]| {
+        Ok(per_channel(&bias, &x, -1)? + x)
+    })
+}
+
+/// `vector`, which has an element for each place along `axis` of `x`, so that it broadcasts to `x`.
+pub(crate) fn per_channel(vector: &Tensor, x: &Tensor, axis: isize) -> Result<Tensor> {
+    let axis = resolve_axis(axis, x.rank()?)?;
+    let (found, channels) = (vector.shape()?, x.shape()?.size(axis));
+    let fits = found.rank() == 1 && sizes_agree(found.size(0), channels);
+    ensure!(fits, Shape, "expected one value for each channel, found shape {found}");
+    Ok((axis + 1..x.rank()?).fold(vector.clone(), |vector, _| crate::expand_dims(vector, -1)))
+}
+
+/// The choices of [`fused_batch_norm`].
+#[derive(Debug, Clone, Copy)]
+pub struct BatchNormOptions {
+    epsilon: f64,
+    is_training: bool,
+    average_factor: f64,
+    axis: isize,
+}
+
+impl Default for BatchNormOptions {
+    fn default() -> Self {
+        Self { epsilon: 1e-3, is_training: true, average_factor: 1.0, axis: -1 }
+    }
+}
+
+impl BatchNormOptions {
+    /// Added to the variance. At first, 0.001.
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// Whether to normalise by the batch's own statistics, as at first, or by those that are given.
+    pub fn is_training(self, is_training: bool) -> Self {
+        Self { is_training, ..self }
+    }
+
+    /// The share of the way to the batch's statistics that those given are moved in training. At
+    /// first 1, and they are not looked at.
+    pub fn exponential_avg_factor(self, average_factor: f64) -> Self {
+        Self { average_factor, ..self }
+    }
+
+    /// The axis of the channels. At first, the last.
+    pub fn axis(self, axis: isize) -> Self {
+        Self { axis, ..self }
+    }
+}
+
+/// Normalises each channel of `x`, and gives the result, the mean and the variance.
+///
+/// In training, `x` is normalised by its biased variance, and the unbiased one is given. The four
+/// vectors are `f32` for half-precision `x`.
+#[track_caller]
+pub fn fused_batch_norm(
+    x: impl IntoTensor,
+    scale: impl IntoTensor,
+    offset: impl IntoTensor,
+    mean: impl IntoTensor,
+    variance: impl IntoTensor,
+    options: BatchNormOptions,
+) -> [Tensor; 3] {
+    let x = x.into_tensor();
+    let (dtype, wide) = (x.dtype(), x.dtype().computed_as());
+    let inputs = [x, like(scale, wide), like(offset, wide), like(mean, wide), like(variance, wide)];
+    let results = try_compose("FusedBatchNorm", inputs, |[x, scale, offset, mean, variance]| {
+        let BatchNormOptions { epsilon, is_training, average_factor, axis } = options;
+        let (x, shape) = (cast_if_needed(x.clone(), wide), x.dynamic_shape());
+        let channels = resolve_axis(axis, shape.len())?;
+        let others: Vec<_> = (0..shape.len()).filter(|&axis| axis != channels).collect();
+        let spread = |vector: &Tensor| per_channel(vector, &x, axis);
+        let (mut used, mut given) = ([mean.clone(), variance.clone()], [mean, variance]);
+        if is_training {
+            let mean = reduce_mean(&x, &others[..]);
+            used = [mean.clone(), reduce_mean(square(&x - spread(&mean)?), &others[..])];
+            let count = product(others.iter().map(|&axis| &shape[axis])).to_tensor(wide);
+            let seen = [mean, &used[1] * (&count / crate::maximum(&count - 1, 1))];
+            for (given, seen) in given.iter_mut().zip(seen) {
+                *given = match average_factor {
+                    1.0 => seen,
+                    _ => &*given * (1.0 - average_factor) + seen * average_factor,
+                };
+            }
+        }
+        let [mean, variance, offset, scale] = [&used[0], &used[1], &offset, &scale].map(spread);
+        let y = batch_normalization(&x, mean?, variance?, offset?, scale?, epsilon);
+        let [mean, variance] = given;
+        Ok([cast_if_needed(y, dtype), mean, variance])
+    });
+    results.unwrap_or_else(|error| {
+        [dtype, wide, wide].map(|dtype| Tensor::failed(dtype, error.clone()))
+    })
 }

@@ -1,8 +1,12 @@
 //! Adding cells around a tensor.
 
+use super::dims::checked_size;
+use super::slice::{box_at, replaced};
 use crate::error::ensure;
 use crate::op::compose;
-use crate::{DynamicShape, IntoTensor, Result, SliceItem, Tensor, concat, fill, reshape, zeros};
+use crate::{
+    Dim, DynamicShape, IntoTensor, Result, SliceItem, Tensor, concat, fill, reshape, zeros,
+};
 
 /// What [`pad_with`] puts in the new cells.
 #[derive(Debug, Clone)]
@@ -92,4 +96,23 @@ fn mirror(mut x: Tensor, paddings: &[[usize; 2]], edge: i64) -> Result<Tensor> {
         x = concat([crate::reverse(head, axis), x, tail], axis as isize);
     }
     Ok(x)
+}
+
+/// As [`pad_with`] a constant, where the paddings may be computed.
+pub(crate) fn pad_by(x: Tensor, paddings: &[[Dim; 2]], value: Tensor) -> Result<Tensor> {
+    let known = |pair: &[Dim; 2]| pair[0].known().zip(pair[1].known());
+    if let Some(pairs) = paddings.iter().map(known).collect::<Option<Vec<_>>>() {
+        let sizes = |(before, after)| Ok([checked_size(before)?, checked_size(after)?]);
+        let paddings = pairs.into_iter().map(sizes).collect::<Result<Vec<_>>>()?;
+        return Ok(pad_with(x, paddings, PadMode::constant(value)));
+    }
+    let (rank, count, sizes) = (x.rank()?, paddings.len(), x.dynamic_shape());
+    ensure!(rank == count, Shape, "there are {count} pairs of paddings for {rank} axes");
+    let padded = sizes
+        .iter()
+        .zip(paddings)
+        .map(|(size, [before, after])| size.clone() + before.clone() + after.clone());
+    let begin: Vec<_> = paddings.iter().map(|[before, _]| before.clone()).collect();
+    let (slicing, bounds) = box_at(&begin, &sizes)?;
+    Ok(replaced(fill(padded.collect::<DynamicShape>(), value), x, slicing, bounds))
 }

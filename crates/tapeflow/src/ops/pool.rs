@@ -2,13 +2,18 @@
 
 use tapeflow_kernels::pooling;
 
+use super::create::iota;
 use super::dims::{Sizes, apply_shaped};
 use super::specs;
-use super::window::{IMAGES, Padding, Sliding};
+use super::window::{IMAGES, Padding, Sliding, per_axis};
+use crate::autodiff::transposed;
 use crate::error::ensure;
+use crate::interop::Raw;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in};
 use crate::tensor::dispatch;
-use crate::{DType, IntoTensor, Result, Shape, Tensor, TensorSpec};
+use crate::{
+    DType, Dim, IntoTensor, Result, Shape, Tensor, TensorSpec, reduce_sum, reshape, select,
+};
 
 /// The maximum of each `window` of `images`, whose shape is `[batch, height, width, channels]`. The
 /// first maximum of a window gets its gradient.
@@ -26,6 +31,11 @@ pub fn max_pool2d(
 #[track_caller]
 pub fn max_pool2d_with(images: impl IntoTensor, options: Pool2dOptions) -> Tensor {
     apply_built_in(Pool2d { options, step: Step::Max }, images.into_tensor())
+}
+
+/// Sends the gradient `dy` of a pooled maximum to where `images` have their maxima.
+pub(crate) fn max_pool_gradient(images: Tensor, dy: Tensor, options: Pool2dOptions) -> Tensor {
+    apply_built_in(Pool2d { options, step: Step::ToMax }, [images, dy])
 }
 
 /// The mean of each `window` of `images`, whose shape is `[batch, height, width, channels]`.
@@ -175,18 +185,55 @@ impl Op for Pool2d {
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         let (dy, next) = (dy.first(), |step| Self { options: self.options, step });
-        let transposed = |step, dy| {
+        let reversed = |step, dy| {
             let of_values = op.wants(1).then(|| apply_built_in(next(step), [op.input(0), dy]));
             [op.wants(0).then(|| op.zeros_like_input(0)), of_values].into()
         };
         Ok(match self.step {
             Step::Max => Some(apply_built_in(next(Step::ToMax), [op.input(0), dy])).into(),
-            Step::ToMax => transposed(Step::FromMax, dy),
-            Step::FromMax => transposed(Step::ToMax, dy),
+            Step::ToMax => reversed(Step::FromMax, dy),
+            Step::FromMax => reversed(Step::ToMax, dy),
             Step::Average => {
                 Some(apply_shaped(|shape| next(Step::Spread(shape)), dy, op.input_shape(0))).into()
             }
             Step::Spread(_) => Some(apply_built_in(next(Step::Average), dy)).into(),
         })
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let Pool2dOptions { window, sliding } = self.options;
+        let is_explicit = matches!(sliding.padding, Padding::Explicit(_));
+        // TensorFlow pads only a maximum explicitly, and has no second derivative of that.
+        if matches!(self.step, Step::Max | Step::Average)
+            && sliding.dilations == [1, 1]
+            && !is_explicit
+        {
+            return sliding
+                .describe(Raw::of(self.name(), inputs))
+                .attr("ksize", per_axis(window))
+                .gives(outputs);
+        }
+        let patches = |images: &Tensor| sliding.patches(images, window.map(Dim::from));
+        let at_max = |values: &Tensor| {
+            let [seen, is_inside] = patches(&inputs[0])?;
+            let first = crate::argmax(select(is_inside, seen, f64::NEG_INFINITY), 3);
+            let taps = reshape(iota(&(window[0] * window[1]).into()), [-1, 1]);
+            Ok(reduce_sum(
+                select(crate::equal(crate::expand_dims(first, 3), taps), &patches(values)?[0], 0),
+                3,
+            ))
+        };
+        let average = |images: &Tensor| {
+            let [seen, is_inside] = patches(images)?;
+            Ok(reduce_sum(select(&is_inside, seen, 0), 3)
+                / reduce_sum(crate::cast(is_inside, images.dtype()), 3))
+        };
+        Ok(Several::from(match &self.step {
+            Step::Max => at_max(&inputs[0])?,
+            Step::FromMax => at_max(&inputs[1])?,
+            Step::ToMax => transposed(inputs[0].dynamic_shape(), &inputs[1], at_max)?,
+            Step::Average => average(&inputs[0])?,
+            Step::Spread(shape) => transposed(shape.argument(inputs), &inputs[0], average)?,
+        }))
     }
 }

@@ -73,4 +73,16 @@ impl Op for Recurrence {
             .then(|| reversed.senders(&of_terms) * conjugate(self.senders(&op.output(0))));
         Ok([of_links, Some(of_terms)].into())
     }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let mut order: Vec<usize> = (0..inputs[1].rank()?).collect();
+        order.swap(0, self.axis);
+        let turned = |x: Tensor| if self.backwards { crate::reverse(x, 0) } else { x };
+        let [links, terms] = [0, 1].map(|i| turned(crate::transpose(&inputs[i], &order)));
+        let links = crate::concat([zeros_like(terms.slice(crate::s![..1])), links], 0);
+        let start = crate::zeros(&terms.dynamic_shape()[1..], terms.dtype());
+        let sums =
+            crate::scan(|h: Tensor, (link, term)| Ok(h * link + term), (links, terms), start)?;
+        Ok(crate::transpose(turned(sums), order).into())
+    }
 }

@@ -12,6 +12,7 @@ use super::elementwise::{arithmetic, conjugate};
 use super::recurrence::product_of_others;
 use super::specs;
 use crate::error::{ensure, out_of_memory};
+use crate::interop::Raw;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, evaluate_one};
 use crate::tensor::{dispatch, resolve_axis};
 use crate::{DType, DynamicShape, Integer, IntoTensor, Result, Shape, Tensor, TensorSpec};
@@ -306,6 +307,20 @@ impl Op for Reduce {
         };
         Ok(Some(dx).into())
     }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (x, dtype) = (&inputs[0], inputs[0].dtype());
+        if self.reduction == Reduction::Mean && dtype.is_integer() && dtype.width() < 8 {
+            let wide = Self { reduction: Reduction::Mean, axes: self.axes.clone() };
+            return Ok(cast(apply_built_in(wide, cast(x, DType::I64)), dtype).into());
+        }
+        let set = self.axes.resolve(x.rank()?)?;
+        let axes: Vec<_> =
+            (0..x.rank()? as i32).filter(|&axis| set.contains(axis as usize)).collect();
+        let make = if dtype == DType::Bool { Raw::new } else { Raw::of };
+        let raw = make(self.name(), [x.clone(), crate::constant(axes)]);
+        raw.attr("keep_dims", self.axes.keep_dims).gives(outputs)
+    }
 }
 
 #[derive(Debug)]
@@ -343,5 +358,9 @@ impl Op for ArgBest {
 
     fn computes_halves_in_f32(&self) -> bool {
         true
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Raw::of(self.name(), [inputs[0].clone(), crate::constant(self.axis as i32)]).gives(outputs)
     }
 }

@@ -7,6 +7,7 @@ use super::dims::{Sizes, apply_shaped, checked_size};
 use super::reduce::Axes;
 use super::specs;
 use crate::error::ensure;
+use crate::interop::Raw;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
 use crate::tensor::resolve_axis;
 use crate::{DynamicShape, Integers, IntoTensor, Result, Shape, Tensor, TensorSpec};
@@ -128,6 +129,10 @@ impl Op for Reshape {
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         Ok(Some(reshape(dy.first(), op.input_shape(0))).into())
     }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Raw::of("Reshape", [inputs[0].clone(), self.0.vector(inputs)]).gives(outputs)
+    }
 }
 
 #[derive(Debug)]
@@ -161,5 +166,10 @@ impl Op for Transpose {
         let mut inverse = self.0.clone();
         self.0.iter().enumerate().for_each(|(to, &from)| inverse[from] = to);
         Ok(Some(apply_built_in(Self(inverse), dy.first())).into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let order: Vec<_> = self.0.iter().map(|&axis| axis as i32).collect();
+        Raw::of("Transpose", [inputs[0].clone(), crate::constant(order)]).gives(outputs)
     }
 }

@@ -10,6 +10,7 @@ use super::gather::{Along, Gather, as_rows};
 use super::sparse::RowSparse;
 use super::specs;
 use crate::error::{bail, ensure};
+use crate::interop::Raw;
 use crate::op::{
     Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose, evaluate_one,
 };
@@ -187,6 +188,29 @@ impl Op for Scatter {
         };
         Ok([Some(of_x), None, of_updates.map(|gradient| op.unbroadcast(2, gradient))].into())
     }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (x, indices) = (&inputs[0], crate::cast(&inputs[1], DType::I64));
+        let (shape, places) = (x.dynamic_shape(), indices.dynamic_shape());
+        let of_rows =
+            |first: &[Dim]| first.iter().chain(&shape[1..]).cloned().collect::<DynamicShape>();
+        let count = [product(&*places)];
+        let updates = reshape(crate::broadcast_to(&inputs[2], of_rows(&places)), of_rows(&count));
+        let op = match self.0 {
+            Merge::Replace => "TensorScatterUpdate",
+            Merge::Add => "TensorScatterAdd",
+            Merge::Subtract => "TensorScatterSub",
+            Merge::Min => "TensorScatterMin",
+            Merge::Max => "TensorScatterMax",
+            Merge::Multiply => {
+                let operands = [updates, reshape(indices, count), shape[0].to_tensor(DType::I32)];
+                let factors = Raw::of("UnsortedSegmentProd", operands).attr("Tindices", DType::I64);
+                return Ok((x * factors.gives_one(outputs[0].clone())).into());
+            }
+        };
+        let indices = crate::expand_dims(reshape(indices, count), 1);
+        Raw::of(op, [x.clone(), indices, updates]).attr("Tindices", DType::I64).gives(outputs)
+    }
 }
 
 /// Takes values and their indices. Along rows, the result is row-sparse.
@@ -233,6 +257,31 @@ impl Op for ScatterIntoZeros {
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         Ok(Some(apply_built_in(Gather(self.along), [dy.first(), op.input(1)])).into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (shape, mut indices) =
+            (self.shape.argument(inputs), crate::cast(&inputs[1], DType::I64));
+        let mut rows = shape.clone();
+        if self.along != Along::ROWS {
+            rows = [product(&*shape)].into();
+            indices = apply_built_in(
+                Gather(self.along),
+                [reshape(iota(&rows[0]), shape.clone()), indices],
+            );
+        }
+        let count = product(&*indices.dynamic_shape());
+        let updates: DynamicShape = [&count].into_iter().chain(&rows[1..]).cloned().collect();
+        let operands = [
+            reshape(indices, [count, 1.into()]),
+            reshape(&inputs[0], updates),
+            rows.to_vector(DType::I64),
+        ];
+        let raw = Raw::new("ScatterNd", operands)
+            .attr("T", inputs[0].dtype())
+            .attr("Tindices", DType::I64);
+        Ok(reshape(raw.gives_one(TensorSpec::new(inputs[0].dtype(), vec![-1; rows.len()])), shape)
+            .into())
     }
 }
 

@@ -5,6 +5,7 @@ use tapeflow_kernels::map;
 use super::elementwise::run_kernel;
 use super::specs;
 use crate::error::ensure;
+use crate::interop::Raw;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_static};
 use crate::tensor::alike;
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
@@ -50,5 +51,9 @@ impl Op for Select {
         let of_y = op.wants(2).then(|| op.unbroadcast(2, select(&condition, 0, &dy)));
         let of_x = op.wants(1).then(|| op.unbroadcast(1, select(&condition, dy, 0)));
         Ok([None, of_x, of_y].into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Raw::new("SelectV2", inputs).attr("T", outputs[0].dtype).gives(outputs)
     }
 }

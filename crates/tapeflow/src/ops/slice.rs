@@ -7,9 +7,10 @@ use super::reduce::Axes;
 use super::reshape::read_view;
 use super::slicing::{SliceItem, Slicing};
 use super::specs;
+use crate::error::ensure;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
 use crate::tensor::like;
-use crate::{IntoTensor, Result, Tensor, TensorSpec};
+use crate::{DType, Dim, DynamicShape, IntoTensor, Result, Tensor, TensorSpec, less, select};
 
 impl Tensor {
     /// The part that a slice, written with [`s!`](crate::s), selects.
@@ -37,6 +38,69 @@ pub fn reverse(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
     })
 }
 
+/// The box of `x` that starts at `begin` and has these `sizes`, of which -1 means all the rest.
+/// Unlike those of [`Tensor::slice`], the numbers may be computed, and the box must lie inside `x`.
+#[track_caller]
+pub fn slice(
+    x: impl IntoTensor,
+    begin: impl Into<DynamicShape>,
+    sizes: impl Into<DynamicShape>,
+) -> Tensor {
+    let (begin, sizes) = (begin.into(), sizes.into());
+    compose("Slice", [x.into_tensor()], |[x]| {
+        begin.check().and(sizes.check())?;
+        let (shape, rank) = (x.dynamic_shape(), x.rank()?);
+        let fits = begin.len() == rank && sizes.len() == rank;
+        ensure!(fits, Shape, "expected a start and a size for each of {rank} axes");
+        let mut actual = sizes.clone();
+        for (axis, size) in actual.iter_mut().enumerate() {
+            let (start, room) = (&begin[axis], shape[axis].clone() - begin[axis].clone());
+            let is_inside = start.known().is_none_or(|start| start >= 0)
+                && size.known().zip(room.known()).is_none_or(|(size, room)| size.max(0) <= room);
+            ensure!(is_inside, OutOfRange, "the box leaves the tensor along axis {axis}");
+            *size = match size.known() {
+                Some(-1) => room,
+                Some(_) => size.clone(),
+                None => {
+                    let [size, room] = [&*size, &room].map(|dim| dim.to_tensor(DType::I64));
+                    select(crate::equal(&size, -1), room, size).into()
+                }
+            };
+        }
+        let (slicing, bounds) = box_at(&begin, &actual)?;
+        // A slice is cut to fit, so it is the reshape that notices a computed box that is outside.
+        Ok(crate::reshape(sliced(x, slicing, bounds), actual))
+    })
+}
+
+/// The slice that starts at `begin` and has these `sizes`, with the inputs that it needs. It is
+/// empty where it would start before the tensor does.
+pub(crate) fn box_at(begin: &[Dim], sizes: &[Dim]) -> Result<(Slicing, Vec<Tensor>)> {
+    let ends: DynamicShape =
+        begin.iter().zip(sizes).map(|(start, size)| start.clone() + size.clone()).collect();
+    let starts = DynamicShape::from(begin).to_vector(DType::I64);
+    let starts = select(less(&starts, 0), i64::MAX, starts);
+    Slicing::at(&vec![SliceItem::from(0..0); begin.len()], starts, ends.to_vector(DType::I64))
+}
+
+/// The part of `x` that `slicing` selects.
+pub(crate) fn sliced(x: Tensor, slicing: Slicing, bounds: Vec<Tensor>) -> Tensor {
+    apply_built_in(Slice(slicing), [x].into_iter().chain(bounds).collect::<Several<_>>())
+}
+
+/// `x`, with `values` in the part that `slicing` selects.
+pub(crate) fn replaced(x: Tensor, values: Tensor, slicing: Slicing, bounds: Vec<Tensor>) -> Tensor {
+    apply_built_in(
+        SliceUpdate(slicing),
+        [x, values].into_iter().chain(bounds).collect::<Several<_>>(),
+    )
+}
+
+/// The bounds that an op had, which follow its `operands`.
+fn kept_bounds(op: &Backward, operands: usize) -> Vec<Tensor> {
+    (operands..op.input_count()).map(|index| op.input(index)).collect()
+}
+
 #[derive(Debug)]
 pub(crate) struct Slice(Slicing);
 
@@ -47,20 +111,25 @@ impl Op for Slice {
 
     fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
         let [x] = specs(inputs)?;
-        Ok(TensorSpec::of(x.dtype, self.0.shape(&x.shape)?).into())
+        Ok(TensorSpec::of(x.dtype, self.0.bound(inputs)?.shape(&x.shape)?).into())
     }
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
-        Ok(read_view(&inputs[0], &self.0.view(inputs[0].dims()?)?, &outputs[0])?.into())
+        let view = self.0.bound(inputs)?.view(inputs[0].dims()?)?;
+        Ok(read_view(&inputs[0], &view, &outputs[0])?.into())
     }
 
     fn keeps(&self, _: usize) -> Keep {
-        Keep::NOTHING
+        Keep::inputs_from(1)
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
-        Ok(Some(apply_built_in(SliceUpdate(self.0.clone()), [op.zeros_like_input(0), dy.first()]))
+        Ok(Some(replaced(op.zeros_like_input(0), dy.first(), self.0.clone(), kept_bounds(op, 1)))
             .into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        self.0.spelled("StridedSlice", inputs, None).gives(outputs)
     }
 }
 
@@ -75,33 +144,34 @@ impl Op for SliceUpdate {
     fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
         let [x, values] = specs(inputs)?;
         x.dtype.same_as(values.dtype)?;
-        values.shape.check_broadcasts_to(&self.0.shape(&x.shape)?)?;
+        values.shape.check_broadcasts_to(&self.0.bound(inputs)?.shape(&x.shape)?)?;
         Ok(x.clone().into())
     }
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
-        let TensorSpec { dtype, shape } = &outputs[0];
-        let values = stretch(&inputs[1], &TensorSpec::of(*dtype, self.0.shape(shape)?))?;
-        strided::write(
-            values.bytes()?,
-            &self.0.view(shape.dims()?)?,
-            dtype.width(),
-            inputs[0].bytes_mut()?,
-        );
+        let (TensorSpec { dtype, shape }, slicing) = (&outputs[0], self.0.bound(inputs)?);
+        let values = stretch(&inputs[1], &TensorSpec::of(*dtype, slicing.shape(shape)?))?;
+        let view = slicing.view(shape.dims()?)?;
+        strided::write(values.bytes()?, &view, dtype.width(), inputs[0].bytes_mut()?);
         Ok(inputs[0].clone().into())
     }
 
     fn keeps(&self, _: usize) -> Keep {
-        Keep::NOTHING
+        Keep::inputs_from(2)
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
-        let dy = dy.first();
+        let (dy, bounds) = (dy.first(), kept_bounds(op, 2));
         let of_values = op
             .wants(1)
-            .then(|| op.unbroadcast(1, apply_built_in(Slice(self.0.clone()), dy.clone())));
+            .then(|| op.unbroadcast(1, sliced(dy.clone(), self.0.clone(), bounds.clone())));
         let zero = like(0, dy.dtype());
-        Ok([op.wants(0).then(|| apply_built_in(Self(self.0.clone()), [dy, zero])), of_values]
-            .into())
+        Ok([op.wants(0).then(|| replaced(dy, zero, self.0.clone(), bounds)), of_values].into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let part = sliced(inputs[0].clone(), self.0.clone(), self.0.bounds(inputs).to_vec());
+        let values = crate::broadcast_to(&inputs[1], part.dynamic_shape());
+        self.0.spelled("TensorStridedSliceUpdate", inputs, Some(values)).gives(outputs)
     }
 }

@@ -1,12 +1,14 @@
 //! The language of slices, which is NumPy's.
 
+use std::borrow::Cow;
 use std::ops::{Range, RangeFrom, RangeFull, RangeInclusive, RangeTo, RangeToInclusive};
 
 use smallvec::SmallVec;
 use tapeflow_kernels::strided::{self, View};
 
 use crate::error::ensure;
-use crate::{Integer, Result, Shape};
+use crate::interop::Raw;
+use crate::{DType, Integer, Result, Shape, Tensor, TensorSpec, cast, constant};
 
 /// Writes a slice for [`Tensor::slice`](crate::Tensor::slice) and
 /// [`Variable::assign_slice`](crate::Variable::assign_slice), with NumPy's meaning.
@@ -77,6 +79,15 @@ pub struct Span {
 impl Span {
     const WHOLE: Self = Self { start: None, end: None, includes_end: false, step: 1 };
 
+    /// The same indices, as a range that stops before its end.
+    fn without_its_end(self) -> Self {
+        let past = |end: i64| {
+            Some(end.saturating_add(self.step.signum())).filter(|&past| (past < 0) == (end < 0))
+        };
+        let end = if self.includes_end { self.end.and_then(past) } else { self.end };
+        Self { end, includes_end: false, ..self }
+    }
+
     /// The first index and the number of indices, on an axis of this size.
     fn cut(self, size: usize) -> (usize, usize) {
         let (size, direction) = (size as i64, self.step.signum());
@@ -101,6 +112,11 @@ impl SliceItem {
     /// Every `step`th index of `range`, backwards from its start if `step` is negative.
     pub fn stepped(range: impl Into<Span>, step: impl Integer) -> Self {
         Self(Item::Span(Span { step: step.saturated(), ..range.into() }))
+    }
+
+    /// A range with a step, either end of which may be open.
+    pub(crate) fn span(start: Option<i64>, end: Option<i64>, step: i64) -> Self {
+        Self(Item::Span(Span { start, end, includes_end: false, step }))
     }
 
     /// The slice that applies this item to one axis.
@@ -154,7 +170,12 @@ ranges! {
 
 /// A whole slice, as an op's attribute.
 #[derive(Debug, Clone)]
-pub(crate) struct Slicing(SmallVec<[SliceItem; 4]>);
+pub(crate) struct Slicing {
+    items: SmallVec<[SliceItem; 4]>,
+    /// Whether the op's last two inputs hold a start and an end for each item, which replace those
+    /// that the item has.
+    is_computed: bool,
+}
 
 /// What a slice does to one axis.
 enum Cut {
@@ -165,12 +186,84 @@ enum Cut {
 
 impl Slicing {
     pub(crate) fn new(items: &[SliceItem]) -> Self {
-        Self(items.into())
+        Self { items: items.into(), is_computed: false }
+    }
+
+    /// The slice of the form of `items`, at `starts` and `ends`, with the inputs that it needs.
+    pub(crate) fn at(
+        items: &[SliceItem],
+        starts: Tensor,
+        ends: Tensor,
+    ) -> Result<(Self, Vec<Tensor>)> {
+        let (slicing, bounds) =
+            (Self { items: items.into(), is_computed: true }, vec![starts, ends]);
+        let bound = slicing.bound(&bounds)?.into_owned();
+        Ok(if bound.is_computed { (bound, bounds) } else { (bound, Vec::new()) })
+    }
+
+    /// Which of an op's `inputs` are bounds.
+    pub(crate) fn bounds<'a, T>(&self, inputs: &'a [T]) -> &'a [T] {
+        &inputs[inputs.len() - 2 * usize::from(self.is_computed)..]
+    }
+
+    /// This slice with its bounds filled in from an op's `inputs`, if they are known yet.
+    pub(crate) fn bound(&self, inputs: &[Tensor]) -> Result<Cow<'_, Self>> {
+        let [starts, ends] = self.bounds(inputs) else { return Ok(Cow::Borrowed(self)) };
+        for bounds in [starts, ends] {
+            let dtype = bounds.dtype().require(DType::is_integer)?;
+            TensorSpec::new(dtype, [self.items.len()]).check_fit(bounds.spec()?, "the bounds")?;
+        }
+        let Some((starts, ends)) = starts.known_integers()?.zip(ends.known_integers()?) else {
+            return Ok(Cow::Borrowed(self));
+        };
+        let fill = |((item, start), end): ((&SliceItem, i64), i64)| match item.0 {
+            Item::Index(_) => start.into(),
+            Item::Span(span) => {
+                let (start, end) = (span.start.and(Some(start)), span.end.and(Some(end)));
+                SliceItem(Item::Span(Span { start, end, ..span }))
+            }
+            _ => *item,
+        };
+        let items = self.items.iter().zip(starts).zip(ends).map(fill).collect();
+        Ok(Cow::Owned(Self { items, is_computed: false }))
+    }
+
+    /// TensorFlow's `op`, of `x`, this slice and `rest`.
+    pub(crate) fn spelled(&self, op: &'static str, inputs: &[Tensor], rest: Option<Tensor>) -> Raw {
+        let spans = self.items.iter().map(|item| match item.0 {
+            Item::Index(index) => Span { start: Some(index), end: Some(index), ..Span::WHOLE },
+            Item::Span(span) => span.without_its_end(),
+            Item::NewAxis | Item::Ellipsis => Span::WHOLE,
+        });
+        let spans: Vec<_> = spans.collect();
+        let column = |of: fn(&Span) -> i64| constant(spans.iter().map(of).collect::<Vec<_>>());
+        let [starts, ends] = match self.bounds(inputs) {
+            [starts, ends] => [starts, ends].map(|bounds| cast(bounds, DType::I64)),
+            _ => [column(|span| span.start.unwrap_or(0)), column(|span| span.end.unwrap_or(0))],
+        };
+        let mask = |is_set: fn(Item, &Span) -> bool| {
+            let bits = self.items.iter().zip(&spans).map(|(item, span)| is_set(item.0, span));
+            bits.rev().fold(0i64, |mask, bit| mask << 1 | i64::from(bit))
+        };
+        let operands = [inputs[0].clone(), starts, ends, column(|span| span.step)];
+        Raw::of(op, operands.into_iter().chain(rest).collect::<Vec<_>>())
+            .attr("Index", DType::I64)
+            .attr(
+                "begin_mask",
+                mask(|item, span| matches!(item, Item::Span(_)) && span.start.is_none()),
+            )
+            .attr(
+                "end_mask",
+                mask(|item, span| matches!(item, Item::Span(_)) && span.end.is_none()),
+            )
+            .attr("ellipsis_mask", mask(|item, _| item == Item::Ellipsis))
+            .attr("new_axis_mask", mask(|item, _| item == Item::NewAxis))
+            .attr("shrink_axis_mask", mask(|item, _| matches!(item, Item::Index(_))))
     }
 
     fn cuts(&self, rank: usize) -> Result<SmallVec<[Cut; 4]>> {
         let count = |is_counted: fn(&Item) -> bool| {
-            self.0.iter().filter(|item| is_counted(&item.0)).count()
+            self.items.iter().filter(|item| is_counted(&item.0)).count()
         };
         let named = count(|item| matches!(item, Item::Index(_) | Item::Span(_)));
         let ellipses = count(|item| *item == Item::Ellipsis);
@@ -179,7 +272,7 @@ impl Slicing {
 
         let (mut cuts, mut axes) = (SmallVec::new(), 0..rank);
         let whole = |axis| Cut::Keep { axis, span: Span::WHOLE };
-        for item in &self.0 {
+        for item in &self.items {
             match item.0 {
                 Item::Index(index) => {
                     cuts.extend(axes.next().map(|axis| Cut::Pick { axis, index }))
@@ -201,6 +294,10 @@ impl Slicing {
         let mut sizes = SmallVec::<[_; 4]>::new();
         for cut in self.cuts(input.rank())? {
             match cut {
+                Cut::Pick { .. } if self.is_computed => {}
+                Cut::Keep { span, .. } if self.is_computed && span.start.or(span.end).is_some() => {
+                    sizes.push(None)
+                }
                 Cut::Pick { axis, index } => {
                     _ = input.size(axis).map(|size| place(index, size)).transpose()?
                 }

@@ -6,6 +6,7 @@ use super::elementwise::activations::softplus;
 use super::elementwise::arithmetic::multiply_no_nan;
 use super::specs;
 use crate::error::{ensure, error};
+use crate::interop::Raw;
 use crate::op::{
     Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in_many, apply_static, compose,
 };
@@ -139,6 +140,10 @@ impl Op for Softmax {
         }
         Ok(Some(softmax_gradient(dy, y)).into())
     }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Raw::of(self.name(), inputs).gives(outputs)
+    }
 }
 
 /// `(dy - sum(dy * y)) * y`, along the last axis.
@@ -177,6 +182,11 @@ impl Op for SoftmaxGrad {
         let along_y = |x: &Tensor| reduce_sum(x * &y, keep_dims(-1));
         let of_y = op.wants(1).then(|| (&dy - along_y(&dy)) * &g - &dy * along_y(&g));
         Ok([op.wants(0).then(|| softmax_gradient(g, y)), of_y].into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (dy, y) = (&inputs[0], &inputs[1]);
+        Ok(((dy - reduce_sum(dy * y, keep_dims(-1))) * y).into())
     }
 }
 
@@ -224,5 +234,13 @@ impl Op for SparseCrossEntropy {
         let through_losses = dy[0].take().map(|dy| op.output(1) * expand_dims(dy, -1));
         let through_slopes = dy[1].take().map(|dy| softmax_gradient(dy, softmax(op.input(0), -1)));
         Ok(Some(add_n(through_losses.into_iter().chain(through_slopes))).into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (logits, labels) = (&inputs[0], &inputs[1]);
+        let rows = crate::GatherOptions::default().batch_dims(labels.rank()?);
+        let losses = -crate::gather_with(log_softmax(logits, -1), labels, rows);
+        let hot = crate::cast(crate::one_hot(labels, logits.dim(-1)), logits.dtype());
+        Ok([losses, softmax(logits, -1) - hot].into())
     }
 }

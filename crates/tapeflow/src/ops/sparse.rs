@@ -10,6 +10,7 @@ use super::gather::Along;
 use super::join::tensors;
 use super::scatter::{Merge, sum_rows};
 use super::specs;
+use crate::interop::Raw;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_static, evaluate_one};
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
 
@@ -202,5 +203,9 @@ impl Op for AddN {
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         Ok(std::iter::repeat_n(Some(dy.first()), op.input_count()).collect())
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Raw::of("AddN", inputs).attr("N", inputs.len()).gives(outputs)
     }
 }

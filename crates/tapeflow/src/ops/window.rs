@@ -2,8 +2,11 @@
 
 use tapeflow_kernels::window::{Slide, Window};
 
+use super::create::iota;
 use crate::error::ensure;
-use crate::{Result, Shape};
+use crate::interop::Raw;
+use crate::{DType, Dim, Result, Shape, Tensor};
+use crate::{clip_by_value, equal, expand_dims, gather, logical_and, maximum, reshape, transpose};
 
 pub(crate) const IMAGES: &str = "images of shape [batch, height, width, channels]";
 /// The largest window, stride, dilation or padding. Below this, no position overflows.
@@ -89,4 +92,66 @@ impl Sliding {
         let (down, across) = (self.slide(0, dims[1], taps[0])?, self.slide(1, dims[2], taps[1])?);
         Ok(Window { batch: dims[0], down, across, channels: dims[3] })
     }
+
+    /// Gives TensorFlow's op these strides and this padding.
+    pub(crate) fn describe(&self, raw: Raw) -> Raw {
+        let raw = raw.attr("strides", per_axis(self.strides));
+        match self.padding {
+            Padding::Valid => raw.attr("padding", "VALID"),
+            Padding::Same => raw.attr("padding", "SAME"),
+            Padding::Explicit([down, across]) => raw
+                .attr("padding", "EXPLICIT")
+                .attr("explicit_paddings", [[0; 2], down, across, [0; 2]].concat()),
+        }
+    }
+
+    /// The cell that each tap reads at each stop along an axis, which may be outside it.
+    fn cells(&self, axis: usize, size: &Dim, taps: &Dim) -> Tensor {
+        let (stride, dilation) = (self.strides[axis], self.dilations[axis]);
+        let reach = (taps.clone() - 1) * dilation + 1;
+        let stops = |padding: usize| (size.clone() + padding + stride - reach.clone()).over(stride);
+        let (before, stops): (Dim, _) = match self.padding {
+            Padding::Valid => (0.into(), stops(0)),
+            Padding::Explicit(pairs) => (pairs[axis][0].into(), stops(pairs[axis].iter().sum())),
+            Padding::Same => {
+                let stops = (size.clone() + stride - 1).over(stride);
+                let excess = (stops.clone() - 1) * stride + reach - size.clone();
+                (Dim::from(maximum(excess.to_tensor(DType::I64), 0)).over(2), stops)
+            }
+        };
+        expand_dims(iota(&stops) * stride, 1) + iota(taps) * dilation - before.to_tensor(DType::I64)
+    }
+
+    /// What a window reads at each stop, as `[batch, height, width, taps, channels]`, in ordinary
+    /// ops; and whether each tap is inside the image, without which its value means nothing.
+    pub(crate) fn patches(&self, images: &Tensor, taps: [Dim; 2]) -> Result<[Tensor; 2]> {
+        self.output_shape(
+            images.shape()?,
+            taps.each_ref().map(|taps| taps.known()?.try_into().ok()),
+            None,
+        )?;
+        let shape = images.dynamic_shape();
+        let [(rows, down), (cols, across)] = [0, 1].map(|axis| {
+            let cells = self.cells(axis, &shape[axis + 1], &taps[axis]);
+            let nearest = clip_by_value(&cells, 0, shape[axis + 1].to_tensor(DType::I64) - 1);
+            let is_inside = equal(&nearest, cells);
+            (nearest, is_inside)
+        });
+        let stops = [rows.dim(0), cols.dim(0), taps[0].clone() * taps[1].clone()];
+        let arranged = |x: Tensor, batch: Dim, channels: Dim| {
+            let [height, width, taps] = stops.clone();
+            reshape(x, [batch, height, width, taps, channels])
+        };
+        let read = transpose(gather(gather(images, rows, 1), cols, 3), [0, 1, 3, 2, 4, 5]);
+        let is_inside = logical_and(expand_dims(expand_dims(down, 1), 3), expand_dims(across, 1));
+        Ok([
+            arranged(read, shape[0].clone(), shape[3].clone()),
+            arranged(is_inside, 1.into(), 1.into()),
+        ])
+    }
+}
+
+/// Two numbers for height and width, as TensorFlow's attributes hold them.
+pub(crate) fn per_axis([down, across]: [usize; 2]) -> Vec<usize> {
+    vec![1, down, across, 1]
 }

@@ -4,7 +4,7 @@ use tapeflow_kernels::descent::Rule;
 
 use super::step::Clipping;
 use super::{Optimizer, State};
-use crate::{Result, Variable};
+use crate::{Module, Result, Variable};
 
 const EPSILON: f64 = 1e-7;
 
@@ -65,6 +65,17 @@ macro_rules! optimizers {
             #[must_use]
             pub fn global_clip_norm(self, limit: f64) -> Self {
                 Self(self.0.with_clipping(Clipping::GlobalNorm(limit)))
+            }
+        }
+
+        impl Module for $name {
+            fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
+                visit("iter", self.iterations());
+                visit("learning_rate", self.learning_rate());
+            }
+
+            fn as_optimizer(&self) -> Option<&State> {
+                Some(&self.0)
             }
         }
 

@@ -26,18 +26,19 @@
 //! those rows. A complex weight is updated as two real ones, and a half-precision one has `f32`
 //! slots.
 
+mod formulas;
 mod kinds;
 mod state;
 mod step;
 
 pub use kinds::{Adagrad, Adam, AdamW, RmsProp, Sgd};
-use state::State;
+pub(crate) use state::State;
 
-use crate::{IntoTensor, Result, Tensor, Variable};
+use crate::{IntoTensor, Module, Result, Tensor, Variable};
 
 /// What every optimizer does. To choose one at run time, hold a `Box<dyn Optimizer>`, which is one
-/// too.
-pub trait Optimizer: Send + Sync {
+/// too. An optimizer is a [`Module`], so a [`Checkpoint`](crate::Checkpoint) can track it.
+pub trait Optimizer: Module + Send + Sync {
     #[doc(hidden)]
     fn state(&self) -> &State;
 

@@ -134,6 +134,27 @@ impl State {
         self.slots.as_ref().ok()?.get(owner * self.slot_names.len() + slot)
     }
 
+    /// Each slot, after its name and the number and the identity of the variable that it is for.
+    pub(crate) fn slots(
+        &self,
+    ) -> impl Iterator<Item = (&'static str, usize, &Variable, &Variable)> {
+        self.slots.iter().flatten().enumerate().map(|(index, slot)| {
+            let (owner, kind) = (index / self.slot_names.len(), index % self.slot_names.len());
+            (self.slot_names[kind], owner, &self.variables[owner], slot)
+        })
+    }
+
+    /// The settings that TensorFlow's optimizer of this kind expects to find in a checkpoint.
+    pub(crate) fn hyperparameters(&self) -> Vec<(&'static str, f64)> {
+        let own = match self.settings.rule {
+            Rule::Sgd { momentum, .. } => vec![("momentum", momentum)],
+            Rule::Adam { beta_1, beta_2, .. } => vec![("beta_1", beta_1), ("beta_2", beta_2)],
+            Rule::RmsProp { rho, momentum, .. } => vec![("rho", rho), ("momentum", momentum)],
+            Rule::Adagrad { .. } => Vec::new(),
+        };
+        [own, vec![("decay", 0.0)]].concat()
+    }
+
     #[track_caller]
     pub(super) fn apply(&self, gradients: Vec<Option<Tensor>>) -> Result<()> {
         try_compose(Step::NAME, [], |[]| {

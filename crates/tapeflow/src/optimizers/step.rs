@@ -199,4 +199,16 @@ impl Op for Step {
     fn computes_halves_in_f32(&self) -> bool {
         true
     }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (group, updated) = self.layout(inputs.len());
+        let (rate, gradients) =
+            inputs[updated..].split_last().expect("the learning rate comes last");
+        let number = &inputs[0] + 1;
+        let mut results = vec![number.clone()];
+        for (group, gradient) in inputs[1..updated].chunks(group).zip(self.0.clipped(gradients)) {
+            results.extend(self.0.updated(group, gradient, rate, &number)?);
+        }
+        Ok(results.into())
+    }
 }

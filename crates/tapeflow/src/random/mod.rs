@@ -26,11 +26,11 @@ pub(crate) mod dropout;
 mod sample;
 mod stream;
 
+pub(crate) use sample::{Distribution, draw, standard};
 pub(crate) use stream::Stream;
 pub use stream::{Generator, set_seed};
 
 use crate::{DType, DynamicShape, IntoTensor, Tensor};
-use sample::{Distribution, draw};
 
 macro_rules! distributions {
     ($(
@@ -72,7 +72,7 @@ macro_rules! distributions {
                 $b: impl IntoTensor,
                 dtype: DType,
             ) -> Tensor {
-                draw(Stream::Of(self), Distribution::$distribution, shape.into(), ($a, $b), dtype)
+                draw(Stream::Of(self.state()), Distribution::$distribution, shape.into(), ($a, $b), dtype)
             }
         }
     )*};

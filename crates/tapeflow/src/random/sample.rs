@@ -5,6 +5,7 @@ use tapeflow_kernels::philox::{Philox, Unit, join};
 
 use super::stream::{Stream, decode};
 use crate::error::ensure;
+use crate::interop::Raw;
 use crate::op::{Op, Several, compose};
 use crate::ops::dims::{Sizes, apply_shaped, product};
 use crate::ops::{convert, specs};
@@ -30,7 +31,7 @@ impl Distribution {
 
 /// Draws from a distribution with two parameters: its bounds, or its mean and deviation.
 #[track_caller]
-pub(super) fn draw(
+pub(crate) fn draw(
     stream: Stream,
     distribution: Distribution,
     shape: DynamicShape,
@@ -56,7 +57,7 @@ pub(super) fn draw(
 }
 
 /// Floats from `[0, 1)` or the standard normal distribution.
-pub(super) fn standard(
+pub(crate) fn standard(
     stream: Stream,
     distribution: Distribution,
     shape: DynamicShape,
@@ -109,6 +110,8 @@ impl Op for Sample {
     }
 
     fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        TensorSpec::new(DType::I64, [3])
+            .check_fit(inputs[0].spec()?, "the counter with the key")?;
         if self.dtype.is_integer() {
             let [_, low, high] = specs(inputs)?;
             let scalar = TensorSpec::of(self.dtype, Shape::SCALAR);
@@ -140,5 +143,29 @@ impl Op for Sample {
             _ => dispatch!(real, out.dtype(), T => self.floats::<T>(place, out.values_mut()?)),
         }
         Ok(convert(&out, self.dtype)?.into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        const PHILOX: i32 = 1;
+        let [key, counter] =
+            [2..3, 0..2].map(|words| crate::cast(inputs[0].slice(crate::s![words]), DType::U64));
+        let operands = [self.shape.vector(inputs), key, counter, crate::constant(PHILOX)];
+        let op = match self.distribution {
+            Distribution::Uniform if self.dtype.is_integer() => {
+                let drawn = match self.dtype {
+                    narrow if narrow.width() < 4 => DType::I32,
+                    wide => wide,
+                };
+                let bounds = [1, 2].map(|bound| crate::cast(&inputs[bound], drawn));
+                let raw =
+                    Raw::new("StatelessRandomUniformIntV2", [&operands[..], &bounds].concat());
+                let spec = TensorSpec::of(drawn, outputs[0].shape.clone());
+                return Ok(crate::cast(raw.attr("dtype", drawn).gives_one(spec), self.dtype).into());
+            }
+            Distribution::Uniform => "StatelessRandomUniformV2",
+            Distribution::Normal => "StatelessRandomNormalV2",
+            Distribution::TruncatedNormal => "StatelessTruncatedNormalV2",
+        };
+        Raw::new(op, operands).attr("dtype", self.dtype).gives(outputs)
     }
 }

@@ -7,10 +7,11 @@ use std::hash::{BuildHasher, RandomState};
 use tapeflow_kernels::philox::{COUNTS_PER_VALUE, Philox};
 
 use crate::error::ensure;
+use crate::interop::Raw;
 use crate::op::{Op, Several, apply_built_in};
 use crate::ops::specs;
 use crate::variable::update_and_fetch;
-use crate::{DType, Dim, Module, Result, Tensor, TensorSpec, Variable};
+use crate::{DType, Dim, Module, Result, Tensor, TensorSpec, Variable, cast};
 
 thread_local! {
     static PLACE: Cell<Philox> =
@@ -61,7 +62,9 @@ impl Generator {
 
 pub(crate) enum Stream<'a> {
     OfThread,
-    Of(&'a Generator),
+    /// That whose place this variable holds.
+    Of(&'a Variable),
+    At(Tensor),
     Seeded(Tensor),
 }
 
@@ -71,12 +74,11 @@ impl Stream<'_> {
         let count = count.to_tensor(DType::I64);
         Ok(match self {
             Self::OfThread => apply_built_in(Reserve(Source::Thread), count),
-            Self::Of(generator) => update_and_fetch(
-                std::slice::from_ref(&generator.state),
-                Reserve(Source::State),
-                [count],
-            )?[1]
-                .clone(),
+            Self::At(place) => place,
+            Self::Of(state) => {
+                update_and_fetch(std::slice::from_ref(state), Reserve(Source::State), [count])?[1]
+                    .clone()
+            }
             Self::Seeded(seed) => apply_built_in(Reserve(Source::Seed), seed),
         })
     }
@@ -124,6 +126,9 @@ impl Op for Reserve {
             let is_seed = first.dtype.is_integer() && first.shape.is_compatible_with(&[2].into());
             ensure!(is_seed, InvalidArgument, "a seed is two integers");
         }
+        if self.0 == Source::State {
+            place.check_fit(first, "a generator's state")?;
+        }
         Ok(if self.0 == Source::State { [place.clone(), place].into() } else { place.into() })
     }
 
@@ -141,6 +146,33 @@ impl Op for Reserve {
             Source::Seed => {
                 let seed = crate::ops::convert(&inputs[0], DType::U64)?.to_vec()?;
                 encode(Philox::scrambled([seed[0], seed[1]])).into()
+            }
+        })
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(match self.0 {
+            Source::Thread => {
+                let operands =
+                    [crate::constant([3]), crate::constant(i64::MIN), crate::constant(i64::MAX)];
+                Raw::of("RandomUniformInt", operands)
+                    .attr("Tout", DType::I64)
+                    .purity(crate::op::Purity::Changes)
+                    .gives(outputs)?
+            }
+            Source::State => {
+                let [low, high, key] = [0, 1, 2].map(|word| inputs[0].slice(crate::s![word]));
+                let next = &low + &inputs[1] * COUNTS_PER_VALUE as i64;
+                let carry = crate::less(cast(&next, DType::U64), cast(low, DType::U64));
+                [crate::stack([next, high + cast(carry, DType::I64), key], 0), inputs[0].clone()]
+                    .into()
+            }
+            Source::Seed => {
+                let specs = [1, 2].map(|len| TensorSpec::new(DType::U64, [len]));
+                let parts =
+                    Raw::new("StatelessRandomGetKeyCounter", [cast(&inputs[0], DType::I64)])
+                        .gives(&specs)?;
+                crate::concat([&parts[1], &parts[0]].map(|part| cast(part, DType::I64)), 0).into()
             }
         })
     }

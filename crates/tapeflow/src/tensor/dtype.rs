@@ -84,6 +84,11 @@ impl DType {
         }
     }
 
+    /// The complex type whose parts can hold this one.
+    pub(crate) fn complex(self) -> Self {
+        if self.real() == Self::F64 { Self::Complex128 } else { Self::Complex64 }
+    }
+
     /// The bytes that an element takes in storage. A string is stored as its number in a
     /// dictionary.
     pub(crate) fn width(self) -> usize {

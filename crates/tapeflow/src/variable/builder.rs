@@ -44,6 +44,17 @@ impl Variable {
         .holding(value)
     }
 
+    /// The variable that a file declares, which has no value yet.
+    pub(crate) fn declared(
+        name: &str,
+        dtype: DType,
+        shape: Option<Shape>,
+        trainable: bool,
+    ) -> Result<Self> {
+        let builder = Self::uninitialized(dtype, shape.clone().unwrap_or(Shape::SCALAR));
+        builder.name(name).trainable(trainable).validate_shape(shape.is_some()).build()
+    }
+
     /// Starts a variable that will have no value until one is assigned.
     pub fn uninitialized(dtype: DType, shape: impl Into<Shape>) -> VariableBuilder {
         VariableBuilder {
@@ -63,7 +74,7 @@ impl VariableBuilder {
         Self { value: Some(value), ..self }
     }
 
-    /// The name that errors use. At first, `Variable`.
+    /// The name that errors use, which in a graph gets a suffix if it is taken. At first, `Variable`.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
     }
@@ -110,6 +121,10 @@ impl VariableBuilder {
             );
             let home =
                 graph.as_ref().map_or(Home::Here, |graph| Home::Graph(Arc::downgrade(graph)));
+            // In a graph, a name is the variable's key in a checkpoint.
+            let name = graph.as_ref().map_or(name.clone(), |graph| {
+                graph.contents().claim_for_variable(&trace::scope(), &name)
+            });
             let (id, full_name) = (Id::in_order(), format!("{}{name}:0", trace::scope()));
             let variable = Variable(Arc::new(Cell {
                 id,

@@ -187,8 +187,13 @@ impl Variable {
             .check_fit(found, format_args!("{role} '{}'", self.name()))
     }
 
+    /// Fails unless [`store`](Self::store) would succeed.
+    pub(crate) fn check_storable(&self, value: &Tensor) -> Result<()> {
+        self.check_fit(value.spec()?, VALUE).and(value.bytes()).and(self.holder()).map(drop)
+    }
+
     /// Replaces the value now, if `value` fits.
-    fn store(&self, value: &Tensor) -> Result<()> {
+    pub(crate) fn store(&self, value: &Tensor) -> Result<()> {
         self.check_fit(value.spec()?, VALUE)?;
         let dense = value.view(0, value.spec()?)?;
         *self.holder()?.lock() = Some(dense);

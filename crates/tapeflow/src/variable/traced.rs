@@ -9,6 +9,7 @@ use crate::autodiff::{note_access, note_read};
 use crate::error::error;
 use crate::graph::token;
 use crate::graph::trace::is_tracing;
+use crate::interop::Raw;
 use crate::op::{Op, OpRef, Origin, Purity, Several, apply, apply_built_in, apply_many};
 use crate::{Result, Tensor, TensorSpec};
 
@@ -105,6 +106,17 @@ fn variable(handle: &Tensor) -> Result<&Variable> {
     Variable::of_handle(handle).ok_or_else(|| error!(InvalidArgument, "expected a variable"))
 }
 
+fn spelled_read(handle: &Tensor, spec: &TensorSpec) -> Tensor {
+    let raw = Raw::new("ReadVariableOp", [handle.clone()]).attr("dtype", spec.dtype);
+    raw.purity(Purity::Reads).gives_one(spec.clone())
+}
+
+fn spelled_assign(handle: &Tensor, value: &Tensor) -> Tensor {
+    Raw::new("AssignVariableOp", [handle.clone(), value.clone()])
+        .attr("dtype", value.dtype())
+        .has_effect()
+}
+
 /// Takes a handle, and the value if an update has just given it.
 #[derive(Debug)]
 struct ReadVariable(TensorSpec);
@@ -128,6 +140,13 @@ impl Op for ReadVariable {
 
     fn blocks_gradients(&self) -> bool {
         true
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        match inputs.get(1) {
+            Some(known) => Ok(crate::identity(known).into()),
+            None => Ok(spelled_read(&inputs[0], &self.0).into()),
+        }
     }
 }
 
@@ -155,6 +174,10 @@ impl Op for Assign {
 
     fn blocks_gradients(&self) -> bool {
         true
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(spelled_assign(&inputs[0], &inputs[1]).into())
     }
 }
 
@@ -187,5 +210,20 @@ impl Op for Update {
 
     fn blocks_gradients(&self) -> bool {
         true
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (handles, operands) = inputs.split_at(self.variables);
+        let reads = handles
+            .iter()
+            .zip(outputs)
+            .map(|(handle, spec)| crate::stop_gradient(spelled_read(handle, spec)));
+        let mut operands: Vec<_> = reads.chain(operands.iter().cloned()).collect();
+        let results = crate::op::enter(&self.op, &mut operands, Origin::caller())?;
+        handles
+            .iter()
+            .zip(&*results)
+            .try_for_each(|(handle, value)| spelled_assign(handle, value).check())?;
+        Ok(results)
     }
 }

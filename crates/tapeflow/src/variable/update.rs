@@ -212,4 +212,13 @@ impl Op for Combine {
     fn computes_halves_in_f32(&self) -> bool {
         true
     }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (value, operand) = (&inputs[0], &inputs[1]);
+        Ok(Several::from(match self.0 {
+            Arithmetic::Add => value + operand,
+            Arithmetic::Subtract => value - operand,
+            Arithmetic::Approach => value - (value - operand) * &inputs[2],
+        }))
+    }
 }

@@ -22,6 +22,8 @@ rows! {
 
     pub(crate) fn tanh_gradient(dy, y) -> dx as TanhGrad, cost 1 {
         real | complex => dy * (T::ONE - y * y),
+    } spelled {
+        |dy, y| dy * (1 - square(y))
     } gradient {
         |g, y| tanh_gradient(g, y),
         |g, dy, y| g * dy * y * -2,
@@ -36,6 +38,8 @@ rows! {
 
     pub(crate) fn sigmoid_gradient(dy, y) -> dx as SigmoidGrad, cost 1 {
         real | complex => dy * y * (T::ONE - y),
+    } spelled {
+        |dy, y| dy * y * (1 - y)
     } gradient {
         |g, y| sigmoid_gradient(g, y),
         |g, dy, y| g * dy * (1 - y * 2),
@@ -50,6 +54,8 @@ rows! {
 
     pub(crate) fn relu_gradient(dy, y) -> dx as ReluGrad, cost 1 {
         real => if y > 0.0 { dy } else { 0.0 },
+    } spelled {
+        |dy, y| select(greater(y, 0), dy, 0)
     } gradient {
         |g, y| relu_gradient(g, y),
         |g| zeros_like(g),
@@ -65,6 +71,8 @@ rows! {
     /// `x` where it is positive, and `alpha * x` elsewhere. TensorFlow's default `alpha` is 0.2.
     pub fn leaky_relu(x, alpha) -> y as LeakyRelu, cost 1 {
         real => if x > 0.0 { x } else { alpha * x },
+    } spelled {
+        |x, alpha| select(greater(x, 0), x, alpha * x)
     } gradient {
         |dy, x, alpha| dy * select(greater(x, 0), 1, alpha),
         |dy, x| dy * minimum(x, 0),
@@ -80,6 +88,8 @@ rows! {
     /// The exact Gaussian error linear unit, `x / 2 * (1 + erf(x / √2))`.
     pub fn gelu(x) -> y as Gelu, cost 8 {
         real => x * x.normal().0,
+    } spelled {
+        |x| x * normal_distribution(x)
     } gradient {
         |dy, x| gelu_gradient(dy, x),
     }
@@ -89,6 +99,8 @@ rows! {
             let (distribution, density) = x.normal();
             dy * (distribution + x * density)
         },
+    } spelled {
+        |dy, x| dy * (normal_distribution(x) + x * exp(square(x) * -0.5) / TAU.sqrt())
     } gradient {
         |g, x| gelu_gradient(g, x),
         |g, dy, x| g * dy * exp(square(x) * -0.5) * (2 - square(x)) / TAU.sqrt(),
@@ -121,4 +133,8 @@ pub fn silu(x: impl IntoTensor) -> Tensor {
 #[track_caller]
 pub fn softsign(x: impl IntoTensor) -> Tensor {
     compose("Softsign", [x.into_tensor()], |[x]| Ok(&x / (abs(&x) + 1)))
+}
+
+fn normal_distribution(x: &Tensor) -> Tensor {
+    crate::math::erfc(x * -std::f64::consts::FRAC_1_SQRT_2) * 0.5
 }

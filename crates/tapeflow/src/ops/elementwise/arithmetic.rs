@@ -5,7 +5,7 @@ use tapeflow_kernels::{Number, Ordered, Real};
 
 use super::functions::log;
 use super::logic::{greater, greater_equal, less_equal, logical_or, not_equal};
-use super::rows;
+use super::{raw, rows};
 use crate::error::ensure;
 use crate::op::compose;
 use crate::tensor::{alike, like};
@@ -15,6 +15,8 @@ rows! {
     /// `x + y`. Integers wrap.
     pub fn add(x, y) -> z as Add, cost 1 {
         signed | unsigned | real | complex => x.plus(y),
+    } spelled {
+        |x, y| raw("AddV2", &[x, y], x.dtype())
     } gradient {
         |dz| dz,
         |dz| dz,
@@ -49,6 +51,8 @@ rows! {
     pub fn divide(x, y) -> z as Div, cost 2 {
         real => x / y,
         complex => quotient(x, y),
+    } spelled {
+        |x, y| raw("RealDiv", &[x, y], x.dtype())
     } gradient {
         |dz, y| dz / y,
         |dz, y, z| -dz * z / y,
@@ -144,6 +148,8 @@ rows! {
         unsigned => x,
         real => x.abs(),
         complex => x.norm(),
+    } spelled {
+        |x| raw(if x.dtype().is_complex() { "ComplexAbs" } else { "Abs" }, &[x], x.dtype().real())
     } gradient {
         |dy, x| cast(dy, x.dtype()) * super::conjugate(sign(x)),
     }
@@ -180,6 +186,8 @@ rows! {
     /// The complex numbers with these parts.
     pub fn complex(real, imag) -> z as MakeComplex, cost 1 {
         real => Complex::new(real, imag),
+    } spelled {
+        |real, imag| raw("Complex", &[real, imag], real.dtype().complex())
     } gradient {
         |dz| self::real(dz),
         |dz| -self::imag(dz),
@@ -189,6 +197,8 @@ rows! {
     pub fn real(x) -> y as RealPart, cost 1 {
         real => x,
         complex => x.re,
+    } spelled {
+        |x| if x.dtype().is_complex() { raw("Real", &[x], x.dtype().real()) } else { x.clone() }
     } gradient {
         |dy| dy,
     }
@@ -197,6 +207,8 @@ rows! {
     pub fn imag(x) -> y as ImagPart, cost 1 {
         real => T::ZERO,
         complex => x.im,
+    } spelled {
+        |x| if x.dtype().is_complex() { raw("Imag", &[x], x.dtype().real()) } else { zeros_like(x) }
     } gradient {
         |dy| times_i(-dy),
     }
@@ -205,6 +217,8 @@ rows! {
     pub fn conj(x) -> y as Conj, cost 1 {
         real => x,
         complex => x.conj(),
+    } spelled {
+        |x| if x.dtype().is_complex() { raw("Conj", &[x], x.dtype()) } else { x.clone() }
     } gradient {
         |dy| conj(dy),
     }
@@ -213,6 +227,11 @@ rows! {
     pub fn angle(x) -> y as Angle, cost 32 {
         real => T::atan2(0.0, x + 0.0),
         complex => x.arg(),
+    } spelled {
+        |x| match x.dtype().is_complex() {
+            true => raw("Angle", &[x], x.dtype().real()),
+            false => cast(crate::less(x, 0), x.dtype()) * std::f64::consts::PI,
+        }
     } gradient {
         |dy, x| match x.dtype().is_complex() {
             true => divide_no_nan(times_i(-dy), x),

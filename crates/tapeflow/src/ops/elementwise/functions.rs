@@ -19,6 +19,8 @@ rows! {
     /// `dy / 2y`, but 0 wherever `dy` is, so that a root that nothing uses does no harm.
     pub(crate) fn sqrt_gradient(dy, y) -> dx as SqrtGrad, cost 2 {
         real | complex => if dy == T::ZERO { T::ZERO } else { dy / (y + y) },
+    } spelled {
+        |dy, y| crate::select(crate::equal(dy, 0), 0, dy / (y + y))
     } gradient {
         |g, y| sqrt_gradient(g, y),
         |g, y, dx| sqrt_gradient(g * dx * -2, y),

@@ -1,6 +1,8 @@
 //! Comparisons, tests and logic. Their results are booleans, so they have no gradient.
 
-use super::rows;
+use super::arithmetic::{imag, real};
+use super::{raw, rows};
+use crate::{DType, Tensor};
 
 rows! {
     /// `x == y`.
@@ -36,16 +38,22 @@ rows! {
     /// Whether each element is a NaN.
     pub fn is_nan(x) -> y as IsNan, cost 1 {
         real | complex => x.is_nan(),
+    } spelled {
+        |x| not_equal(x, x)
     } gradient {}
 
     /// Whether each element is infinite.
     pub fn is_inf(x) -> y as IsInf, cost 1 {
         real | complex => x.is_infinite(),
+    } spelled {
+        |x| of_parts("IsInf", x, logical_or)
     } gradient {}
 
     /// Whether each element is neither infinite nor a NaN.
     pub fn is_finite(x) -> y as IsFinite, cost 1 {
         real | complex => x.is_finite(),
+    } spelled {
+        |x| of_parts("IsFinite", x, logical_and)
     } gradient {}
 
     /// Whether both are true.
@@ -61,10 +69,18 @@ rows! {
     /// Whether exactly one is true.
     pub fn logical_xor(x, y) -> z as LogicalXor, cost 1 {
         bool => x != y,
+    } spelled {
+        |x, y| not_equal(x, y)
     } gradient {}
 
     /// Whether it is false.
     pub fn logical_not(x) -> y as LogicalNot, cost 1 {
         bool => x == 0,
     } gradient {}
+}
+
+/// TensorFlow's `test`, which takes only real numbers, with its answers for a complex one joined.
+fn of_parts(test: &'static str, x: &Tensor, join: fn(Tensor, Tensor) -> Tensor) -> Tensor {
+    let of = |part| raw(test, &[part], DType::Bool);
+    if x.dtype().is_complex() { join(of(real(x)), of(imag(x))) } else { of(x.clone()) }
 }

@@ -20,6 +20,8 @@
 //!   the arguments and the result that it reads, and a tape keeps just those. Broadcasting is
 //!   undone, and the dtype restored, for it. For complex numbers it multiplies by the plain
 //!   derivative; the conjugations that TensorFlow's convention needs are applied around it.
+//! - The row's name is that of TensorFlow's op, unless `spelled { |x, y| .. }` before the gradient
+//!   says how to export it.
 //! - `check f` after the cost has `f` vet the inputs' values first.
 
 pub(crate) mod activations;
@@ -27,6 +29,7 @@ pub(crate) mod arithmetic;
 pub(crate) mod functions;
 pub(crate) mod logic;
 
+use std::borrow::Borrow;
 use std::fmt;
 
 use bytemuck::{bytes_of, bytes_of_mut};
@@ -35,8 +38,9 @@ use tapeflow_kernels::Real;
 use tapeflow_kernels::map::{self, Kernel, Map, Operand};
 
 use super::specs;
+use crate::interop::Raw;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream};
-use crate::{DType, Element, Result, Tensor, TensorSpec};
+use crate::{DType, Element, Result, Shape, Tensor, TensorSpec};
 
 /// One element-wise op.
 pub(crate) struct Row {
@@ -46,8 +50,10 @@ pub(crate) struct Row {
     /// The kernel for inputs of a dtype, and the dtype of its result.
     kernel: fn(DType) -> Option<(&'static dyn Kernel, DType)>,
     partials: &'static [Partial],
+    spelling: Option<Spelling>,
 }
 
+type Spelling = fn(&[Tensor]) -> Tensor;
 type Check = fn(&[Tensor]) -> Result<()>;
 
 /// The gradient of one argument of a [`Row`].
@@ -131,12 +137,33 @@ impl Op for Row {
             (_, false) => gradient(0, dy).into(),
         })
     }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let output = self
+            .spelling
+            .map_or_else(|| raw(self.name, inputs, outputs[0].dtype), |spell| spell(inputs));
+        Ok(output.into())
+    }
 }
 
 impl fmt::Debug for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name)
     }
+}
+
+/// TensorFlow's element-wise `op`, which gives `dtype`.
+fn raw(op: &'static str, inputs: &[impl Borrow<Tensor>], dtype: DType) -> Tensor {
+    let inputs: Vec<Tensor> = inputs.iter().map(|input| input.borrow().clone()).collect();
+    let shape = inputs.iter().try_fold(Shape::SCALAR, |shape, x| shape.broadcast(x.shape()?));
+    let raw = match inputs[0].dtype() {
+        DType::Bool if op.starts_with("Logical") => Raw::new(op, inputs),
+        from if from.is_complex() != dtype.is_complex() && dtype != DType::Bool => {
+            Raw::of(op, inputs).attr("Tout", dtype)
+        }
+        _ => Raw::of(op, inputs),
+    };
+    Tensor::or_failed(dtype, shape.map(|shape| raw.gives_one(TensorSpec::of(dtype, shape))))
 }
 
 /// The conjugate, at no cost for a real tensor.
@@ -204,7 +231,7 @@ macro_rules! rows {
         $visibility:vis fn $function:ident $arguments:tt -> $result:ident as $row:ident,
             cost $cost:literal $(, check $check:path)? {
             $($($class:ident)|+ => $kernel:expr,)+
-        } gradient {
+        } $(spelled { |$($operand:ident),+| $spelling:expr })? gradient {
             $(|$dy:ident $(, $read:ident)*| $rule:expr,)*
         }
     )*) => {$(
@@ -223,6 +250,10 @@ macro_rules! rows {
                     $($($crate::ops::elementwise::rows!(@$class dtype $arguments $kernel);)+)+
                     None
                 },
+                spelling: $crate::ops::elementwise::rows!(@optional $(|inputs| {
+                    let [$($operand),+] = inputs else { unreachable!("an input for each name") };
+                    $spelling
+                })?),
                 partials: &[$($crate::ops::elementwise::Partial {
                     keeps: $crate::op::Keep::NOTHING $(.and(Operand::$read.keep()))*,
                     rule: |op, $dy| {

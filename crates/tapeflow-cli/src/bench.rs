@@ -1,0 +1,53 @@
+use std::num::NonZeroUsize;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::json;
+
+use crate::model::Evaluation;
+use crate::output::print;
+
+const LEAST_RUNS: usize = 5;
+const LEAST_TIME: Duration = Duration::from_secs(1);
+
+/// Times a signature, or tensors of a graph, and prints one line of JSON
+///
+/// The first run, which compiles, is reported apart from the others.
+#[derive(Args)]
+pub(crate) struct Bench {
+    #[command(flatten)]
+    evaluation: Evaluation,
+    /// How many runs to time [default: at least 5, and for at least a second]
+    #[arg(long, value_name = "N")]
+    runs: Option<NonZeroUsize>,
+}
+
+impl Bench {
+    pub(crate) fn run(self) -> Result<()> {
+        self.evaluation.with(|compute| {
+            let time = || {
+                let start = Instant::now();
+                compute().map(|_| start.elapsed().as_secs_f64() * 1e3)
+            };
+            let (first, start, mut times) = (time()?, Instant::now(), Vec::new());
+            while self
+                .runs
+                .map_or(times.len() < LEAST_RUNS || start.elapsed() < LEAST_TIME, |runs| {
+                    times.len() < runs.get()
+                })
+            {
+                times.push(time()?);
+            }
+            times.sort_by(f64::total_cmp);
+            let runs = times.len();
+            print(json!({
+                "median_ms": times[(runs - 1) / 2].midpoint(times[runs / 2]),
+                "min_ms": times[0],
+                "first_ms": first,
+                "runs": runs,
+                "threads": tapeflow::config::num_threads(),
+            }))
+        })
+    }
+}

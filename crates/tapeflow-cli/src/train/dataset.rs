@@ -1,0 +1,64 @@
+//! A file of examples and their labels.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use tapeflow::Tensor;
+use tapeflow::data::Batches;
+use tapeflow::io::NamedTensors;
+use tapeflow::saved_model::Signature;
+
+use crate::arrays;
+
+/// Some inputs, and their labels.
+pub(super) type Batch = (NamedTensors, Tensor);
+
+pub(super) struct Dataset {
+    batches: Batches<Batch>,
+    pub(super) labels: Tensor,
+    /// The inputs that are scalars, and so the same for every batch.
+    settings: NamedTensors,
+}
+
+impl Dataset {
+    /// Without a `seed`, the examples keep their order.
+    pub(super) fn read(
+        path: &Path,
+        labels: &str,
+        signature: &Signature,
+        batch_size: usize,
+        seed: Option<u64>,
+    ) -> Result<Self> {
+        let mut arrays = arrays::read(Some(path))?;
+        let labels = arrays.remove(labels).with_context(|| format!("the labels in {path:?}"))?;
+        let (settings, inputs): (Vec<_>, Vec<_>) = arrays::for_signature(arrays, signature)?
+            .into_iter()
+            .partition(|(_, array)| matches!(array.dims(), Ok([])));
+        let count = labels.dims()?.first().copied().unwrap_or(0);
+        ensure!(count > 0 && !inputs.is_empty(), "{path:?} holds no examples");
+        for (name, array) in &inputs {
+            let rows = array.dims()?[0];
+            ensure!(rows == count, "{path:?} has {count} labels, but {rows} rows of {name:?}");
+        }
+        let fixed = signature.inputs().find_map(|(_, info)| info.shape()?.iter().next()?);
+        if let Some(fixed) = fixed {
+            let fits = fixed == batch_size.min(count) && count.is_multiple_of(fixed);
+            ensure!(
+                fits,
+                "the model takes only batches of {fixed}; use --batch-size {fixed}, and a multiple of that many examples, not {count}"
+            );
+        }
+        let batches = Batches::new((inputs.into_iter().collect(), labels.clone()), batch_size)?;
+        Ok(Self {
+            batches: seed.into_iter().fold(batches, Batches::shuffle),
+            labels,
+            settings: settings.into_iter().collect(),
+        })
+    }
+
+    pub(super) fn epoch(&self, epoch: usize) -> impl ExactSizeIterator<Item = Batch> {
+        self.batches.epoch(epoch).map(|(inputs, labels)| {
+            (inputs.into_iter().chain(self.settings.clone()).collect(), labels)
+        })
+    }
+}

@@ -1,0 +1,304 @@
+//! Modules as the graph of objects that a checkpoint holds, and the keys of their values.
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+
+use tapeflow_formats::proto::{
+    Edge, Message, SerializedTensor, SlotEdge, TrackableObject, TrackableObjectGraph,
+};
+
+use crate::error::{ensure, error};
+use crate::module::Address;
+use crate::tensor::IdMap;
+use crate::{Module, Result, Tensor, Variable};
+
+/// The key of the graph itself.
+pub(crate) const OBJECT_GRAPH: &str = "_CHECKPOINTABLE_OBJECT_GRAPH";
+/// What follows a variable's path in its key.
+pub(crate) const VALUE_SUFFIX: &str = "/.ATTRIBUTES/VARIABLE_VALUE";
+const ATTRIBUTES: &str = "/.ATTRIBUTES/";
+const VALUE: &str = "VARIABLE_VALUE";
+const SLOT: &str = "/.OPTIMIZER_SLOT/";
+
+/// Where an optimizer's slots go.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Slots {
+    UnderTheirVariables,
+    /// As any other variables of the optimizer.
+    AsChildren,
+}
+
+/// What an object holds.
+#[derive(Clone)]
+enum Held {
+    Variable(Variable),
+    /// A number that TensorFlow expects to find, and that is not restored.
+    Setting(f64),
+}
+
+/// The objects that lead to a variable. The root is the first.
+pub(crate) struct ObjectGraph {
+    pub(crate) nodes: Vec<TrackableObject>,
+    held: BTreeMap<usize, Held>,
+}
+
+struct Builder {
+    graph: ObjectGraph,
+    placement: Slots,
+    of_variable: IdMap<usize>,
+    ancestors: Vec<(Address, usize)>,
+    /// Each slot with its optimizer's node, its name and its variable.
+    slots: Vec<(usize, &'static str, Variable, Variable)>,
+}
+
+impl Builder {
+    fn add(&mut self, held: Option<Held>) -> usize {
+        self.graph.held.extend(held.map(|held| (self.graph.nodes.len(), held)));
+        self.graph.nodes.push(TrackableObject::default());
+        self.graph.nodes.len() - 1
+    }
+
+    fn link(&mut self, parent: usize, name: &str, child: usize) {
+        self.graph.nodes[parent].children.push(Edge { node: child as u32, name: name.to_owned() });
+    }
+
+    /// The node of `module`, unless it holds nothing.
+    fn visit(&mut self, module: &dyn Module) -> Option<usize> {
+        let (address, variable) = (module.address(), module.as_variable());
+        let ancestor = self.ancestors.iter().find(|(own, _)| *own == address).map(|(_, node)| node);
+        if let Some(&node) =
+            ancestor.or(variable.and_then(|variable| self.of_variable.get(&variable.id())))
+        {
+            return Some(node);
+        }
+        let node = self.add(variable.cloned().map(Held::Variable));
+        self.of_variable.extend(variable.map(|variable| (variable.id(), node)));
+        self.ancestors.push((address, node));
+        module.children(&mut |name, child| {
+            self.visit(child).into_iter().for_each(|child| self.link(node, name, child))
+        });
+        self.ancestors.pop();
+        if let Some(optimizer) = module.as_optimizer() {
+            self.visit_optimizer(node, optimizer);
+        }
+        let is_empty = variable.is_none() && self.graph.nodes[node].children.is_empty() && node > 0;
+        if is_empty { self.graph.nodes.pop().and(None) } else { Some(node) }
+    }
+
+    fn visit_optimizer(&mut self, node: usize, optimizer: &crate::optimizers::State) {
+        if self.placement == Slots::AsChildren {
+            for (name, number, _, slot) in optimizer.slots() {
+                self.visit(slot)
+                    .into_iter()
+                    .for_each(|slot| self.link(node, &format!("{name}_{number}"), slot));
+            }
+            return;
+        }
+        self.slots.extend(
+            optimizer
+                .slots()
+                .map(|(name, _, variable, slot)| (node, name, variable.clone(), slot.clone())),
+        );
+        for (name, value) in optimizer.hyperparameters() {
+            let setting = self.add(Some(Held::Setting(value)));
+            self.link(node, name, setting);
+        }
+    }
+}
+
+impl ObjectGraph {
+    pub(crate) fn of(root: &dyn Module, placement: Slots) -> Result<Self> {
+        let graph = Self { nodes: Vec::new(), held: BTreeMap::new() };
+        let mut builder = Builder {
+            graph,
+            placement,
+            of_variable: IdMap::default(),
+            ancestors: Vec::new(),
+            slots: Vec::new(),
+        };
+        builder.visit(root);
+        let mut paths = shortest_paths(&builder.graph.nodes)?;
+        for (optimizer, name, variable, slot) in std::mem::take(&mut builder.slots) {
+            let untracked = || {
+                error!(
+                    InvalidArgument,
+                    "an optimizer has slots for the variable '{}', which is not tracked",
+                    variable.name()
+                )
+            };
+            let owner = *builder.of_variable.get(&variable.id()).ok_or_else(untracked)?;
+            let node = builder.visit(&slot).expect("a variable has a node");
+            if node == paths.len() {
+                paths.push(format!("{}{SLOT}{}/{name}", paths[owner], paths[optimizer]));
+            }
+            builder.graph.nodes[optimizer].slots.push(SlotEdge {
+                variable: owner as u32,
+                name: name.into(),
+                slot: node as u32,
+            });
+        }
+        let mut graph = builder.graph;
+        for (&node, held) in &graph.held {
+            let name = if let Held::Variable(variable) = held { variable.name() } else { "" };
+            let (full_name, key) =
+                (name.trim_end_matches(":0").into(), format!("{}{VALUE_SUFFIX}", paths[node]));
+            graph.nodes[node].attributes.push(SerializedTensor {
+                name: VALUE.into(),
+                full_name,
+                key,
+            });
+        }
+        Ok(graph)
+    }
+
+    /// Each variable with its node and its path.
+    pub(crate) fn variables(&self) -> impl Iterator<Item = (usize, &str, &Variable)> {
+        self.held.iter().filter_map(|(&node, held)| match held {
+            Held::Variable(variable) => {
+                Some((node, value_key(&self.nodes[node])?.strip_suffix(VALUE_SUFFIX)?, variable))
+            }
+            Held::Setting(_) => None,
+        })
+    }
+
+    pub(super) fn is_setting(&self, node: usize) -> bool {
+        matches!(self.held.get(&node), Some(Held::Setting(_)))
+    }
+
+    /// All that a checkpoint of these objects holds.
+    pub(crate) fn entries(&self) -> Result<BTreeMap<String, Tensor>> {
+        let entry = |(&node, held): (&usize, &Held)| {
+            let value = match held {
+                Held::Variable(variable) => variable.current()?,
+                Held::Setting(value) => crate::constant(*value as f32),
+            };
+            Ok((self.nodes[node].attributes[0].key.clone(), value))
+        };
+        self.held.iter().map(entry).chain([encoded(self.nodes.clone())]).collect()
+    }
+}
+
+fn encoded(nodes: Vec<TrackableObject>) -> Result<(String, Tensor)> {
+    let bytes: Box<[u8]> = TrackableObjectGraph { nodes }.encode_to_vec().into();
+    Ok((OBJECT_GRAPH.to_owned(), Tensor::from_vec(vec![bytes], [])?))
+}
+
+/// The path of each node, breadth first, as keys write it.
+fn shortest_paths(nodes: &[TrackableObject]) -> Result<Vec<String>> {
+    let (mut paths, mut pending) = (vec![None; nodes.len()], VecDeque::from([(0, String::new())]));
+    while let Some((node, path)) = pending.pop_front() {
+        if paths[node].is_none() {
+            let mut names = HashSet::new();
+            for Edge { node: child, name } in &nodes[node].children {
+                ensure!(
+                    names.insert(name),
+                    InvalidArgument,
+                    "two parts of a module are called {name:?}"
+                );
+                let name = name.replace('.', "..").replace('/', ".S");
+                pending.push_back((
+                    *child as usize,
+                    if node == 0 { name } else { format!("{path}/{name}") },
+                ));
+            }
+            paths[node] = Some(path);
+        }
+    }
+    Ok(paths.into_iter().flatten().collect())
+}
+
+/// The names along `path`, which is written as in a key.
+pub(crate) fn path_of(path: &str) -> impl Iterator<Item = String> {
+    let unescaped = |name: &str| {
+        name.split("..").map(|part| part.replace(".S", "/")).collect::<Vec<_>>().join(".")
+    };
+    path.split('/').filter(move |_| !path.is_empty()).map(unescaped)
+}
+
+/// The key of the value of an object that is a variable.
+pub(crate) fn value_key(object: &TrackableObject) -> Option<&str> {
+    object
+        .attributes
+        .iter()
+        .find(|attribute| attribute.name == VALUE)
+        .map(|attribute| &*attribute.key)
+}
+
+/// The pairs of nodes that the same names lead to in two graphs, breadth first, and then the slots.
+pub(crate) fn paired(ours: &[TrackableObject], theirs: &[TrackableObject]) -> Vec<(usize, usize)> {
+    let (mut pairs, mut seen) = (Vec::new(), HashSet::new());
+    let mut add = |pairs: &mut Vec<_>, a: u32, b: u32| {
+        let pair = (a as usize, b as usize);
+        pairs.extend(
+            (pair.0 < ours.len() && pair.1 < theirs.len() && seen.insert(pair)).then_some(pair),
+        );
+    };
+    add(&mut pairs, 0, 0);
+    let mut next = 0;
+    while let Some(&(a, b)) = pairs.get(next) {
+        let children: HashMap<_, _> =
+            theirs[b].children.iter().map(|edge| (&edge.name, edge.node)).collect();
+        for edge in &ours[a].children {
+            children
+                .get(&edge.name)
+                .into_iter()
+                .for_each(|&other| add(&mut pairs, edge.node, other));
+        }
+        next += 1;
+    }
+    let partners: HashMap<_, _> = pairs.iter().rev().map(|&(a, b)| (a as u32, b as u32)).collect();
+    for (a, b) in pairs.clone() {
+        let slots: HashMap<_, _> =
+            theirs[b].slots.iter().map(|slot| ((slot.variable, &slot.name), slot.slot)).collect();
+        for slot in &ours[a].slots {
+            let other = partners
+                .get(&slot.variable)
+                .and_then(|&variable| slots.get(&(variable, &slot.name)));
+            other.into_iter().for_each(|&other| add(&mut pairs, slot.slot, other));
+        }
+    }
+    pairs
+}
+
+/// The entry of the graph that those of `keys` imply which are paths of objects, if any are.
+pub(crate) fn graph_of_keys<'a>(
+    keys: impl Iterator<Item = &'a str>,
+) -> Option<Result<(String, Tensor)>> {
+    let (mut nodes, mut children) = (vec![TrackableObject::default()], HashMap::new());
+    let mut node_at = |nodes: &mut Vec<TrackableObject>, path: &str| {
+        path_of(path).fold(0, |parent, name| {
+            *children.entry((parent, name.clone())).or_insert_with(|| {
+                let node = nodes.len();
+                nodes[parent].children.push(Edge { node: node as u32, name });
+                nodes.push(TrackableObject::default());
+                node
+            })
+        })
+    };
+    for key in keys {
+        let Some((path, name)) = key.rsplit_once(ATTRIBUTES) else { continue };
+        let node = match path
+            .split_once(SLOT)
+            .and_then(|(variable, rest)| Some((variable, rest.rsplit_once('/')?)))
+        {
+            None => node_at(&mut nodes, path),
+            Some((variable, (optimizer, name))) => {
+                let (variable, optimizer) =
+                    (node_at(&mut nodes, variable) as u32, node_at(&mut nodes, optimizer));
+                let slot = nodes.len();
+                nodes[optimizer].slots.push(SlotEdge {
+                    variable,
+                    name: name.into(),
+                    slot: slot as u32,
+                });
+                nodes.push(TrackableObject::default());
+                slot
+            }
+        };
+        nodes[node].attributes.push(SerializedTensor {
+            name: name.into(),
+            full_name: String::new(),
+            key: key.into(),
+        });
+    }
+    nodes.iter().any(|node| !node.attributes.is_empty()).then(|| encoded(nodes))
+}

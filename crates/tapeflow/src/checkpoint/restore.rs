@@ -1,0 +1,133 @@
+//! Matching variables with the entries of a file, and assigning all of them or none.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::{CheckpointReader, OBJECT_GRAPH, ObjectGraph, paired, path_of, value_key};
+use crate::error::{bail, ensure, some_of};
+use crate::{Result, Tensor, Variable};
+
+/// What a partial restore did and did not match.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RestoreReport {
+    /// The paths of the variables that were given values.
+    pub restored: Vec<String>,
+    /// The paths of the variables that the file lacks, which keep their values.
+    pub missing: Vec<String>,
+    /// The file's keys that no variable took.
+    pub unused: Vec<String>,
+}
+
+/// Values that have been found to fit their variables.
+#[derive(Default)]
+pub(crate) struct Assignments(Vec<(Variable, Tensor)>);
+
+impl Assignments {
+    pub(crate) fn add(&mut self, variable: &Variable, value: Tensor, key: &str) -> Result<()> {
+        variable
+            .check_storable(&value)
+            .map_err(|error| error.within(format_args!("the entry {key:?}")))?;
+        self.0.push((variable.clone(), value));
+        Ok(())
+    }
+
+    pub(crate) fn commit(self) -> Result<()> {
+        self.0.iter().try_for_each(|(variable, value)| variable.store(value))
+    }
+}
+
+/// A variable with its path, and its key if the file has it.
+type Match<'a> = (String, &'a Variable, Option<String>);
+
+pub(super) fn from_checkpoint(
+    graph: &ObjectGraph,
+    reader: &CheckpointReader,
+    is_strict: bool,
+) -> Result<RestoreReport> {
+    let mut keys: BTreeSet<_> = reader.keys().filter(|key| *key != OBJECT_GRAPH).collect();
+    let read = |key: &str| reader.tensor(key);
+    let Some(theirs) = reader.objects()? else {
+        let plain = |path| path_of(path).collect::<Vec<_>>().join("/");
+        let variables: Vec<_> =
+            graph.variables().map(|(_, path, variable)| (plain(path), variable.clone())).collect();
+        return by_name(&variables, keys, &read, is_strict)
+            .map_err(|error| error.within(format_args!("{:?}", reader.prefix())));
+    };
+    let mut found = BTreeMap::new();
+    for (node, other) in paired(&graph.nodes, &theirs) {
+        match value_key(&theirs[other]) {
+            Some(key) if graph.is_setting(node) => _ = keys.remove(key),
+            Some(key) => {
+                let first = *found.entry(node).or_insert(key);
+                ensure!(
+                    first == key,
+                    InvalidArgument,
+                    "one variable is tracked where the checkpoint has two, {first:?} and {key:?}"
+                );
+            }
+            None => {}
+        }
+    }
+    let matches = graph.variables().map(|(node, path, variable)| {
+        (path.to_owned(), variable, found.get(&node).map(|&key| key.to_owned()))
+    });
+    assign(matches.collect(), keys, &read, is_strict)
+}
+
+/// Restores each of `variables` from the key that is its path, as any format writes paths, or else
+/// its name.
+pub(crate) fn by_name(
+    variables: &[(String, Variable)],
+    keys: BTreeSet<&str>,
+    read: &dyn Fn(&str) -> Result<Tensor>,
+    is_strict: bool,
+) -> Result<RestoreReport> {
+    let (mut matches, mut takers) = (Vec::new(), HashMap::new());
+    for (path, variable) in variables {
+        let name = variable.name();
+        let spellings = [
+            path,
+            &path.replace('/', "."),
+            &format!("{path}{}", super::VALUE_SUFFIX),
+            name,
+            name.trim_end_matches(":0"),
+        ]
+        .map(str::to_owned);
+        let key = spellings.into_iter().find(|key| keys.contains(&**key));
+        if let Some((key, other)) =
+            key.as_ref().and_then(|key| Some((key, takers.insert(key.clone(), path)?)))
+        {
+            bail!(InvalidArgument, "the entry {key:?} could be for {other:?} or for {path:?}");
+        }
+        matches.push((path.clone(), variable, key));
+    }
+    assign(matches, keys, read, is_strict)
+}
+
+fn assign(
+    matches: Vec<Match>,
+    mut keys: BTreeSet<&str>,
+    read: &dyn Fn(&str) -> Result<Tensor>,
+    is_strict: bool,
+) -> Result<RestoreReport> {
+    let mut report = RestoreReport::default();
+    for (path, _, key) in &matches {
+        key.iter().for_each(|key| _ = keys.remove(&**key));
+        if key.is_some() { &mut report.restored } else { &mut report.missing }.push(path.clone());
+    }
+    report.unused = keys.into_iter().map(str::to_owned).collect();
+    ensure!(
+        !is_strict || report.missing.is_empty(),
+        NotFound,
+        "there is no value for {}; the entries that match no variable are {}",
+        some_of(report.missing.iter().map(String::as_str)),
+        some_of(report.unused.iter().map(String::as_str))
+    );
+    let mut assignments = Assignments::default();
+    for (variable, key) in
+        matches.iter().filter_map(|(_, variable, key)| Some((variable, key.as_ref()?)))
+    {
+        assignments.add(variable, read(key)?, key)?;
+    }
+    assignments.commit().map(|()| report)
+}

@@ -1,0 +1,116 @@
+//! Tensor lists, and the tensor arrays of TensorFlow 1, whose `flow` here is the list itself.
+
+use super::super::call::{Call, TypeNumber};
+use super::super::list::List;
+use super::super::value::Value;
+use super::table;
+use crate::interop::dtype_of;
+use crate::{DType, Dim, DynamicShape, Result, Shape, Tensor, concat, constant, fill, reshape};
+
+table! {
+    OPS;
+    EmptyTensorList -> handle: |c| new_list(c, 0, 0.into())?;
+    TensorListReserve -> handle: |c| new_list(c, 0, c.size(1)?)?;
+    TensorListFromTensor -> output_handle: |c| List::of_rows(c.input(0))?;
+    TensorListScatter -> output_handle: |c| new_list(c, 2, 0.into())?.scatter(&c.input(1), c.input(0), true)?;
+    TensorListScatterV2 -> output_handle: |c| {
+        let len = c.size(3)?;
+        let len = if len.known() == Some(-1) { 0.into() } else { len };
+        new_list(c, 2, len)?.scatter(&c.input(1), c.input(0), true)?
+    };
+    TensorListSplit -> output_handle: |c| split(new_list(c, 1, 0.into())?, c.input(0), c.sizes(2)?)?;
+    TensorListLength -> length: |c| c.take_list(0)?.len().to_tensor(DType::I32);
+    TensorListElementShape -> element_shape: |c| {
+        let dtype = c.attr("shape_type")?;
+        let shape = c.take_list(0)?.shape.as_ref().map(DynamicShape::from);
+        shape.map_or(Dim::from(-1).to_tensor(dtype), |shape| shape.to_vector(dtype))
+    };
+    TensorListGetItem -> item: |c| c.take_list(0)?.get(&c.input(1), hint(c, 2)?.as_ref())?;
+    TensorListGather -> values: |c| c.take_list(0)?.gather(&c.input(1), hint(c, 2)?.as_ref())?;
+    TensorListStack -> tensor: |c| c.take_list(0)?.stack(hint(c, 1)?.as_ref())?;
+    TensorListConcatV2 -> (tensor, lengths): |c| joined(&c.take_list(0)?, hint(c, 1)?)?;
+    TensorListSetItem -> output_handle: |c| {
+        c.take_list(0)?.set(&c.input(1), c.value(2), c.flag("resize_if_index_out_of_bounds")?)?
+    };
+    TensorListScatterIntoExistingList -> output_handle: |c| c.take_list(0)?.scatter(&c.input(2), c.input(1), true)?;
+    TensorListResize -> output_handle: |c| c.take_list(0)?.resized(c.size(1)?)?;
+    TensorListPushBack -> output_handle: |c| {
+        let list = c.take_list(0)?;
+        let end = list.len().to_tensor(DType::I64);
+        list.set(&end, c.value(1), true)?
+    };
+    TensorListPopBack -> (output_handle, tensor): |c| {
+        let list = c.take_list(0)?;
+        let last = list.len() - 1;
+        let item = list.get(&last.to_tensor(DType::I64), hint(c, 1)?.as_ref())?;
+        [list.resized(last)?.into(), item]
+    };
+
+    TensorArrayV3 -> (handle, flow): |c| {
+        let mut list = List::new(Some(c.attr("dtype")?), c.attr_or("element_shape", None)?, c.size(0)?)?;
+        list.grows = c.flag("dynamic_size")?;
+        [Value::from(constant(false)), list.into()]
+    };
+    TensorArraySizeV3 -> size: |c| c.take_list(1)?.len().to_tensor(DType::I32);
+    TensorArrayReadV3 -> value: |c| c.take_list(2)?.get(&c.input(1), None)?;
+    TensorArrayGatherV3 -> value: |c| {
+        let shape = c.attr_or::<Option<Shape>>("element_shape", None)?;
+        c.take_list(2)?.gather(&c.input(1), shape.as_ref().map(DynamicShape::from).as_ref())?
+    };
+    TensorArrayConcatV3 -> (value, lengths): |c| joined(&c.take_list(1)?, None)?;
+    TensorArrayWriteV3 -> flow_out: |c| {
+        let list = c.take_list(3)?;
+        let grows = list.grows;
+        list.set(&c.input(1), c.value(2), grows)?
+    };
+    TensorArrayScatterV3 -> flow_out: |c| {
+        let list = c.take_list(3)?;
+        let grows = list.grows;
+        list.scatter(&c.input(1), c.input(2), grows)?
+    };
+    TensorArraySplitV3 -> flow_out: |c| split(c.take_list(3)?, c.input(1), c.sizes(2)?)?;
+    TensorArrayCloseV3 -> (): |_| ();
+}
+
+/// What an input says of the elements' shape. A scalar says that even their rank is unknown.
+fn hint(c: &Call, index: usize) -> Result<Option<DynamicShape>> {
+    (c.input(index).rank()? > 0).then(|| c.sizes(index)).transpose()
+}
+
+fn new_list(c: &Call, shape: usize, len: Dim) -> Result<List> {
+    let dtype = match c.attr("element_dtype")? {
+        TypeNumber(tapeflow_formats::DataType::VARIANT) => None,
+        TypeNumber(number) => Some(dtype_of(number)?),
+    };
+    let known =
+        |sizes: DynamicShape| sizes.iter().map(|dim| dim.known()?.try_into().ok()).collect();
+    List::new(dtype, hint(c, shape)?.map(known), len)
+}
+
+/// The elements joined along their first axis, and how long each is there.
+fn joined(list: &List, hint: Option<DynamicShape>) -> Result<[Tensor; 2]> {
+    if let Some(items) = list.items(hint.as_ref()).transpose()?.filter(|items| !items.is_empty()) {
+        let lengths: DynamicShape = items.iter().map(|item| item.dim(0)).collect();
+        return Ok([concat(items, 0), lengths.to_vector(DType::I64)]);
+    }
+    let mut hint = list.element_shape(hint.as_ref());
+    hint.iter_mut()
+        .flat_map(|hint| hint.first_mut())
+        .filter(|first| first.known() == Some(-1))
+        .for_each(|first| *first = 0.into());
+    let rows = list.stack(hint.as_ref())?;
+    let (count, each) = (rows.dim(0), rows.dim(1));
+    let shape: DynamicShape = [count.clone() * each.clone()]
+        .into_iter()
+        .chain(rows.dynamic_shape().iter().skip(2).cloned())
+        .collect();
+    Ok([reshape(rows, shape), fill([count], each.to_tensor(DType::I64))])
+}
+
+/// `list` with the parts of `x`, of these `lengths`, as its first elements.
+fn split(list: List, x: Tensor, lengths: DynamicShape) -> Result<List> {
+    let parts = if lengths.is_empty() { Vec::new() } else { crate::split_sizes(x, lengths, 0) };
+    (0i64..)
+        .zip(parts)
+        .try_fold(list, |list, (index, part)| list.set(&constant(index), part.into(), true))
+}

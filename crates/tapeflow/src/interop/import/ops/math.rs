@@ -1,0 +1,151 @@
+//! Element-wise mathematics, reductions and products.
+
+use super::super::call::Call;
+use super::table;
+use crate::error::ensure;
+use crate::linalg::{MatMulOptions, band_part, einsum, matmul_with};
+use crate::math::*;
+use crate::ops::elementwise::activations::{sigmoid_gradient, tanh_gradient};
+use crate::ops::elementwise::conjugate;
+use crate::ops::elementwise::functions::sqrt_gradient;
+use crate::{
+    Axes, DType, Result, Tensor, cast, clip_by_value, complex, constant, keep_dims, select,
+};
+
+table! {
+    OPS;
+    Add | AddV2 -> z: |c| c.binary(add);
+    Sub -> z: |c| c.binary(subtract);
+    Mul -> z: |c| c.binary(multiply);
+    MulNoNan -> z: |c| c.binary(multiply_no_nan);
+    RealDiv -> z: |c| c.binary(divide);
+    Div -> z: |c| c.binary(if c.input(0).dtype().is_integer() { truncatediv } else { divide });
+    DivNoNan -> z: |c| c.binary(divide_no_nan);
+    FloorDiv -> z: |c| c.binary(floordiv);
+    FloorMod -> z: |c| c.binary(floormod);
+    TruncateDiv -> z: |c| c.binary(truncatediv);
+    Mod | TruncateMod -> z: |c| c.binary(truncatemod);
+    Pow -> z: |c| c.binary(pow);
+    Maximum -> z: |c| c.binary(maximum);
+    Minimum -> z: |c| c.binary(minimum);
+    SquaredDifference -> z: |c| c.binary(squared_difference);
+    Atan2 -> z: |c| c.binary(atan2);
+    ClipByValue -> output: |c| clip_by_value(c.input(0), c.input(1), c.input(2));
+    AddN -> sum: |c| match c.value(0) {
+        first @ (super::Value::List(_) | super::Value::Optional(_)) => {
+            c.take_values(1).iter().try_fold(first, |sum, term| sum.plus(term))?
+        }
+        _ => add_n(c.inputs_from(0)).into(),
+    };
+
+    Neg -> y: |c| c.unary(negative);
+    Abs | ComplexAbs -> y: |c| c.unary(abs);
+    Sign -> y: |c| c.unary(sign);
+    Square -> y: |c| c.unary(square);
+    Sqrt -> y: |c| c.unary(sqrt);
+    Rsqrt -> y: |c| c.unary(rsqrt);
+    Inv | Reciprocal -> y: |c| c.unary(reciprocal);
+    Floor -> y: |c| c.unary(floor);
+    Ceil -> y: |c| c.unary(ceil);
+    Round | Rint -> y: |c| c.unary(round);
+    Exp -> y: |c| c.unary(exp);
+    Expm1 -> y: |c| c.unary(expm1);
+    Log -> y: |c| c.unary(log);
+    Log1p -> y: |c| c.unary(log1p);
+    Sin -> y: |c| c.unary(sin);
+    Cos -> y: |c| c.unary(cos);
+    Tan -> y: |c| c.unary(tan);
+    Asin -> y: |c| c.unary(asin);
+    Acos -> y: |c| c.unary(acos);
+    Atan -> y: |c| c.unary(atan);
+    Sinh -> y: |c| c.unary(sinh);
+    Cosh -> y: |c| c.unary(cosh);
+    Tanh -> y: |c| c.unary(tanh);
+    Asinh -> y: |c| c.unary(asinh);
+    Acosh -> y: |c| c.unary(acosh);
+    Atanh -> y: |c| c.unary(atanh);
+    Sigmoid -> y: |c| c.unary(sigmoid);
+    Erf -> y: |c| c.unary(erf);
+    Erfc -> y: |c| c.unary(erfc);
+
+    TanhGrad -> z: |c| c.binary(|y, dy| tanh_gradient(dy, conjugate(y)));
+    SigmoidGrad -> z: |c| c.binary(|y, dy| sigmoid_gradient(dy, conjugate(y)));
+    SqrtGrad -> z: |c| c.binary(|y, dy| sqrt_gradient(dy, conjugate(y)));
+    RsqrtGrad -> z: |c| c.binary(|y, dy| multiply_no_nan(conjugate(square(&y) * y) * -0.5, dy));
+    InvGrad | ReciprocalGrad -> z: |c| c.binary(|y, dy| multiply_no_nan(-conjugate(square(y)), dy));
+
+    Equal -> z: |c| compare(c, equal, false)?;
+    NotEqual -> z: |c| compare(c, not_equal, true)?;
+    Less -> z: |c| c.binary(less);
+    LessEqual -> z: |c| c.binary(less_equal);
+    Greater -> z: |c| c.binary(greater);
+    GreaterEqual -> z: |c| c.binary(greater_equal);
+    LogicalAnd -> z: |c| c.binary(logical_and);
+    LogicalOr -> z: |c| c.binary(logical_or);
+    LogicalNot -> y: |c| c.unary(logical_not);
+    IsNan -> y: |c| c.unary(is_nan);
+    IsInf -> y: |c| c.unary(is_inf);
+    IsFinite -> y: |c| c.unary(is_finite);
+
+    Cast -> y: |c| {
+        ensure!(!c.flag("Truncate")?, Unsupported, "unsupported attribute Truncate = true");
+        cast(c.input(0), c.attr("DstT")?)
+    };
+    Complex -> out: |c| c.binary(complex);
+    Real -> output: |c| c.unary(real);
+    Imag -> output: |c| c.unary(imag);
+    Conj -> output: |c| c.unary(conj);
+    Angle -> output: |c| c.unary(angle);
+
+    Sum -> output: |c| reduce(c, reduce_sum)?;
+    Mean -> output: |c| reduce(c, reduce_mean)?;
+    Prod -> output: |c| reduce(c, reduce_prod)?;
+    Max -> output: |c| reduce(c, reduce_max)?;
+    Min -> output: |c| reduce(c, reduce_min)?;
+    All -> output: |c| reduce(c, reduce_all)?;
+    Any -> output: |c| reduce(c, reduce_any)?;
+    EuclideanNorm -> output: |c| reduce(c, |x, axes| cast(crate::norm(&x, axes), x.dtype()))?;
+    ArgMax -> output: |c| cast(argmax(c.input(0), c.int(1)?), c.attr_or("output_type", DType::I64)?);
+    ArgMin -> output: |c| cast(argmin(c.input(0), c.int(1)?), c.attr_or("output_type", DType::I64)?);
+
+    MatMul -> product: |c| {
+        let (a, b) = (c.input(0), c.input(1));
+        ensure!(a.rank()? == 2 && b.rank()? == 2, Shape, "expected two matrices, found {} and {}", a.spec()?, b.spec()?);
+        matmul_with(a, b, MatMulOptions::default().transpose_a(c.flag("transpose_a")?).transpose_b(c.flag("transpose_b")?))
+    };
+    BatchMatMul | BatchMatMulV2 | BatchMatMulV3 -> output: |c| {
+        let (flip_a, flip_b, dtype) = (c.flag("adj_x")?, c.flag("adj_y")?, c.optional::<DType>("Tout")?);
+        let operand = |index, is_adjoint| {
+            let x = dtype.map_or(c.input(index), |dtype| cast(c.input(index), dtype));
+            if is_adjoint { conjugate(x) } else { x }
+        };
+        matmul_with(operand(0, flip_a), operand(1, flip_b), MatMulOptions::default().transpose_a(flip_a).transpose_b(flip_b))
+    };
+    Einsum -> output: |c| einsum(&c.attr::<String>("equation")?, c.inputs_from(0));
+    MatrixBandPart -> band: |c| band_part(c.input(0), c.input(1), c.input(2));
+}
+
+fn truncatemod(x: Tensor, y: Tensor) -> Tensor {
+    let floored = floormod(&x, &y);
+    select(
+        logical_and(not_equal(&floored, 0), not_equal(less(x, 0), less(&y, 0))),
+        &floored - y,
+        &floored,
+    )
+}
+
+fn truncatediv(x: Tensor, y: Tensor) -> Tensor {
+    floordiv(&x - truncatemod(x.clone(), y.clone()), y)
+}
+
+/// Shapes that do not broadcast are an error, unless an attribute has them give `otherwise`.
+fn compare(c: &Call, op: fn(Tensor, Tensor) -> Tensor, otherwise: bool) -> Result<Tensor> {
+    let is_strict = c.attr_or("incompatible_shape_error", true)?;
+    let fit = c.input(0).shape()?.broadcast(c.input(1).shape()?).is_ok();
+    Ok(if fit || is_strict { c.binary(op) } else { constant(otherwise) })
+}
+
+fn reduce(c: &Call, op: fn(Tensor, Axes) -> Tensor) -> Result<Tensor> {
+    let axes = Axes::from(c.ints(1)?);
+    Ok(op(c.input(0), if c.flag("keep_dims")? { keep_dims(axes) } else { axes }))
+}

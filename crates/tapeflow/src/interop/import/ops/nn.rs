@@ -1,0 +1,289 @@
+//! The ops of neural networks. Ours have their channels last, so those that have them first are
+//! transposed around.
+
+use super::super::call::Call;
+use super::table;
+use crate::autodiff::{pull_back, transposed};
+use crate::error::{ensure, error};
+use crate::image::{ResizeMethod, ResizeOptions, Sampling, resize_with};
+use crate::nn::*;
+use crate::ops::elementwise::activations::relu_gradient;
+use crate::ops::normalize::per_channel;
+use crate::tensor::like;
+use crate::{DynamicShape, Result, Tensor, cast, greater, less, logical_and, reduce_sum, select};
+use crate::{square, stop_gradient, transpose, zeros};
+
+table! {
+    OPS;
+    Relu -> activations: |c| c.unary(relu);
+    Relu6 -> activations: |c| c.unary(relu6);
+    Elu -> activations: |c| c.unary(elu);
+    Selu -> activations: |c| c.unary(selu);
+    Softplus -> activations: |c| c.unary(softplus);
+    Softsign -> activations: |c| c.unary(softsign);
+    LeakyRelu -> activations: |c| leaky_relu(c.input(0), c.attr_or::<f64>("alpha", 0.2f32)?);
+    ReluGrad -> backprops: |c| c.binary(relu_gradient);
+    Relu6Grad -> backprops: |c| c.binary(|dy, x| select(logical_and(greater(&x, 0), less(x, 6)), dy, 0));
+    SoftplusGrad -> backprops: |c| c.binary(|dy, x| dy * sigmoid(x));
+    SoftsignGrad -> backprops: |c| c.binary(|dy, x| dy / square(crate::abs(x) + 1));
+    EluGrad -> backprops: |c| c.binary(|dy, y| select(less(&y, 0), (y + 1) * &dy, dy));
+    SeluGrad -> backprops: |c| c.binary(|dy, y| {
+        let scale = selu(like(1, y.dtype()));
+        dy * select(less(&y, 0), &y - selu(like(f64::NEG_INFINITY, y.dtype())), scale)
+    });
+    LeakyReluGrad -> backprops: |c| {
+        select(greater(c.input(1), 0), c.input(0), c.input(0) * c.attr_or::<f64>("alpha", 0.2f32)?)
+    };
+
+    Softmax -> softmax: |c| softmax(c.input(0), -1);
+    LogSoftmax -> logsoftmax: |c| log_softmax(c.input(0), -1);
+    SparseSoftmaxCrossEntropyWithLogits -> (loss, backprop): |c| {
+        crate::op::apply_built_in_many(crate::ops::softmax::SparseCrossEntropy, [c.input(0), c.input(1)])?.to_vec()
+    };
+    SoftmaxCrossEntropyWithLogits -> (loss, backprop): |c| cross_entropy(c.input(0), c.input(1));
+    L2Loss -> output: |c| reduce_sum(square(c.input(0)), ..) * 0.5;
+
+    BiasAdd | BiasAddV1 -> output: |c| per_channel(&c.input(1), &c.input(0), Layout::of(c)?.channels())? + c.input(0);
+    BiasAddGrad -> output: |c| {
+        let (dy, layout) = (c.input(0), Layout::of(c)?);
+        let channels = crate::tensor::resolve_axis(layout.channels(), dy.rank()?)?;
+        reduce_sum(&dy, (0..dy.rank()?).filter(|&axis| axis != channels).collect::<Vec<_>>())
+    };
+    FusedBatchNorm | FusedBatchNormV2 | FusedBatchNormV3 ->
+        (y, batch_mean, batch_variance, reserve_space_1, reserve_space_2, reserve_space_3): |c| batch_norm(c)?;
+    FusedBatchNormGrad | FusedBatchNormGradV2 ->
+        (x_backprop, scale_backprop, offset_backprop, reserve_space_3, reserve_space_4): |c| batch_norm_gradients(c)?;
+    FusedBatchNormGradV3 ->
+        (x_backprop, scale_backprop, offset_backprop, reserve_space_4, reserve_space_5): |c| batch_norm_gradients(c)?;
+
+    Conv2D -> output: |c| convolution(c, conv2d_with)?;
+    DepthwiseConv2dNative -> output: |c| convolution(c, depthwise_conv2d_with)?;
+    Conv2DBackpropInput -> output: |c| {
+        let (layout, filters) = (Layout::of(c)?, c.input(1));
+        let (dy, sizes) = (layout.input(c, 2), c.sizes(0)?);
+        // The sizes may be the height and the width alone.
+        let shape = match &sizes[..] {
+            [height, width] => [dy.dim(0), height.clone(), width.clone(), filters.dim(2)].into(),
+            _ => layout.shape(sizes),
+        };
+        layout.restore(conv2d_transpose_with(dy, filters, shape, conv_options(c)?))
+    };
+    DepthwiseConv2dNativeBackpropInput -> output: |c| {
+        let (layout, options) = (Layout::of(c)?, conv_options(c)?);
+        let forward = |x: &Tensor| Ok(depthwise_conv2d_with(x, c.input(1), options));
+        layout.restore(transposed(layout.shape(c.sizes(0)?), &layout.input(c, 2), forward)?)
+    };
+    Conv2DBackpropFilter -> output: |c| filter_gradient(c, conv2d_with)?;
+    DepthwiseConv2dNativeBackpropFilter -> output: |c| filter_gradient(c, depthwise_conv2d_with)?;
+
+    MaxPool | MaxPoolV2 -> output: |c| pooling(c, max_pool2d_with)?;
+    AvgPool -> output: |c| pooling(c, avg_pool2d_with)?;
+    MaxPoolGrad -> output: |c| {
+        let (layout, options) = (Layout::of(c)?, pool_options(c)?);
+        layout.restore(crate::ops::pool::max_pool_gradient(layout.input(c, 0), layout.input(c, 2), options))
+    };
+    MaxPoolGradGrad -> output: |c| {
+        let (layout, options) = (Layout::of(c)?, pool_options(c)?);
+        let spread = |dy: &Tensor| Ok(crate::ops::pool::max_pool_gradient(layout.input(c, 0), dy.clone(), options));
+        layout.restore(transposed(layout.input(c, 1).dynamic_shape(), &layout.input(c, 2), spread)?)
+    };
+    AvgPoolGrad -> output: |c| {
+        let (layout, options) = (Layout::of(c)?, pool_options(c)?);
+        layout.restore(transposed(layout.shape(c.sizes(0)?), &layout.input(c, 1), |x| Ok(avg_pool2d_with(x, options)))?)
+    };
+
+    ResizeBilinear -> resized_images: |c| {
+        cast(resize_with(c.input(0), c.sizes(1)?, resize_options(c, ResizeMethod::Bilinear)?), crate::DType::F32)
+    };
+    ResizeNearestNeighbor -> resized_images: |c| resize_with(c.input(0), c.sizes(1)?, resize_options(c, ResizeMethod::Nearest)?);
+    ResizeBilinearGrad -> output: |c| {
+        cast(resize_gradient(c, c.input(1).dynamic_shape(), ResizeMethod::Bilinear)?, c.input(1).dtype())
+    };
+    ResizeNearestNeighborGrad -> output: |c| {
+        let dy = c.input(0);
+        resize_gradient(c, [&[dy.dim(0)], &c.sizes(1)?[..], &[dy.dim(3)]].concat()[..].into(), ResizeMethod::Nearest)?
+    };
+}
+
+/// Where an op's attribute puts the channels.
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    is_channels_first: bool,
+}
+
+impl Layout {
+    pub(super) fn of(c: &Call) -> Result<Self> {
+        match &*c.attr_or::<String>("data_format", "NHWC")? {
+            "NHWC" | "NDHWC" => Ok(Self { is_channels_first: false }),
+            "NCHW" | "NCDHW" => Ok(Self { is_channels_first: true }),
+            other => Err(c.refuse("data_format", other)),
+        }
+    }
+
+    fn channels(self) -> isize {
+        if self.is_channels_first { 1 } else { -1 }
+    }
+
+    /// Something for each axis, with that of the channels last.
+    fn ordered<T>(self, mut items: Vec<T>) -> Vec<T> {
+        if self.is_channels_first && items.len() > 1 {
+            items[1..].rotate_left(1);
+        }
+        items
+    }
+
+    fn shape(self, sizes: DynamicShape) -> DynamicShape {
+        self.ordered(sizes.to_vec())[..].into()
+    }
+
+    /// An input, with its channels last.
+    pub(super) fn input(self, c: &Call, index: usize) -> Tensor {
+        let x = c.input(index);
+        match x.rank() {
+            Ok(rank) if self.is_channels_first => transpose(x, self.ordered((0..rank).collect())),
+            _ => x,
+        }
+    }
+
+    /// `x`, with its channels back where the op has them.
+    pub(super) fn restore(self, x: Tensor) -> Tensor {
+        match x.rank() {
+            Ok(rank @ 2..) if self.is_channels_first => {
+                transpose(x, [0, rank - 1].into_iter().chain(1..rank - 1).collect::<Vec<_>>())
+            }
+            _ => x,
+        }
+    }
+}
+
+/// The entries of a list for the axes of an image, where those for the batch and the channels must
+/// be `neutral`.
+fn spatial<T: Copy + PartialEq + std::fmt::Debug, const N: usize>(
+    c: &Call,
+    name: &str,
+    list: Vec<T>,
+    neutral: T,
+) -> Result<[T; N]> {
+    match &Layout::of(c)?.ordered(list)[..] {
+        [batch, inner @ .., channels]
+            if [*batch, *channels] == [neutral; 2] && inner.len() == N =>
+        {
+            Ok(std::array::from_fn(|axis| inner[axis]))
+        }
+        other => Err(c.refuse(name, other)),
+    }
+}
+
+fn padding(c: &Call) -> Result<Padding> {
+    match &*c.attr::<String>("padding")? {
+        "VALID" => Ok(Padding::Valid),
+        "SAME" => Ok(Padding::Same),
+        "EXPLICIT" => {
+            let pairs = c.attr::<Vec<usize>>("explicit_paddings")?.as_chunks().0.to_vec();
+            spatial(c, "explicit_paddings", pairs, [0, 0]).map(Padding::Explicit)
+        }
+        other => Err(c.refuse("padding", other)),
+    }
+}
+
+fn conv_options(c: &Call) -> Result<Conv2dOptions> {
+    let strides = spatial(c, "strides", c.attr("strides")?, 1)?;
+    let dilations = spatial(c, "dilations", c.attr_or("dilations", [1; 4])?, 1)?;
+    Ok(Conv2dOptions::default().strides(strides).dilations(dilations).padding(padding(c)?))
+}
+
+type Convolution = fn(Tensor, Tensor, Conv2dOptions) -> Tensor;
+
+fn convolution(c: &Call, op: Convolution) -> Result<Tensor> {
+    let layout = Layout::of(c)?;
+    Ok(layout.restore(op(layout.input(c, 0), c.input(1), conv_options(c)?)))
+}
+
+fn filter_gradient(c: &Call, op: Convolution) -> Result<Tensor> {
+    let (layout, options) = (Layout::of(c)?, conv_options(c)?);
+    transposed(c.sizes(1)?, &layout.input(c, 2), |filters| {
+        Ok(op(layout.input(c, 0), filters.clone(), options))
+    })
+}
+
+fn pool_options(c: &Call) -> Result<Pool2dOptions> {
+    let list = |name, input| {
+        let list = if c.node().op == "MaxPoolV2" {
+            super::shapes::naturals(c, input)?
+        } else {
+            c.attr(name)?
+        };
+        spatial(c, name, list, 1)
+    };
+    Ok(Pool2dOptions::new(list("ksize", 1)?).strides(list("strides", 2)?).padding(padding(c)?))
+}
+
+fn pooling(c: &Call, op: fn(Tensor, Pool2dOptions) -> Tensor) -> Result<Tensor> {
+    let layout = Layout::of(c)?;
+    Ok(layout.restore(op(layout.input(c, 0), pool_options(c)?)))
+}
+
+/// TensorFlow takes the labels to sum to 1, and so gives the logits the gradient `softmax - labels`
+/// even where they do not. The extra term has that gradient, and is 0.
+fn cross_entropy(logits: Tensor, labels: Tensor) -> [Tensor; 2] {
+    let log_shares = log_softmax(&logits, -1);
+    let loss = -reduce_sum(crate::math::multiply_no_nan(log_shares, &labels), -1);
+    let total = crate::reduce_logsumexp(&logits, -1);
+    let excess = (1 - reduce_sum(stop_gradient(&labels), -1)) * (&total - stop_gradient(&total));
+    [loss + excess, softmax(logits, -1) - stop_gradient(labels)]
+}
+
+fn batch_norm_options(c: &Call) -> Result<BatchNormOptions> {
+    Ok(BatchNormOptions::default()
+        .epsilon(c.attr_or("epsilon", 1e-4f32)?)
+        .is_training(c.attr_or("is_training", true)?)
+        .axis(Layout::of(c)?.channels()))
+}
+
+/// The statistics that it is given are constants to TensorFlow. It hands them on to its gradient,
+/// which in training works out the batch's own again.
+fn batch_norm(c: &Call) -> Result<[Tensor; 6]> {
+    let options =
+        batch_norm_options(c)?.exponential_avg_factor(c.attr_or("exponential_avg_factor", 1.0)?);
+    let [mean, variance] = [3, 4].map(|index| stop_gradient(c.input(index)));
+    let [y, mean, variance] =
+        fused_batch_norm(c.input(0), c.input(1), c.input(2), mean, variance, options);
+    let [mean, variance] = [mean, variance].map(stop_gradient);
+    Ok([y, mean.clone(), variance.clone(), mean.clone(), variance, zeros([], mean.dtype())])
+}
+
+fn batch_norm_gradients(c: &Call) -> Result<Vec<Tensor>> {
+    let (options, scale) = (batch_norm_options(c)?, c.input(2));
+    let [mean, variance] = [3, 4].map(|index| stop_gradient(c.input(index)));
+    let gradients = pull_back(
+        [c.input(1), scale.clone(), crate::zeros_like(&scale)],
+        Some(c.input(0)).into(),
+        |x| Ok(fused_batch_norm(&x[0], &x[1], &x[2], mean, variance, options)[..1].to_vec()),
+    )?;
+    let unused = [(); 2].map(|()| Some(zeros([0], scale.dtype())));
+    gradients
+        .into_iter()
+        .chain(unused)
+        .collect::<Option<_>>()
+        .ok_or_else(|| error!(DType, "expected floats"))
+}
+
+fn resize_options(c: &Call, method: ResizeMethod) -> Result<ResizeOptions> {
+    let (aligns, centres) = (c.flag("align_corners")?, c.flag("half_pixel_centers")?);
+    ensure!(
+        !(aligns && centres),
+        InvalidArgument,
+        "align_corners and half_pixel_centers exclude each other"
+    );
+    let sampling = match (aligns, centres) {
+        (true, _) => Sampling::AlignCorners,
+        (_, true) => Sampling::HalfPixelCenters,
+        _ => Sampling::Legacy,
+    };
+    Ok(ResizeOptions::default().method(method).sampling(sampling))
+}
+
+fn resize_gradient(c: &Call, original: DynamicShape, method: ResizeMethod) -> Result<Tensor> {
+    let (dy, options) = (c.input(0), resize_options(c, method)?);
+    transposed(original, &dy, |x| Ok(resize_with(x, [dy.dim(1), dy.dim(2)], options)))
+}

@@ -1,0 +1,188 @@
+//! Variables and tables.
+
+use std::path::Path;
+use std::sync::{Arc, PoisonError};
+
+use tapeflow_formats::files;
+
+use super::super::bindings::{Binding, Stored};
+use super::super::call::Call;
+use super::super::table::Table;
+use super::super::value::Value;
+use super::{shapes, table};
+use crate::error::{bail, ensure, error, from_file};
+use crate::graph::trace::is_tracing;
+use crate::ops::slice::SliceUpdate;
+use crate::raw_ops::{self, Formula};
+use crate::variable::update;
+use crate::{
+    DType, GatherOptions, Result, Tensor, Variable, cast, constant, gather_nd, gather_with,
+};
+
+table! {
+    OPS;
+    VarHandleOp -> resource: |c| declared(c)?;
+    Variable | VariableV2 -> ref: |c| declared(c)?;
+    ReadVariableOp -> value: |c| c.variable(0)?.value();
+    VariableShape -> output: |c| c.variable(0)?.snapshot().dynamic_shape().to_vector(c.attr_or("out_type", DType::I32)?);
+    VarIsInitializedOp | IsVariableInitialized -> is_initialized: |c| {
+        ensure!(!is_tracing(), Unsupported, "a trace cannot ask whether a variable has a value");
+        constant(c.variable(0)?.is_initialized())
+    };
+    ResourceGather -> output: |c| {
+        let batch_dims = super::indexing::batch_dims(c)?;
+        gather_with(c.variable(0)?, c.input(1), GatherOptions::default().batch_dims(batch_dims))
+    };
+    ResourceGatherNd -> output: |c| gather_nd(c.variable(0)?, c.input(1));
+    RestoreV2 -> tensors: |c| {
+        let stored = |(key, part): (String, String)| Ok(Value::Stored(Stored::new(key, &part)?.into()));
+        c.texts(1)?.into_iter().zip(c.texts(2)?).map(stored).collect::<Result<Vec<_>>>()?
+    };
+
+    HashTable | HashTableV2 -> table_handle: |c| {
+        let table = Table::new(c.attr("key_dtype")?, c.attr("value_dtype")?);
+        c.library.resource(c.node(), || Ok(Value::Table(table.into())))?
+    };
+    InitializeTable | InitializeTableV2 | LookupTableImport | LookupTableImportV2 -> (): |c| {
+        table_of(c)?.fill(c.input(1), c.input(2))?
+    };
+    InitializeTableFromTextFile | InitializeTableFromTextFileV2 -> (): |c| fill_from_text(c)?;
+    LookupTableFind | LookupTableFindV2 -> values: |c| table_of(c)?.find(c.input(1), c.input(2))?;
+    LookupTableSize | LookupTableSizeV2 -> size: |c| constant(table_of(c)?.len()?);
+}
+
+// An update of a reference gives it back. That of a handle has no output, and so nothing asks.
+table! {
+    UPDATES, is_update: true;
+    Assign | AssignVariableOp -> output_ref: |c| changing(c, |v| match c.value(1) {
+        Value::Stored(stored) => {
+            let mut bindings = c.library.bindings.lock().unwrap_or_else(PoisonError::into_inner);
+            bindings.push(Binding { variable: v.clone(), stored });
+            Ok(())
+        }
+        value => v.assign(value.tensor()),
+    })?;
+    AssignAdd | AssignAddVariableOp -> output_ref: |c| changing(c, |v| v.assign_add(c.input(1)))?;
+    AssignSub | AssignSubVariableOp -> output_ref: |c| changing(c, |v| v.assign_sub(c.input(1)))?;
+    ScatterUpdate | ResourceScatterUpdate -> output_ref: |c| scatter(c, Variable::scatter_update)?;
+    ScatterAdd | ResourceScatterAdd -> output_ref: |c| scatter(c, Variable::scatter_add)?;
+    ScatterSub | ResourceScatterSub -> output_ref: |c| scatter(c, Variable::scatter_sub)?;
+    ScatterMul | ResourceScatterMul -> output_ref: |c| scatter(c, Variable::scatter_mul)?;
+    ScatterMin | ResourceScatterMin -> output_ref: |c| scatter(c, Variable::scatter_min)?;
+    ScatterMax | ResourceScatterMax -> output_ref: |c| scatter(c, Variable::scatter_max)?;
+    ScatterNdUpdate | ResourceScatterNdUpdate -> output_ref: |c| {
+        scatter_nd(c, |x, _| Ok(vec![crate::tensor_scatter_nd_update(&x[0], &x[1], &x[2])]))?
+    };
+    ScatterNdAdd | ResourceScatterNdAdd -> output_ref: |c| {
+        scatter_nd(c, |x, _| Ok(vec![crate::tensor_scatter_nd_add(&x[0], &x[1], &x[2])]))?
+    };
+    ScatterNdSub | ResourceScatterNdSub -> output_ref: |c| {
+        scatter_nd(c, |x, _| Ok(vec![crate::tensor_scatter_nd_sub(&x[0], &x[1], &x[2])]))?
+    };
+    StridedSliceAssign | ResourceStridedSliceAssign -> output_ref: |c| changing(c, |v| {
+        let (slicing, bounds) = shapes::slicing(c)?;
+        update(std::slice::from_ref(v), SliceUpdate(slicing), [c.input(4)].into_iter().chain(bounds))
+    })?;
+
+    ApplyGradientDescent | ResourceApplyGradientDescent -> out: |c| apply(c, raw_ops::ApplyGradientDescent, false)?;
+    ApplyMomentum | ResourceApplyMomentum -> out: |c| apply(c, raw_ops::ApplyMomentum, c.flag("use_nesterov")?)?;
+    ResourceApplyKerasMomentum -> out: |c| apply(c, raw_ops::ApplyKerasMomentum, c.flag("use_nesterov")?)?;
+    ApplyAdam | ResourceApplyAdam -> out: |c| apply(c, raw_ops::ApplyAdam, c.flag("use_nesterov")?)?;
+    ResourceApplyAdamWithAmsgrad -> out: |c| apply(c, raw_ops::ApplyAdamWithAmsgrad, false)?;
+    ApplyAdagrad | ResourceApplyAdagrad -> out: |c| apply(c, raw_ops::ApplyAdagrad, c.attr_or("update_slots", true)?)?;
+    ApplyAdagradV2 | ResourceApplyAdagradV2 -> out: |c| apply(c, raw_ops::ApplyAdagradV2, c.attr_or("update_slots", true)?)?;
+    ApplyRMSProp | ResourceApplyRMSProp -> out: |c| apply(c, raw_ops::ApplyRmsProp, false)?;
+    ApplyCenteredRMSProp | ResourceApplyCenteredRMSProp -> out: |c| apply(c, raw_ops::ApplyCenteredRmsProp, false)?;
+}
+
+fn declared(c: &Call) -> Result<Value> {
+    c.library.resource(c.node(), || bail!(Unsupported, "a function makes a variable of its own"))
+}
+
+fn changing(c: &Call, change: impl FnOnce(&Variable) -> Result<()>) -> Result<Value> {
+    change(&c.variable(0)?).map(|()| c.value(0))
+}
+
+fn scatter(c: &Call, method: fn(&Variable, Tensor, Tensor) -> Result<()>) -> Result<Value> {
+    changing(c, |variable| method(variable, c.input(1), c.input(2)))
+}
+
+fn scatter_nd(c: &Call, rule: fn(&[Tensor], bool) -> Result<Vec<Tensor>>) -> Result<Value> {
+    super::indexing::check_policy(c)?;
+    let formula = Formula { name: "ScatterNd", variables: 1, flag: false, rule };
+    changing(c, |variable| {
+        formula.apply(std::slice::from_ref(variable), vec![c.input(1), c.input(2)])
+    })
+}
+
+fn apply(c: &Call, formula: Formula, flag: bool) -> Result<Value> {
+    let variables =
+        (0..formula.variables).map(|index| c.variable(index)).collect::<Result<Vec<_>>>()?;
+    changing(c, |_| Formula { flag, ..formula }.apply(&variables, c.inputs_from(variables.len())))
+}
+
+fn table_of(c: &Call) -> Result<Arc<Table>> {
+    match c.value(0) {
+        Value::Table(table) => Ok(table),
+        other => Err(other.instead_of("a table")),
+    }
+}
+
+/// Fills a table from the lines of a file, which must be one of the model's own.
+fn fill_from_text(c: &Call) -> Result<()> {
+    const WHOLE_LINE: i64 = -2;
+    const LINE_NUMBER: i64 = -1;
+    let (table, path) = (table_of(c)?, c.input(1).scalar::<String>()?);
+    let folder = c.library.folder.as_deref().ok_or_else(|| {
+        error!(Unsupported, "only a SavedModel may read a file, and this reads {path:?}")
+    })?;
+    let text = files::confined(Path::new(&path), folder)
+        .and_then(|path| files::read(&path))
+        .map_err(from_file)?;
+    let mut lines: Vec<_> = text
+        .split_inclusive(|&byte| byte == b'\n')
+        .map(|line| line.iter().copied().filter(|byte| !b"\r\n".contains(byte)).collect::<Vec<_>>())
+        .collect();
+    if let Ok(count) = usize::try_from(c.attr_or::<i64>("vocab_size", -1)?) {
+        ensure!(lines.len() >= count, Damaged, "{path:?} has {} lines, not {count}", lines.len());
+        lines.truncate(count);
+    }
+    let (delimiter, offset) =
+        (c.attr_or::<String>("delimiter", "\t")?, c.attr_or::<i64>("offset", 0)?);
+    let column = |attr: &str, dtype: DType| {
+        let index: i64 = c.attr(attr)?;
+        let field = |(number, line): (usize, &Vec<u8>)| {
+            let field: Option<Box<[u8]>> = match index {
+                LINE_NUMBER => {
+                    Some(offset.wrapping_add(number as i64).to_string().as_bytes().into())
+                }
+                WHOLE_LINE => Some(line[..].into()),
+                _ => line
+                    .split(|byte| delimiter.as_bytes().contains(byte))
+                    .nth(index as usize)
+                    .map(Box::from),
+            };
+            field.ok_or_else(|| {
+                error!(Damaged, "line {} of {path:?} has no column {index}", number + 1)
+            })
+        };
+        parsed(lines.iter().enumerate().map(field).collect::<Result<_>>()?, dtype)
+    };
+    table.fill(column("key_index", table.key_dtype)?, column("value_index", table.value_dtype)?)
+}
+
+fn parsed(fields: Vec<Box<[u8]>>, dtype: DType) -> Result<Tensor> {
+    fn numbers<T: std::str::FromStr + crate::Element>(fields: &[Box<[u8]>]) -> Result<Tensor> {
+        let parse = |field: &[u8]| String::from_utf8_lossy(field).trim().parse::<T>().ok();
+        let number = |(line, field): (usize, &Box<[u8]>)| {
+            parse(field)
+                .ok_or_else(|| error!(Damaged, "line {line} of a table's file lacks its number"))
+        };
+        Tensor::from_vec((1..).zip(fields).map(number).collect::<Result<_>>()?, [fields.len()])
+    }
+    match dtype {
+        DType::String => Tensor::from_slice(&fields, [fields.len()]),
+        _ if dtype.is_integer() => Ok(cast(numbers::<i64>(&fields)?, dtype)),
+        _ => Ok(cast(numbers::<f64>(&fields)?, dtype)),
+    }
+}

@@ -1,0 +1,194 @@
+//! Einstein summation, as diagonals, sums, transposes and matrix products.
+
+use super::create::iota;
+use super::dims::product;
+use super::join::tensors;
+use crate::error::ensure;
+use crate::op::compose;
+use crate::tensor::sizes_agree;
+use crate::{DType, Dim, DynamicShape, IntoTensor, MatMulOptions, Result, Tensor};
+use crate::{equal, expand_dims, gather, matmul_with, reduce_sum, reshape, select, transpose};
+
+/// Multiplies `operands` element by element, lining up the axes that have the same letter in
+/// `equation`, and sums over the letters that the result lacks.
+///
+/// `...` stands for any other axes, which broadcast. Without `->`, the result has those, and then
+/// the letters that occur once, in alphabetical order. Operands are combined from the left.
+///
+/// ```
+/// # use tapeflow as tf;
+/// let x = tf::constant([[1, 2], [3, 4]]);
+/// assert_eq!(tf::einsum("ij,kj->ik", [&x, &x]).to_vec::<i32>()?, [5, 11, 11, 25]);
+/// assert_eq!(tf::einsum("ii", [&x]).scalar::<i32>()?, 5);
+/// # Ok::<(), tf::Error>(())
+/// ```
+#[track_caller]
+pub fn einsum(equation: &str, operands: impl IntoIterator<Item: IntoTensor>) -> Tensor {
+    let operands = tensors(operands);
+    let dtype = operands.first().map_or(DType::F32, Tensor::dtype);
+    let result = compose("Einsum", [], |[]| {
+        let (mut terms, result) = parse(equation, &operands)?;
+        let mut total = None;
+        while !terms.is_empty() {
+            let term = terms.remove(0).without_repeats();
+            let later: Vec<_> =
+                terms.iter().flat_map(|term| &term.labels).chain(&result).copied().collect();
+            total = Some(match total {
+                None => term.summed(&later),
+                Some(total) => Term::product(total, term, &later),
+            });
+        }
+        Ok(total.expect("an equation has a term").spread(&result))
+    });
+    Tensor::or_failed(dtype, result.check().map(|()| result))
+}
+
+/// What an axis is called.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Label {
+    /// One of the axes of `...`, counted from the last.
+    Unnamed(usize),
+    Letter(char),
+}
+
+struct Term {
+    tensor: Tensor,
+    labels: Vec<Label>,
+}
+
+/// The labels that `text` gives, where `...` has as many axes as `unnamed` says for its letters.
+fn labels(text: &str, unnamed: impl FnOnce(usize) -> usize) -> Result<Vec<Label>> {
+    let (before, after) = text.split_once("...").unwrap_or((text, ""));
+    let is_valid = before.chars().chain(after.chars()).all(char::is_alphabetic);
+    ensure!(is_valid, InvalidArgument, "{text:?} is not letters with at most one `...`");
+    let [before, after] = [before, after].map(|part| part.chars().map(Label::Letter));
+    let named = before.clone().chain(after.clone()).count();
+    let count = if text.contains("...") { unnamed(named) } else { 0 };
+    Ok(before.chain((0..count).rev().map(Label::Unnamed)).chain(after).collect())
+}
+
+/// The operands with their labels, and the labels of the result.
+fn parse(equation: &str, operands: &[Tensor]) -> Result<(Vec<Term>, Vec<Label>)> {
+    let equation: String = equation.split_whitespace().collect();
+    let (left, right) = equation.split_once("->").map_or((&*equation, None), |(a, b)| (a, Some(b)));
+    let (named, given) = (left.split(',').count(), operands.len());
+    ensure!(named == given, InvalidArgument, "{equation:?} has {named} operands, not {given}");
+    let (mut terms, mut axes) = (Vec::new(), Vec::new());
+    for (text, tensor) in left.split(',').zip(operands) {
+        let shape = tensor.shape()?;
+        let labels = labels(text, |named| shape.rank().saturating_sub(named))?;
+        ensure!(labels.len() == shape.rank(), Shape, "{text:?} does not fit shape {shape}");
+        for (&label, size) in labels.iter().zip(shape.iter()) {
+            if let Label::Letter(letter) = label {
+                let agrees =
+                    axes.iter().all(|&(other, own)| other != label || sizes_agree(own, size));
+                ensure!(agrees, Shape, "the axes called {letter} differ in size");
+            }
+            axes.push((label, size));
+        }
+        terms.push(Term { tensor: tensor.clone(), labels });
+    }
+    let uses = |label: Label| axes.iter().filter(|(other, _)| *other == label).count();
+    let unnamed = (0..).take_while(|&axis| uses(Label::Unnamed(axis)) > 0).count();
+    let mut once: Vec<char> =
+        left.chars().filter(|&letter| uses(Label::Letter(letter)) == 1).collect();
+    once.sort_unstable();
+    let implied = format!("...{}", String::from_iter(once));
+    let result = labels(right.unwrap_or(&implied), |_| unnamed)?;
+    let is_known = result.iter().all(|&label| uses(label) > 0);
+    ensure!(is_known, InvalidArgument, "the result of {equation:?} has a letter of its own");
+    let keeps_unnamed = unnamed == 0 || result.contains(&Label::Unnamed(0));
+    ensure!(keeps_unnamed, InvalidArgument, "the result of {equation:?} lacks the `...`");
+    Ok((terms, result))
+}
+
+/// The places of the first label that occurs twice.
+fn first_repeat(labels: &[Label]) -> Option<(usize, usize)> {
+    (0..labels.len()).find_map(|second| {
+        Some((labels[..second].iter().position(|&label| label == labels[second])?, second))
+    })
+}
+
+impl Term {
+    fn those(&self, is_chosen: impl Fn(&Label) -> bool) -> Vec<Label> {
+        self.labels.iter().copied().filter(is_chosen).collect()
+    }
+
+    fn axes(&self, labels: &[Label]) -> Vec<usize> {
+        labels.iter().filter_map(|label| self.labels.iter().position(|own| own == label)).collect()
+    }
+
+    fn sizes(&self, labels: &[Label]) -> Vec<Dim> {
+        self.axes(labels).into_iter().map(|axis| self.tensor.dim(axis as isize)).collect()
+    }
+
+    fn reordered(&self, order: Vec<usize>) -> Tensor {
+        if order.is_sorted() { self.tensor.clone() } else { transpose(&self.tensor, order) }
+    }
+
+    /// Takes the diagonal of the axes that share a label.
+    fn without_repeats(mut self) -> Self {
+        while let Some((first, second)) = first_repeat(&self.labels) {
+            let others = (0..self.labels.len()).filter(|&axis| axis != first && axis != second);
+            let order: Vec<_> = [first, second].into_iter().chain(others).collect();
+            self.labels = order[1..].iter().map(|&axis| self.labels[axis]).collect();
+            let tensor = self.reordered(order);
+            let shape = tensor.dynamic_shape();
+            let merged =
+                [shape[0].clone() * shape[0].clone()].into_iter().chain(shape[2..].iter().cloned());
+            let diagonal = iota(&shape[0]) * (shape[0].clone() + 1).to_tensor(DType::I64);
+            self.tensor = gather(reshape(tensor, merged.collect::<DynamicShape>()), diagonal, 0);
+        }
+        self
+    }
+
+    /// Sums over the labels that are not `needed`.
+    fn summed(self, needed: &[Label]) -> Self {
+        let axes = self.axes(&self.those(|label| !needed.contains(label)));
+        let labels = self.those(|label| needed.contains(label));
+        Self {
+            tensor: if axes.is_empty() { self.tensor } else { reduce_sum(self.tensor, axes) },
+            labels,
+        }
+    }
+
+    /// As a batch of matrices, and whether they are transposed, which saves moving the elements.
+    fn matrices(&self, batch: &[Label], rows: &[Label], cols: &[Label]) -> (Tensor, bool) {
+        let is_transposed = self.labels == [batch, cols, rows].concat();
+        let [rows, cols] = if is_transposed { [cols, rows] } else { [rows, cols] };
+        let sides = [rows, cols].map(|labels| product(&self.sizes(labels)));
+        let shape: DynamicShape = self.sizes(batch).into_iter().chain(sides).collect();
+        (reshape(self.reordered(self.axes(&[batch, rows, cols].concat())), shape), is_transposed)
+    }
+
+    fn product(a: Self, b: Self, needed: &[Label]) -> Self {
+        let a = a.summed(&[needed, &b.labels].concat());
+        let b = b.summed(&[needed, &a.labels].concat());
+        let batch = a.those(|label| b.labels.contains(label) && needed.contains(label));
+        let inner = a.those(|label| b.labels.contains(label) && !needed.contains(label));
+        let rows = a.those(|label| !b.labels.contains(label));
+        let cols = b.those(|label| !a.labels.contains(label));
+        let (left, flip_a) = a.matrices(&batch, &rows, &inner);
+        let (right, flip_b) = b.matrices(&batch, &inner, &cols);
+        let tensor = matmul_with(
+            left,
+            right,
+            MatMulOptions::default().transpose_a(flip_a).transpose_b(flip_b),
+        );
+        let shared = (0..batch.len()).map(|axis| tensor.dim(axis as isize));
+        let shape: DynamicShape = shared.chain(a.sizes(&rows)).chain(b.sizes(&cols)).collect();
+        Self { tensor: reshape(tensor, shape), labels: [batch, rows, cols].concat() }
+    }
+
+    /// The tensor whose axes are `labels`, with zeros off the diagonal of those that repeat.
+    fn spread(&self, labels: &[Label]) -> Tensor {
+        let Some((first, second)) = first_repeat(labels) else {
+            return self.reordered(self.axes(labels));
+        };
+        let fewer = self.spread(&[&labels[..second], &labels[second + 1..]].concat());
+        let indices = iota(&fewer.dim(first as isize));
+        let along =
+            |axis: usize| (axis + 1..labels.len()).fold(indices.clone(), |x, _| expand_dims(x, -1));
+        select(equal(along(first), along(second)), expand_dims(fewer, second as isize), 0)
+    }
+}

@@ -1,0 +1,131 @@
+//! Resizing images, one axis after the other.
+
+use super::cast::cast_if_needed;
+use super::create::iota;
+use super::window::IMAGES;
+use crate::error::ensure;
+use crate::op::compose;
+use crate::{DType, Dim, DynamicShape, IntoTensor, Result, Tensor};
+use crate::{cast, clip_by_value, floor, gather, maximum, reshape};
+
+/// How [`resize`] makes a pixel from those near it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub enum ResizeMethod {
+    /// A weighted mean of the nearest four. The result is `f32`, or `f64` for `f64` images.
+    #[default]
+    Bilinear,
+    /// A copy of the nearest one.
+    Nearest,
+}
+
+/// Where on the old image the new pixels lie.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[non_exhaustive]
+pub enum Sampling {
+    /// The images' outer edges coincide, as in TensorFlow 2.
+    #[default]
+    HalfPixelCenters,
+    /// The centres of their corner pixels coincide.
+    AlignCorners,
+    /// The centres of their first pixels coincide, as in TensorFlow 1.
+    Legacy,
+}
+
+/// The choices of [`resize_with`].
+#[derive(Debug, Clone, Copy, Default)]
+pub struct ResizeOptions {
+    method: ResizeMethod,
+    sampling: Sampling,
+}
+
+impl ResizeOptions {
+    /// At first, bilinear.
+    pub fn method(self, method: ResizeMethod) -> Self {
+        Self { method, ..self }
+    }
+
+    /// At first, with the centres of pixels at the halves.
+    pub fn sampling(self, sampling: Sampling) -> Self {
+        Self { sampling, ..self }
+    }
+}
+
+/// Resizes `images`, of shape `[batch, height, width, channels]`, to a height and a width.
+///
+/// ```
+/// use tapeflow::image::{ResizeMethod, resize};
+///
+/// let row = tapeflow::reshape([0.0f32, 4.0], [1, 1, 2, 1]);
+/// assert_eq!(resize(row, [1, 4], ResizeMethod::Bilinear).to_vec::<f32>()?, [0.0, 1.0, 3.0, 4.0]);
+/// # Ok::<(), tapeflow::Error>(())
+/// ```
+#[track_caller]
+pub fn resize(
+    images: impl IntoTensor,
+    size: impl Into<DynamicShape>,
+    method: ResizeMethod,
+) -> Tensor {
+    resize_with(images, size, ResizeOptions::default().method(method))
+}
+
+/// As [`resize`], with options.
+#[track_caller]
+pub fn resize_with(
+    images: impl IntoTensor,
+    size: impl Into<DynamicShape>,
+    options: ResizeOptions,
+) -> Tensor {
+    let size = size.into();
+    compose("Resize", [images.into_tensor()], |[images]| {
+        size.check()?;
+        images.shape()?.of_rank::<4>(IMAGES)?;
+        let dtype = images.dtype().require(|dtype| dtype.is_integer() || dtype.is_floating())?;
+        let is_size =
+            size.len() == 2 && size.iter().all(|dim| dim.known().is_none_or(|size| size > 0));
+        ensure!(is_size, InvalidArgument, "a size is a height and a width, both above 0");
+        let images = match options.method {
+            ResizeMethod::Nearest => images,
+            _ => cast_if_needed(images, if dtype == DType::F64 { dtype } else { DType::F32 }),
+        };
+        options.along(options.along(images, 2, &size[1])?, 1, &size[0])
+    })
+}
+
+impl ResizeOptions {
+    /// Where each of `new` pixels lies among `old` ones. As in TensorFlow, this is worked out in
+    /// `f32`, whose rounding decides which pixel is the nearest.
+    fn places(&self, old: &Dim, new: &Dim) -> Tensor {
+        let pixels = cast(iota(new), DType::F32);
+        let [old, new] = [old, new].map(|size| size.to_tensor(DType::F32));
+        match (self.sampling, self.method) {
+            (Sampling::HalfPixelCenters, ResizeMethod::Nearest) => (pixels + 0.5) * (old / new),
+            (Sampling::HalfPixelCenters, _) => (pixels + 0.5) * (old / new) - 0.5,
+            (Sampling::AlignCorners, method) => {
+                let places = pixels * ((old - 1) / maximum(new - 1, 1));
+                if method == ResizeMethod::Nearest { places + 0.5 } else { places }
+            }
+            (Sampling::Legacy, _) => pixels * (old / new),
+        }
+    }
+
+    fn along(&self, images: Tensor, axis: isize, size: &Dim) -> Result<Tensor> {
+        let places = self.places(&images.dim(axis), size);
+        let (before, last) = (floor(&places), images.dim(axis).to_tensor(DType::I64) - 1);
+        let pixel = |offset: i64| {
+            gather(&images, clip_by_value(cast(&before, DType::I64) + offset, 0, &last), axis)
+        };
+        let per_pixel = |weights: Tensor| {
+            let shape: DynamicShape =
+                [size.clone()].into_iter().chain((axis..3).map(|_| 1.into())).collect();
+            reshape(cast_if_needed(weights, images.dtype()), shape)
+        };
+        Ok(match self.method {
+            ResizeMethod::Nearest => pixel(0),
+            ResizeMethod::Bilinear => {
+                let first = pixel(0);
+                (pixel(1) - &first) * per_pixel(places - &before) + first
+            }
+        })
+    }
+}

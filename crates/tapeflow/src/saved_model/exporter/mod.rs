@@ -1,0 +1,168 @@
+//! Writing a model of your own as a SavedModel.
+
+mod graph_view;
+mod object_view;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use tapeflow_formats::proto::{self, MetaGraphDef, MetaInfoDef};
+
+use super::{SERVE, folder};
+use crate::checkpoint::{ObjectGraph, Slots, write_entries};
+use crate::error::{ensure, error};
+use crate::graph::trace::isolated;
+use crate::graph::{Body, Parameter};
+use crate::interop::{Functions, Subgraph, WireType, encoded};
+use crate::io::NamedTensors;
+use crate::{IntoTensor, Module, Result, TensorSpec, Variable};
+
+/// Writes a module and some functions of it as a SavedModel, which TensorFlow's Python loaders of
+/// versions 1 and 2 and its C++ loader all take. See the [module's example](super).
+pub struct Exporter {
+    objects: Result<ObjectGraph>,
+    signatures: BTreeMap<String, Traced>,
+}
+
+/// A signature that has been traced. Its function takes the inputs and then the variables' handles.
+struct Traced {
+    inputs: Vec<String>,
+    outputs: Vec<String>,
+    function: Subgraph,
+    /// The objects that those variables are.
+    bound: Vec<u32>,
+}
+
+impl Exporter {
+    /// An exporter of the variables of `module`, which are saved under the names of its fields.
+    pub fn new(module: &(impl Module + ?Sized)) -> Self {
+        // The root of a model is not itself a variable.
+        let objects = match module.as_variable() {
+            Some(variable) => {
+                ObjectGraph::of(&BTreeMap::from([("variable", variable)]), Slots::AsChildren)
+            }
+            None => ObjectGraph::of(&module, Slots::AsChildren),
+        };
+        Self { objects, signatures: BTreeMap::new() }
+    }
+
+    /// Adds a signature, by tracing `body` now on tensors of the specs of `inputs`, where -1 is a size
+    /// that callers choose. Every variable that it uses must be in the module.
+    pub fn signature<Outputs, Name, Output>(
+        mut self,
+        name: impl Into<String>,
+        inputs: impl IntoIterator<Item = (impl Into<String>, TensorSpec)>,
+        body: impl FnOnce(&NamedTensors) -> Result<Outputs>,
+    ) -> Result<Self>
+    where
+        Outputs: IntoIterator<Item = (Name, Output)>,
+        Name: Into<String>,
+        Output: IntoTensor,
+    {
+        let (name, inputs) = (name.into(), distinct(inputs, "inputs")?);
+        ensure!(
+            !self.signatures.contains_key(&name),
+            InvalidArgument,
+            "there are two signatures called {name:?}"
+        );
+        ensure!(
+            !name.is_empty() && !name.starts_with("__saved_model"),
+            InvalidArgument,
+            "a signature cannot be called {name:?}"
+        );
+        inputs.values().try_for_each(|spec| spec.shape.check_limits())?;
+        let trace = |tensors: Vec<_>| {
+            let outputs = body(&inputs.keys().zip(tensors).collect())?;
+            let outputs = distinct(
+                outputs.into_iter().map(|(name, output)| (name, output.into_tensor())),
+                "outputs",
+            )?;
+            ensure!(!outputs.is_empty(), InvalidArgument, "a signature has at least one output");
+            Ok((outputs.values().cloned().collect(), outputs.into_keys().collect()))
+        };
+        let (body, outputs) =
+            isolated(|| Body::trace(inputs.values().cloned().map(Parameter::Tensor), trace))?;
+        let traced = self.bind(inputs.into_keys().collect(), outputs, body)?;
+        self.signatures.insert(name, traced);
+        Ok(self)
+    }
+
+    fn bind(&self, inputs: Vec<String>, outputs: Vec<String>, body: Body) -> Result<Traced> {
+        let objects = self.objects.as_ref().map_err(Clone::clone)?;
+        let nodes: crate::tensor::IdMap<_> =
+            objects.variables().map(|(node, _, variable)| (variable.id(), node as u32)).collect();
+        let mut handles = body.captures();
+        handles.retain(|capture| Variable::of_handle(capture).is_some());
+        let node = |variable: &Variable| {
+            let name = variable.name();
+            nodes.get(&variable.id()).copied().ok_or_else(|| {
+                error!(
+                    InvalidArgument,
+                    "the variable '{name}' is used, but the exported module does not hold it"
+                )
+            })
+        };
+        let bound =
+            handles.iter().filter_map(Variable::of_handle).map(node).collect::<Result<_>>()?;
+        let body = body.taking(&handles);
+        let [takes, gives] =
+            [&body.parameters, &body.results].map(|all| all.iter().map(WireType::of).collect());
+        Ok(Traced {
+            inputs,
+            outputs,
+            function: Subgraph { body, inputs: takes, outputs: gives },
+            bound,
+        })
+    }
+
+    /// Writes the model with its variables' present values, to a `path` as
+    /// [`SavedModel::save`](super::SavedModel::save) takes it.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let objects = self.objects.as_ref().map_err(Clone::clone)?;
+        let mut functions = Functions::default();
+        let (mut meta, nodes, names) =
+            graph_view::write(objects, &self.signatures, &mut functions)?;
+        meta.object_graph =
+            Some(object_view::write(objects, &names, &self.signatures, &mut functions)?);
+        let info = MetaInfoDef {
+            tags: vec![SERVE.into()],
+            tensorflow_version: format!("tapeflow {}", crate::VERSION),
+            stripped_default_attrs: true,
+        };
+        let meta =
+            MetaGraphDef { info: Some(info), graph: Some(functions.into_graph(nodes)), ..meta };
+        let (definition, entries) = (
+            encoded(&proto::SavedModel { schema_version: 1, meta_graphs: vec![meta] })?,
+            objects.entries()?,
+        );
+        folder::write(path.as_ref(), &definition, |_, prefix| {
+            write_entries(prefix, &entries, &BTreeMap::new())
+        })
+    }
+}
+
+fn distinct<T>(
+    pairs: impl IntoIterator<Item = (impl Into<String>, T)>,
+    what: &str,
+) -> Result<BTreeMap<String, T>> {
+    let mut map = BTreeMap::new();
+    for (name, value) in pairs {
+        let name = name.into();
+        ensure!(
+            !name.is_empty() && !map.contains_key(&name),
+            InvalidArgument,
+            "{name:?} is empty, or is the name of two {what}"
+        );
+        map.insert(name, value);
+    }
+    Ok(map)
+}
+
+impl fmt::Debug for Exporter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Exporter")
+            .field("signatures", &self.signatures.keys())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,253 @@
+//! SavedModels: load one, call it, fine-tune it and save it again, or export a model of your own.
+//!
+//! ```
+//! use tapeflow::saved_model::{Exporter, SavedModel};
+//! use tapeflow::{self as tf, DType, Module, TensorSpec, layers::Dense};
+//!
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let path = folder.path().join("model");
+//! let dense = Dense::new(3, 2)?;
+//! Exporter::new(&dense)
+//!     .signature("serving_default", [("x", TensorSpec::new(DType::F32, [-1, 3]))], |inputs| {
+//!         Ok([("y", tf::nn::relu(dense.call(&inputs["x"])))])
+//!     })?
+//!     .save(&path)?;
+//!
+//! let model = SavedModel::load(&path)?;
+//! let outputs = model.signature("serving_default")?.call([("x", [[1.0, 2.0, 3.0]])])?;
+//! assert_eq!(outputs["y"].dims()?, [1, 2]);
+//! assert_eq!(model.trainable_variables().len(), 2);
+//! # Ok::<(), tf::Error>(())
+//! ```
+
+mod exporter;
+mod folder;
+mod function;
+mod graph_view;
+mod object_view;
+mod signature;
+mod structure;
+mod tree;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use tapeflow_formats::bundle::Stored;
+use tapeflow_formats::proto::{self, Bytes, Message, MetaGraphDef};
+
+pub use crate::interop::supported_ops;
+pub use exporter::Exporter;
+pub use function::SavedFunction;
+pub use signature::Signature;
+pub use structure::Structure;
+
+use crate::checkpoint::write_entries;
+use crate::error::{error, some_of};
+use crate::graph::trace::isolated;
+use crate::interop::Binding;
+use crate::{CheckpointReader, Module, Result, Tensor, Variable};
+use folder::Folder;
+use object_view::Objects;
+use tree::Tree;
+
+/// The tag of the graph that serves.
+const SERVE: &str = "serve";
+
+/// A model that TensorFlow 1 or 2, Keras or an [`Exporter`] has saved.
+///
+/// It is a [`Module`], whose variables are named by their keys in its checkpoint. It opens even if it
+/// holds ops that tapeflow lacks: only a call that needs them fails. Threads may share one.
+pub struct SavedModel {
+    folder: Folder,
+    /// The bytes of `saved_model.pb`.
+    definition: Bytes,
+    tags: Vec<String>,
+    contents: Contents,
+    tree: Tree,
+    /// The entries of the checkpoint that no variable is, and those that several are parts of.
+    other_entries: BTreeMap<String, Stored<'static>>,
+    sliced_entries: BTreeMap<String, Tensor>,
+}
+
+/// What either view of the file gives.
+struct Contents {
+    signatures: BTreeMap<String, Signature>,
+    variables: Vec<(String, Variable)>,
+    bindings: Vec<Binding>,
+    objects: Option<std::sync::Arc<Objects>>,
+}
+
+/// The choices of [`SavedModel::load_with`].
+#[derive(Debug, Clone, Default)]
+pub struct LoadOptions {
+    tags: Option<Vec<String>>,
+}
+
+impl LoadOptions {
+    /// The tags of the graph to load, where the file has several. At first, `serve`.
+    pub fn tags(self, tags: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { tags: Some(tags.into_iter().map(Into::into).collect()) }
+    }
+
+    fn choose(&self, mut graphs: Vec<MetaGraphDef>) -> Result<MetaGraphDef> {
+        let sorted =
+            |tags: &[String]| tags.iter().cloned().collect::<std::collections::BTreeSet<_>>();
+        let all: Vec<_> = graphs
+            .iter()
+            .map(|graph| sorted(graph.info.as_ref().map_or(&[], |info| &info.tags)))
+            .collect();
+        let wanted = sorted(self.tags.as_deref().unwrap_or(&[SERVE.into()]));
+        match all.iter().position(|tags| *tags == wanted || self.tags.is_none() && all.len() == 1) {
+            Some(place) => Ok(graphs.swap_remove(place)),
+            None if all.is_empty() => Err(error!(Damaged, "the model holds no graph")),
+            None => {
+                Err(error!(NotFound, "no graph has the tags {wanted:?}; the model has {all:?}"))
+            }
+        }
+    }
+}
+
+impl SavedModel {
+    /// Loads the model whose folder, or whose `saved_model.pb`, is at `path`. It reads no file
+    /// outside that folder.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Self::load_with(path, LoadOptions::default())
+    }
+
+    /// As [`load`](Self::load), with options.
+    pub fn load_with(path: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
+        let (folder, definition) = Folder::open(path.as_ref())?;
+        let in_model =
+            |error: crate::Error| error.within(format_args!("{:?}", folder.definition_path()));
+        let model = proto::SavedModel::decode(definition.clone())
+            .map_err(|error| in_model(error!(Damaged, "{error}")))?;
+        let meta = options.choose(model.meta_graphs).map_err(in_model)?;
+        let tags = meta.info.as_ref().map(|info| info.tags.clone()).unwrap_or_default();
+        let checkpoint = folder.checkpoint()?;
+        let contents = isolated(|| match meta.object_graph {
+            Some(_) => object_view::load(meta, &folder, checkpoint.as_ref()),
+            None => graph_view::load(meta, &folder, checkpoint.as_ref()),
+        })?;
+        let mut model = Self {
+            tree: Tree::of(&contents.variables),
+            folder,
+            definition,
+            tags,
+            contents,
+            other_entries: BTreeMap::new(),
+            sliced_entries: BTreeMap::new(),
+        };
+        checkpoint.iter().try_for_each(|checkpoint| model.keep_other_entries(checkpoint))?;
+        Ok(model)
+    }
+
+    fn keep_other_entries(&mut self, checkpoint: &CheckpointReader) -> Result<()> {
+        let bindings = &self.contents.bindings;
+        let keys = |is_whole| {
+            bindings
+                .iter()
+                .filter(|binding| binding.is_whole() == is_whole)
+                .map(Binding::key)
+                .collect()
+        };
+        let (whole, sliced): (std::collections::HashSet<_>, std::collections::HashSet<_>) =
+            (keys(true), keys(false));
+        for entry in checkpoint.0.entries().filter(|entry| !whole.contains(entry.key())) {
+            let key = entry.key().to_owned();
+            if entry.is_sliced() || sliced.contains(&*key) {
+                self.sliced_entries.insert(key, checkpoint.tensor(entry.key())?);
+            } else {
+                self.other_entries
+                    .insert(key, entry.read_verbatim().map_err(crate::error::from_file)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// The signature called `name`. Most models have one called `serving_default`.
+    pub fn signature(&self, name: &str) -> Result<&Signature> {
+        let signatures = &self.contents.signatures;
+        signatures.get(name).ok_or_else(|| {
+            error!(
+                NotFound,
+                "the model has no signature {name:?}; it has {}",
+                some_of(signatures.keys().map(String::as_str))
+            )
+        })
+    }
+
+    /// All the signatures, in the order of their names.
+    pub fn signatures(&self) -> impl Iterator<Item = &Signature> {
+        self.contents.signatures.values()
+    }
+
+    /// The function at a path of Python attributes, such as `__call__` or `encoder/__call__`. Only a
+    /// model of TensorFlow 2 has any.
+    pub fn function(&self, path: &str) -> Result<SavedFunction> {
+        let function = self.contents.objects.as_ref().and_then(|objects| objects.function_at(path));
+        function.ok_or_else(|| {
+            error!(
+                NotFound,
+                "the model has no function {path:?}; it has {}",
+                some_of(self.function_paths().iter().map(String::as_str))
+            )
+        })
+    }
+
+    /// The shortest path of each [`function`](Self::function).
+    pub fn function_paths(&self) -> Vec<String> {
+        self.contents.objects.as_ref().map(|objects| objects.function_paths()).unwrap_or_default()
+    }
+
+    /// The tags of the graph that was loaded.
+    pub fn tags(&self) -> &[String] {
+        &self.tags
+    }
+
+    /// The paths of the files under `assets`.
+    pub fn assets(&self) -> Vec<PathBuf> {
+        self.folder.assets()
+    }
+
+    /// Saves the model with its variables' present values. Its graph is written back byte for byte,
+    /// so nothing of it is lost, and its assets are copied from where it was loaded.
+    ///
+    /// `path` must be new, an empty folder or a SavedModel, which may be this one. That is replaced
+    /// in one step, and if saving fails it stays as it was.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let mut entries = self.sliced_entries.clone();
+        Binding::gather(&self.contents.bindings, &mut entries)?;
+        folder::write(path.as_ref(), &self.definition, |target, prefix| {
+            self.folder.copy_companions(target)?;
+            match entries.is_empty() && self.other_entries.is_empty() {
+                true => Ok(()),
+                false => write_entries(prefix, &entries, &self.other_entries),
+            }
+        })
+    }
+
+    /// Fails if [`save`](Self::save) would refuse `path`, which is better known before training.
+    pub fn check_destination(path: impl AsRef<Path>) -> Result<()> {
+        folder::destination(path.as_ref()).map(drop)
+    }
+}
+
+impl Module for SavedModel {
+    fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
+        self.tree.children(visit);
+    }
+
+    fn named_variables(&self) -> Vec<(String, Variable)> {
+        self.contents.variables.clone()
+    }
+}
+
+impl fmt::Debug for SavedModel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SavedModel")
+            .field("signatures", &self.contents.signatures.keys())
+            .field("variables", &self.contents.variables.len())
+            .finish_non_exhaustive()
+    }
+}

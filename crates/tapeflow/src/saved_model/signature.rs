@@ -1,0 +1,127 @@
+//! The named entry points of a model.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::LazyLock;
+
+use crate::error::{ensure, error, some_of};
+use crate::interop::Callable;
+use crate::io::{NamedTensors, TensorInfo};
+use crate::op::Origin;
+use crate::tensor::like;
+use crate::{IntoTensor, Result, Tensor};
+
+/// A part of a model's graph that is planned when it is first needed.
+pub(super) type Deferred = LazyLock<Result<Callable>, Box<dyn FnOnce() -> Result<Callable> + Send>>;
+
+/// A function of a model from named tensors to named tensors.
+///
+/// It is an ordinary function: tapes differentiate it, and [`function`](crate::function) and
+/// [`Exporter`](super::Exporter) trace through it. Called on its own, it is compiled for each shape
+/// of its inputs.
+pub struct Signature {
+    pub(super) name: String,
+    /// In the order in which the callable takes and gives them.
+    pub(super) inputs: Vec<(String, TensorInfo)>,
+    pub(super) outputs: Vec<(String, TensorInfo)>,
+    pub(super) defaults: BTreeMap<String, Tensor>,
+    pub(super) callable: Deferred,
+}
+
+impl Signature {
+    /// The name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// What it takes, by name.
+    pub fn inputs(&self) -> impl ExactSizeIterator<Item = (&str, &TensorInfo)> {
+        self.inputs.iter().map(|(name, info)| (name.as_str(), info))
+    }
+
+    /// What it gives, by name.
+    pub fn outputs(&self) -> impl ExactSizeIterator<Item = (&str, &TensorInfo)> {
+        self.outputs.iter().map(|(name, info)| (name.as_str(), info))
+    }
+
+    /// The ops that it needs and tapeflow lacks.
+    pub fn unsupported_ops(&self) -> Result<Vec<&str>> {
+        Ok(self.callable.as_ref().map_err(Clone::clone)?.missing_ops().collect())
+    }
+
+    /// Calls it with a value for each input. A literal takes its input's dtype.
+    #[track_caller]
+    pub fn call<V: IntoTensor>(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, V)>,
+    ) -> Result<NamedTensors> {
+        let mut given = BTreeMap::new();
+        for (name, value) in inputs {
+            let name = name.as_ref();
+            let dtype =
+                self.inputs().find(|(own, _)| *own == name).and_then(|(_, info)| info.dtype());
+            let value =
+                if let Some(dtype) = dtype { like(value, dtype) } else { value.into_tensor() };
+            ensure!(
+                given.insert(name.to_owned(), value).is_none(),
+                InvalidArgument,
+                "the input {name:?} is given twice"
+            );
+        }
+        Origin::scope(Some(Origin::caller()), || self.run(given))
+    }
+
+    fn run(&self, given: BTreeMap<String, Tensor>) -> Result<NamedTensors> {
+        let callable = self.callable.as_ref().map_err(Clone::clone)?;
+        callable.check()?;
+        let mismatch = || {
+            let expected = some_of(self.inputs().map(|(name, _)| name));
+            error!(
+                InvalidArgument,
+                "the signature {:?} takes {expected}, but is given {}",
+                self.name,
+                some_of(given.keys().map(String::as_str))
+            )
+        };
+        if !given.keys().all(|name| self.inputs().any(|(own, _)| own == name)) {
+            return Err(mismatch());
+        }
+        let argument = |(name, info): (&str, &TensorInfo)| {
+            let value = given.get(name).or(self.defaults.get(name)).ok_or_else(mismatch)?;
+            info.check_fit(value.spec()?, format_args!("the input {name:?}"))
+                .map(|()| value.clone())
+        };
+        let results = callable.call(self.inputs().map(argument).collect::<Result<_>>()?)?;
+        let (promised, count) = (self.outputs.len(), results.len());
+        ensure!(
+            promised == count,
+            Unsupported,
+            "the signature's {promised} outputs are made of {count} tensors"
+        );
+        Ok(self
+            .outputs()
+            .zip(results)
+            .map(|((name, info), result)| (name, with_known_sizes(result, info)))
+            .collect())
+    }
+}
+
+/// Tells a trace the sizes that the file states, and that it could not work out.
+pub(super) fn with_known_sizes(result: Tensor, info: &TensorInfo) -> Tensor {
+    match (info.shape(), result.shape()) {
+        (Some(stated), Ok(found)) if stated.merge(found).is_ok_and(|both| both != *found) => {
+            crate::ensure_shape(result, stated.clone())
+        }
+        _ => result,
+    }
+}
+
+impl fmt::Debug for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Signature")
+            .field("name", &self.name)
+            .field("inputs", &self.inputs)
+            .field("outputs", &self.outputs)
+            .finish()
+    }
+}
