@@ -3,13 +3,13 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, BufWriter};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use prost::bytes::Bytes;
 use tempfile::{Builder, TempDir, TempPath};
 
 use crate::Result;
-use crate::error::{at, ensure};
+use crate::error::{at, ensure, error};
 
 const TEMPORARY: &str = ".tapeflow-partial-";
 
@@ -41,6 +41,13 @@ pub fn suffixed(prefix: &Path, suffix: &str) -> PathBuf {
     path.into()
 }
 
+/// Making `new` for the path `new/../old` would reveal a file that the caller has not seen.
+fn make_folder(folder: &Path) -> Result<()> {
+    let is_plain = folder.ancestors().all(|part| !part.ends_with("..") || part.exists());
+    ensure!(is_plain, NotFound, "the path goes up from a folder that does not exist");
+    Ok(fs::create_dir_all(folder)?)
+}
+
 /// A whole file on the disk, under a temporary name. Dropping it removes it.
 pub struct Staged(TempPath);
 
@@ -50,7 +57,7 @@ impl Staged {
         path: &Path,
         fill: impl FnOnce(&mut BufWriter<&File>) -> Result<()>,
     ) -> Result<Self> {
-        fs::create_dir_all(folder_of(path))?;
+        make_folder(folder_of(path))?;
         let file = Builder::new()
             .prefix(TEMPORARY)
             .make_in(folder_of(path), |path| File::create_new(path))?;
@@ -107,7 +114,7 @@ impl StagedFolder {
         // A link to a folder goes on pointing at it.
         let target = path.canonicalize().unwrap_or_else(|_| path.components().collect());
         at(path, || {
-            fs::create_dir_all(folder_of(&target))?;
+            make_folder(folder_of(&target))?;
             Ok(Self {
                 folder: Builder::new().prefix(TEMPORARY).tempdir_in(folder_of(&target))?,
                 target,
@@ -168,14 +175,42 @@ fn sync_folder(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The real path of `path`, if that lies in `folder`, which is a real path itself.
-pub fn confined(path: &Path, folder: &Path) -> Result<PathBuf> {
-    at(path, || {
-        let climbs = path.components().any(|part| part == std::path::Component::ParentDir);
-        let real =
-            (path.starts_with(folder) && !climbs).then(|| path.canonicalize()).transpose()?;
-        real.filter(|real| real.starts_with(folder)).ok_or_else(|| {
-            crate::error::error!(Io, "a file outside the model's folder is not read")
+/// The files that belong to a model.
+#[derive(Debug, Clone)]
+pub struct Bounds {
+    folder: PathBuf,
+    /// Where the model's definition really is. A cache may keep every file of a model there, and
+    /// only links to them in its folder.
+    store: PathBuf,
+}
+
+impl Bounds {
+    /// Those of the model whose definition is at `path`.
+    pub fn around(path: &Path) -> Result<Self> {
+        at(path, || {
+            Ok(Self {
+                folder: folder_of(path).canonicalize()?,
+                store: folder_of(&path.canonicalize()?).to_owned(),
+            })
         })
-    })
+    }
+
+    /// The real path of the model's folder.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// The real path of `path`, if that is one of the model's files.
+    pub fn admit(&self, path: &Path) -> Result<PathBuf> {
+        at(path, || {
+            let climbs = path.components().any(|part| part == Component::ParentDir);
+            let real = (path.starts_with(&self.folder) && !climbs)
+                .then(|| path.canonicalize())
+                .transpose()?;
+            let is_inside =
+                |real: &PathBuf| real.starts_with(&self.folder) || real.starts_with(&self.store);
+            real.filter(is_inside)
+                .ok_or_else(|| error!(Io, "a file outside the model's folder is not read"))
+        })
+    }
 }

@@ -43,7 +43,9 @@ pub fn read(mut file: impl Read) -> Result<Array<'static>> {
         TypeChar::UnicodeStr => (DataType::String, size.saturating_mul(4), 4),
         _ => {
             let known = NUMBERS.iter().find(|(dtype, own)| *own == letter && dtype.width() == size);
-            let unknown = || error!(Unsupported, "no tensor holds NumPy's dtype {stored}");
+            let unknown = || {
+                error!(Unsupported, "no tensor holds NumPy's dtype {stored}; `astype` converts it")
+            };
             (known.ok_or_else(unknown)?.0, size, size >> usize::from(letter == TypeChar::Complex))
         }
     };

@@ -171,6 +171,10 @@ impl<M: Module> Module for Option<M> {
     fn as_optimizer(&self) -> Option<&State> {
         self.as_ref()?.as_optimizer()
     }
+
+    fn address(&self) -> Address {
+        self.as_ref().map_or((0, "None"), M::address)
+    }
 }
 
 macro_rules! lists {

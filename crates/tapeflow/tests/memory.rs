@@ -223,3 +223,18 @@ fn asking_a_stopped_tape_about_a_loop_again_takes_no_more_memory() {
         growth(prepare, |(w, tape, y)| (0..10).try_for_each(|_| tape.gradient(y, w).map(drop)));
     assert!(grown < 5 * MB, "{grown}");
 }
+
+#[test]
+fn a_model_is_opened_in_little_more_than_its_weights() {
+    let prepare = || {
+        let (folder, weights) =
+            (tempfile::tempdir().unwrap(), [(); 16].map(|()| megabyte().unwrap()));
+        tf::saved_model::Exporter::new(&weights).save(&folder).map(|()| folder)
+    };
+    let forget_buffers = |folder| Ok((tf::config::release_cached_memory(), folder));
+    let rise = growth(
+        || prepare().and_then(forget_buffers),
+        |(_, folder)| tf::saved_model::SavedModel::load(folder).map(drop),
+    );
+    assert!((16 * MB..20 * MB).contains(&rise), "{rise}");
+}

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use tapeflow::{self as tf, DType, Tensor, nn};
 
-/// Probabilities are held this far from 0 and 1.
+/// What a probability of 0 counts as.
 const EPSILON: f64 = 1e-7;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -89,13 +89,15 @@ impl Loss {
         let dtype = if predictions.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
         let x = tf::cast(predictions, dtype);
         let like_x = || tf::reshape(tf::cast(labels, dtype), x.dynamic_shape());
-        let clipped = |p: Tensor| tf::clip_by_value(p, EPSILON, 1.0 - EPSILON);
+        // Clipping a small probability would stop the very gradient that corrects it. Keras avoids
+        // that by using the logits behind a softmax, which this equals.
+        let log = |p: Tensor| tf::log(tf::select(tf::greater(&p, 0), p, EPSILON));
         let (losses, is_right) = match self.kind {
             Kind::Mse => (tf::square(&x - like_x()), None),
             Kind::SparseCrossEntropy => {
                 let guesses = tf::argmax(&x, -1);
                 let classes = tf::reshape(tf::cast(labels, DType::I64), guesses.dynamic_shape());
-                let logits = if self.from_logits { x } else { tf::log(clipped(x)) };
+                let logits = if self.from_logits { x } else { log(x) };
                 (
                     nn::sparse_softmax_cross_entropy_with_logits(&classes, logits),
                     Some(tf::equal(guesses, classes)),
@@ -103,21 +105,17 @@ impl Loss {
             }
             Kind::CrossEntropy => {
                 let (y, total) = (like_x(), tf::reduce_sum(&x, tf::keep_dims(-1)));
-                let logs = if self.from_logits {
-                    nn::log_softmax(&x, -1)
-                } else {
-                    tf::log(clipped(&x / total))
-                };
+                let logs = if self.from_logits { nn::log_softmax(&x, -1) } else { log(&x / total) };
                 (
                     -tf::reduce_sum(logs * &y, -1),
                     Some(tf::equal(tf::argmax(x, -1), tf::argmax(y, -1))),
                 )
             }
             Kind::BinaryCrossEntropy => {
-                let (y, p) = (like_x(), clipped(x.clone()));
+                let y = like_x();
                 let losses = match self.from_logits {
                     true => nn::sigmoid_cross_entropy_with_logits(&y, &x),
-                    false => -(&y * tf::log(&p) + (1 - &y) * tf::log(1 - p)),
+                    false => -(&y * log(x.clone()) + (1 - &y) * log(1 - &x)),
                 };
                 let is_yes = tf::greater(x, if self.from_logits { 0.0 } else { 0.5 });
                 (losses, Some(tf::equal(is_yes, tf::greater(y, 0.5))))

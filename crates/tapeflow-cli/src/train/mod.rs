@@ -109,8 +109,8 @@ impl Objective<'_> {
 impl Train {
     pub(crate) fn run(self) -> Result<()> {
         check_free(&self.output, self.force)?;
-        SavedModel::check_destination(&self.output)?;
         let model = self.model.load()?;
+        model.check_save(&self.output)?;
         let signature = self.signature.of(&model)?;
         let loss = Loss { kind: self.loss, from_logits: self.from_logits };
         let objective =
@@ -122,7 +122,7 @@ impl Train {
             .as_ref()
             .map(|path| self.read(path, &model, &objective, None))
             .transpose()?;
-        self.fit(&self.chosen_variables(&model)?, &objective, &data, validation.as_ref())?;
+        self.fit(&model, &objective, &data, validation.as_ref())?;
 
         let is_finite = |x: &Tensor| {
             !x.dtype().is_floating()
@@ -182,11 +182,12 @@ impl Train {
 
     fn fit(
         &self,
-        named: &[(String, Variable)],
+        model: &SavedModel,
         objective: &Objective,
         data: &Dataset,
         validation: Option<&Dataset>,
     ) -> Result<()> {
+        let named = self.chosen_variables(model)?;
         let variables: Vec<_> = named.iter().map(|(_, variable)| variable.clone()).collect();
         let optimizer = self.optimizer.of(&variables, self.learning_rate)?;
         let reached: Vec<_> = variables.iter().map(|_| AtomicBool::new(false)).collect();
@@ -236,14 +237,15 @@ impl Train {
                     "note: the loss does not reach these variables, which are left alone: {idle:?}"
                 );
             }
-            let mut held_out = Means::default();
-            validation
-                .iter()
-                .flat_map(|data| data.epoch(0))
-                .try_for_each(|batch| held_out.add(batch, |batch| objective.measure(batch)))?;
-            print(validation.map_or(format!("{title}: {means}"), |_| {
-                format!("{title}: {means}; validation {held_out}")
-            }))?;
+            let measure = |data: &Dataset| {
+                let mut means = Means::default();
+                data.epoch(0)
+                    .try_for_each(|batch| means.add(batch, |batch| objective.measure(batch)))?;
+                Ok(format!("; validation {means}"))
+            };
+            let held_out =
+                validation.map(|data| without_effects(model, || measure(data))).transpose()?;
+            print(format_args!("{title}: {means}{}", held_out.unwrap_or_default()))?;
         }
         Ok(())
     }

@@ -145,6 +145,18 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_compressed_block_with_shared_prefixes_is_read() {
+        let block = [b"\0\x03\x01abc1", &b"\x02\x01\x01d2"[..], &[0; 4], &[1, 0, 0, 0]].concat();
+        let mut file = snap::raw::Encoder::new().compress_vec(&block).unwrap();
+        let place = vec![0, file.len() as u8];
+        file.extend([&[SNAPPY][..], &checksum(&file, SNAPPY)].concat());
+        let mut footer = [vec![0, 0], append_block(&mut file, &[(b"b".into(), place)])].concat();
+        footer.resize(FOOTER_BYTES - MAGIC.len(), 0);
+        let entries = decode(&[&file[..], &footer, &MAGIC].concat()).unwrap();
+        assert_eq!(entries, [(b"abc".into(), b"1".into()), (b"abd".into(), b"2".into())]);
+    }
+
+    #[test]
     fn a_table_of_many_blocks_reads_back() {
         let entry = |n: u32| (n.to_be_bytes().to_vec(), vec![n as u8; n as usize % 700]);
         let entries: Entries = (0..1000).map(entry).collect();

@@ -1,5 +1,5 @@
 use tapeflow_kernels::window::{Slide, Window};
-use tapeflow_kernels::{conv, pooling};
+use tapeflow_kernels::{conv, depthwise, pooling};
 
 use crate::{Dice, assert_close, stale, use_three_threads};
 
@@ -119,5 +119,33 @@ fn pooling_ignores_padding_and_favours_the_first_maximum() {
             .iter()
             .zip(&expected)
             .for_each(|(found, expected)| assert_close(found, expected, 1e-6));
+    }
+}
+
+#[test]
+fn depthwise_convolution_and_both_its_gradients_are_exact() {
+    use_three_threads();
+    let mut dice = Dice(12);
+    for window in windows(&mut dice) {
+        let (patches, channels) = (patches(&window), window.channels);
+        let images = dice.whole(input_len(&window));
+        let filters = dice.whole(window.down.taps * window.across.taps * channels);
+        let dy = dice.whole(patches.len() * channels);
+        let mut expected = [dy.len(), images.len(), filters.len()].map(|len| vec![0.0; len]);
+        for (stop, patch) in patches.iter().enumerate() {
+            for (&(tap, pixel), channel) in
+                patch.iter().flat_map(|tap| (0..channels).map(move |channel| (tap, channel)))
+            {
+                let [y, x, w] = [stop, pixel, tap].map(|place| place * channels + channel);
+                expected[0][y] += images[x] * filters[w];
+                expected[1][x] += dy[y] * filters[w];
+                expected[2][w] += images[x] * dy[y];
+            }
+        }
+        let mut found = [dy.len(), images.len(), filters.len()].map(stale);
+        depthwise::conv2d(&images, &filters, &window, &mut found[0]).unwrap();
+        depthwise::input_gradient(&dy, &filters, &window, &mut found[1]).unwrap();
+        depthwise::filter_gradient(&images, &dy, &window, &mut found[2]).unwrap();
+        assert_eq!(found, expected, "{window:?}");
     }
 }

@@ -75,24 +75,40 @@ impl Format {
 
     /// Reads all the tensors of a file.
     pub fn read(self, path: impl AsRef<Path>) -> Result<NamedTensors> {
+        self.read_some(path, |_| true)
+    }
+
+    /// Reads the tensors of a file whose names are wanted.
+    pub fn read_some(
+        self,
+        path: impl AsRef<Path>,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<NamedTensors> {
         let path = path.as_ref();
         let file = || files::open(path).map(BufReader::new).map_err(from_file);
         let here = |error: tapeflow_formats::Error| from_file(error.in_file(path));
         let tensor = |array: tapeflow_formats::Result<(String, Array)>| {
             array.map_err(here).and_then(|(name, array)| Ok((name, from_array(array)?)))
         };
+        let is_kept =
+            |read: &Result<(String, _)>| !matches!(read, Ok((name, _)) if !is_wanted(name));
         match self {
             Self::Npy => {
                 let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-                [tensor(npy::read(file()?).map(|array| (name, array)))].into_iter().collect()
+                [tensor(npy::read(file()?).map(|array| (name, array)))]
+                    .into_iter()
+                    .filter(is_kept)
+                    .collect()
             }
-            Self::Npz => npz::read(file()?).map_err(here)?.map(tensor).collect(),
-            Self::Safetensors => safetensors::read(file()?).map_err(here)?.map(tensor).collect(),
+            Self::Npz => npz::read(file()?).map_err(here)?.map(tensor).filter(is_kept).collect(),
+            Self::Safetensors => {
+                safetensors::read(file()?).map_err(here)?.map(tensor).filter(is_kept).collect()
+            }
             Self::Checkpoint => {
                 let reader = CheckpointReader::open(path)?;
                 reader
                     .keys()
-                    .filter(|key| *key != OBJECT_GRAPH)
+                    .filter(|key| *key != OBJECT_GRAPH && is_wanted(key))
                     .map(|key| Ok((key, reader.tensor(key)?)))
                     .collect()
             }

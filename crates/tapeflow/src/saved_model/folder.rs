@@ -20,7 +20,7 @@ const OUTDATED: [&str; 4] = ["fingerprint.pb", "saved_model.pbtxt", "saved_model
 
 /// The folder of a model that has been loaded.
 pub(super) struct Folder {
-    pub(super) real_path: PathBuf,
+    pub(super) bounds: files::Bounds,
     definition: PathBuf,
     /// The files among the [`COMPANIONS`], from the folder.
     companions: Vec<PathBuf>,
@@ -65,10 +65,9 @@ impl Folder {
             bail!(NotFound, "there is no SavedModel at {path:?}{hint}");
         }
         let bytes = files::read(&definition).map_err(from_file)?;
-        let real_path =
-            folder.canonicalize().map_err(|error| error!(Io, "{error}, in {folder:?}"))?;
-        let companions = files_under(&real_path, COMPANIONS.map(PathBuf::from).into());
-        Ok((Self { real_path, definition, companions }, bytes))
+        let bounds = files::Bounds::around(&definition).map_err(from_file)?;
+        let companions = files_under(bounds.folder(), COMPANIONS.map(PathBuf::from).into());
+        Ok((Self { bounds, definition, companions }, bytes))
     }
 
     pub(super) fn definition_path(&self) -> &Path {
@@ -76,7 +75,7 @@ impl Folder {
     }
 
     pub(super) fn checkpoint(&self) -> Result<Option<CheckpointReader>> {
-        let prefix = self.real_path.join(VARIABLES).join(VARIABLES);
+        let prefix = self.bounds.folder().join(VARIABLES).join(VARIABLES);
         index_path(&prefix).exists().then(|| CheckpointReader::open(prefix)).transpose()
     }
 
@@ -85,31 +84,29 @@ impl Folder {
         error!(
             NotFound,
             "the model has variables, but {:?} is missing",
-            index_path(&self.real_path.join(VARIABLES).join(VARIABLES))
+            index_path(&self.bounds.folder().join(VARIABLES).join(VARIABLES))
         )
     }
 
     /// The path of an asset, as the graph takes it. Whatever reads it checks where it leads.
     pub(super) fn asset(&self, name: &str) -> Tensor {
-        crate::constant(&*self.real_path.join(ASSETS).join(name).to_string_lossy())
+        crate::constant(&*self.bounds.folder().join(ASSETS).join(name).to_string_lossy())
     }
 
     pub(super) fn assets(&self) -> Vec<PathBuf> {
         self.companions
             .iter()
             .filter(|file| file.starts_with(ASSETS))
-            .map(|file| self.real_path.join(file))
+            .map(|file| self.bounds.folder().join(file))
             .collect()
     }
 
-    pub(super) fn copy_companions(&self, target: &Path) -> Result<()> {
-        let copy = |file: &PathBuf| {
-            files::copy(
-                &files::confined(&self.real_path.join(file), &self.real_path)?,
-                &target.join(file),
-            )
+    /// Where each companion is now, and its place in the folder.
+    pub(super) fn companions(&self) -> Result<Vec<(PathBuf, &Path)>> {
+        let found = |file| {
+            Ok((self.bounds.admit(&self.bounds.folder().join(file)).map_err(from_file)?, file))
         };
-        self.companions.iter().try_for_each(copy).map_err(from_file)
+        self.companions.iter().map(PathBuf::as_path).map(found).collect()
     }
 }
 

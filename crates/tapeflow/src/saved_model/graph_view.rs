@@ -31,7 +31,7 @@ pub(super) fn load(
     checkpoint: Option<&CheckpointReader>,
 ) -> Result<Contents> {
     let mut graph = meta.graph.take().unwrap_or_default();
-    let library = Arc::new(Library::new(&mut graph, Some(folder.real_path.clone())));
+    let library = Arc::new(Library::new(&mut graph, Some(folder.bounds.clone())));
     let network = Network::of_graph(graph.nodes, &library)?;
     let trainable = variable_collection(&meta, "trainable_variables")?;
     let variables = library.declare_variables(&network, |name| trainable.contains_key(name))?;

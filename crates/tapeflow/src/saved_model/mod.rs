@@ -43,7 +43,7 @@ pub use signature::Signature;
 pub use structure::Structure;
 
 use crate::checkpoint::write_entries;
-use crate::error::{error, some_of};
+use crate::error::{error, from_file, some_of};
 use crate::graph::trace::isolated;
 use crate::interop::Binding;
 use crate::{CheckpointReader, Module, Result, Tensor, Variable};
@@ -158,8 +158,7 @@ impl SavedModel {
             if entry.is_sliced() || sliced.contains(&*key) {
                 self.sliced_entries.insert(key, checkpoint.tensor(entry.key())?);
             } else {
-                self.other_entries
-                    .insert(key, entry.read_verbatim().map_err(crate::error::from_file)?);
+                self.other_entries.insert(key, entry.read_verbatim().map_err(from_file)?);
             }
         }
         Ok(())
@@ -219,7 +218,9 @@ impl SavedModel {
         let mut entries = self.sliced_entries.clone();
         Binding::gather(&self.contents.bindings, &mut entries)?;
         folder::write(path.as_ref(), &self.definition, |target, prefix| {
-            self.folder.copy_companions(target)?;
+            for (source, file) in self.folder.companions()? {
+                tapeflow_formats::files::copy(&source, &target.join(file)).map_err(from_file)?;
+            }
             match entries.is_empty() && self.other_entries.is_empty() {
                 true => Ok(()),
                 false => write_entries(prefix, &entries, &self.other_entries),
@@ -227,9 +228,10 @@ impl SavedModel {
         })
     }
 
-    /// Fails if [`save`](Self::save) would refuse `path`, which is better known before training.
-    pub fn check_destination(path: impl AsRef<Path>) -> Result<()> {
-        folder::destination(path.as_ref()).map(drop)
+    /// Fails if [`save`](Self::save) would refuse `path` or miss an asset, which is better known
+    /// before training than after.
+    pub fn check_save(&self, path: impl AsRef<Path>) -> Result<()> {
+        folder::destination(path.as_ref()).and(self.folder.companions()).map(drop)
     }
 }
 

@@ -17,6 +17,10 @@ use crate::interop::{Binding, Callable, Capture, CustomGradient, Library, Value}
 use crate::interop::{dtype_of, from_proto, shape_of};
 use crate::{CheckpointReader, Result, Variable};
 
+/// The functions of a table.
+const CREATE: &str = "_create_resource";
+const INITIALIZE: &str = "_initialize";
+
 pub(super) struct Objects {
     library: Arc<Library>,
     graph: SavedObjectGraph,
@@ -31,7 +35,7 @@ pub(super) fn load(
 ) -> Result<Contents> {
     let (mut graph, objects) =
         (meta.graph.take().unwrap_or_default(), meta.object_graph.take().unwrap_or_default());
-    let library = Arc::new(Library::new(&mut graph, Some(folder.real_path.clone())));
+    let library = Arc::new(Library::new(&mut graph, Some(folder.bounds.clone())));
     let constants: HashMap<_, _> = graph.nodes.iter().map(|node| (&node.name, node)).collect();
     let value = |object: &SavedObject| match object {
         SavedObject { variable: Some(saved), .. } => variable(saved).map(Value::Variable),
@@ -154,12 +158,11 @@ impl Objects {
             };
         for &node in &resources {
             self.library.forget_resources();
-            self.values[node] = run(self, node, "_create_resource")
+            self.values[node] = run(self, node, CREATE)
                 .map_or_else(Value::Failed, |mut made| made.pop().unwrap_or(Value::Dead));
         }
         for &node in &resources {
-            if let (Value::Table(_), Err(error)) =
-                (&self.values[node], run(self, node, "_initialize"))
+            if let (Value::Table(_), Err(error)) = (&self.values[node], run(self, node, INITIALIZE))
             {
                 self.values[node] = Value::Failed(error);
             }
@@ -212,11 +215,23 @@ impl Objects {
                 error!(Damaged, "the function {name:?} uses an object that is missing")
             })
         };
-        Callable::of_function(
+        let nodes = &self.trace(name)?.bound_inputs;
+        let mut callable = Callable::of_function(
             &self.library,
             name,
-            self.trace(name)?.bound_inputs.iter().map(bound).collect::<Result<_>>()?,
-        )
+            nodes.iter().map(bound).collect::<Result<_>>()?,
+        )?;
+        let failed = nodes
+            .iter()
+            .map(|&node| node as usize)
+            .filter(|&node| matches!(self.values[node], Value::Failed(_)));
+        let makers = failed
+            .flat_map(|node| [CREATE, INITIALIZE].map(|method| self.child(node, method)))
+            .flatten();
+        makers
+            .flat_map(|function| self.traces(function))
+            .try_for_each(|function| callable.needs(function))?;
+        Ok(callable)
     }
 
     pub(super) fn deferred(self: &Arc<Self>, name: &str) -> Deferred {

@@ -5,4 +5,6 @@
 #[rustfmt::skip]
 mod eager;
 #[rustfmt::skip]
+mod files;
+#[rustfmt::skip]
 mod graph;

@@ -12,6 +12,7 @@ use crate::autodiff::{is_overriding, is_recording};
 use crate::error::{bail, error};
 use crate::graph::trace::{is_tracing, within_graph_of};
 use crate::graph::{Body, Parameter, Recent, runs_eagerly, token, with_effects};
+use crate::op::Purity;
 use crate::tensor::owned_specs;
 use crate::{Result, Tensor, TensorSpec};
 
@@ -74,6 +75,12 @@ impl Callable {
         })
     }
 
+    /// Counts as its own the ops that `function` lacks, which makes something that is bound to it.
+    pub(crate) fn needs(&mut self, function: &str) -> Result<()> {
+        self.missing.extend(self.library.missing_ops(&self.library.function(function)?.plan)?);
+        Ok(())
+    }
+
     pub(crate) fn missing_ops(&self) -> impl Iterator<Item = &str> {
         self.missing.keys().map(String::as_str)
     }
@@ -134,6 +141,10 @@ impl Callable {
             self.traces.insert((specs.clone(), trace.ok().map(|(body, ())| body)))
         });
         match &traced.1 {
+            // Likewise a list in a compiled loop, whose elements must have one shape.
+            Some(body) if body.purity() < Purity::Changes => {
+                body.run(arguments.clone()).or_else(|_| self.interpret(arguments))
+            }
             Some(body) => body.run(arguments),
             None => self.interpret(arguments),
         }

@@ -18,7 +18,7 @@ use super::plan::{Outcome, Unit, Work};
 use super::planner::Planner;
 use super::value::Value;
 use crate::error::error;
-use crate::graph::trace::Trace;
+use crate::graph::trace::{Trace, isolated};
 use crate::graph::{Operation, Recent, gather};
 use crate::interop::{dtype_of, variable_collection};
 use crate::tensor::IdMap;
@@ -65,6 +65,19 @@ impl Imported {
             .as_ref()
             .map(|saver| Binding::of_saver(&library, &network, saver))
             .transpose()?;
+
+        // A table that cannot be filled is an error only where it is used.
+        for node in variable_collection(&meta, "table_initializer")?
+            .keys()
+            .map(String::as_str)
+            .chain(["init_all_tables"])
+        {
+            let fill = |port: Port| {
+                Callable::of_graph(&library, &network, &[], Vec::new(), &[port.done()])?
+                    .values(Vec::new())
+            };
+            let _ = isolated(|| network.port(node).and_then(fill));
+        }
 
         let plan = Planner::plan_everything(&network)?;
         let mut imported = Self {
@@ -198,10 +211,7 @@ impl Imported {
         if !tensors.by_port.contains_key(&port) {
             let node = self.network.definition(port);
             let hidden = || {
-                error!(
-                    InvalidArgument,
-                    "the node {:?} has no such tensor outside branches and loops", node.name
-                )
+                error!(InvalidArgument, "the node {:?} has no such tensor to build on", node.name)
             };
             let error = self.failures.get(&port.node).cloned().unwrap_or_else(hidden);
             tensors.insert(port, Tensor::failed(self.dtype(node).unwrap_or(DType::F32), error));

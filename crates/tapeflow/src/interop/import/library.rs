@@ -2,9 +2,9 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
+use tapeflow_formats::files::Bounds;
 use tapeflow_formats::proto::{AttrKind, FunctionDef, GraphDef, NodeDef};
 
 use super::bindings::Binding;
@@ -37,8 +37,8 @@ pub(crate) struct Library {
     resources: Mutex<HashMap<Vec<u8>, Value>>,
     /// What a restore op has been seen to assign.
     pub(super) bindings: Mutex<Vec<Binding>>,
-    /// The only folder whose files an op may read, as a real path.
-    pub(super) folder: Option<PathBuf>,
+    /// The only files that an op may read.
+    pub(super) bounds: Option<Bounds>,
     producer: i32,
 }
 
@@ -51,7 +51,7 @@ pub(super) struct Function {
 
 impl Library {
     /// Takes the functions out of `graph`.
-    pub(crate) fn new(graph: &mut GraphDef, folder: Option<PathBuf>) -> Self {
+    pub(crate) fn new(graph: &mut GraphDef, bounds: Option<Bounds>) -> Self {
         let library = graph.library.take().unwrap_or_default();
         let named = |function: FunctionDef| {
             Some((function.signature.as_ref()?.name.clone(), (function, OnceLock::new())))
@@ -69,7 +69,7 @@ impl Library {
                 .map(|pair| (pair.op_type, pair.gradient))
                 .collect(),
             producer: graph.versions.as_ref().map_or(0, |versions| versions.producer),
-            folder,
+            bounds,
             ..Self::default()
         }
     }

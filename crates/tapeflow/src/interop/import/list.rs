@@ -284,9 +284,15 @@ impl List {
     }
 }
 
-/// `rows`, whose elements have shape `element` or which are none, as rows of that shape.
+/// `rows`, and if there are none yet, with elements of shape `element`.
 fn refitted(rows: &Tensor, element: &[Dim]) -> Tensor {
-    reshape(rows, &[&[rows.dim(0)], element].concat()[..])
+    let mut shape = rows.dynamic_shape();
+    let is_empty = crate::equal(shape[0].to_tensor(DType::I64), 0);
+    for (size, new) in shape[1..].iter_mut().zip(element).filter(|(size, _)| size.known().is_none())
+    {
+        *size = select(&is_empty, new.to_tensor(DType::I64), size.to_tensor(DType::I64)).into();
+    }
+    reshape(rows, shape)
 }
 
 /// How a list goes through a traced branch or loop.

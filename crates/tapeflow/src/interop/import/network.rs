@@ -181,6 +181,8 @@ impl Network {
         };
         let mut ports = names.map(port).collect::<Result<Vec<_>>>()?;
         ports.sort_by_key(|port| port.is_control());
+        // Nothing is printed, so nothing need be formatted.
+        ports.retain(|port| def.op != "PrintV2" || port.is_control());
         Ok(ports)
     }
 

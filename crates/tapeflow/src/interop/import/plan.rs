@@ -31,11 +31,10 @@ pub(super) enum Work {
         arms: Box<[Region; 2]>,
         true_input: usize,
     },
-    /// The condition and the body, and which variable each output is.
+    /// The condition, the body, and what leads from the last state to the outputs.
     Loop {
-        parts: Box<[Region; 2]>,
+        parts: Box<[Region; 3]>,
         carried: usize,
-        exits: Vec<Option<usize>>,
     },
 }
 
@@ -117,20 +116,17 @@ impl Plan {
 
     /// Every node, with those inside branches and loops.
     pub(super) fn vertices(&self) -> Vec<&Vertex> {
-        let of_step = |step| match step {
-            &Step {
-                unit:
-                    Unit {
-                        work:
-                            Work::Branch { arms: ref regions, .. }
-                            | Work::Loop { parts: ref regions, .. },
-                        ..
-                    },
-                ..
-            } => regions.iter().flat_map(|region| region.plan.vertices()).collect(),
-            step => vec![&*step.unit.vertex],
-        };
-        self.steps.iter().flat_map(of_step).collect()
+        let mut vertices = Vec::new();
+        for Step { unit, .. } in &self.steps {
+            let regions: &[Region] = match &unit.work {
+                Work::Branch { arms, .. } => &arms[..],
+                Work::Loop { parts, .. } => &parts[..],
+                Work::Node | Work::Fork => &[],
+            };
+            vertices.extend(regions.iter().flat_map(|region| region.plan.vertices()));
+            vertices.extend(regions.is_empty().then_some(&*unit.vertex));
+        }
+        vertices
     }
 
     pub(super) fn run(&self, library: &Arc<Library>, arguments: Vec<Value>) -> Result<Vec<Value>> {
@@ -197,9 +193,7 @@ impl Unit {
         let index = if let Work::Node | Work::Fork = self.work { port.index } else { place };
         match outcome {
             Outcome::All(value) => Ok(value.clone()),
-            Outcome::Each(_, done) if port.is_control() && port.node == self.node => {
-                Ok(done.clone())
-            }
+            Outcome::Each(_, done) if index == Port::DONE => Ok(done.clone()),
             Outcome::Each(values, _) => values.get(index).cloned().ok_or_else(|| {
                 error!(NotFound, "the node {:?} has no output {index}", self.vertex.def.name)
             }),
@@ -216,6 +210,7 @@ impl Unit {
             Work::Node if self.vertex.op() == "Merge" => {
                 inputs.iter().all(|value| is_dead(value) || matches!(value, Value::Done(_)))
             }
+            Work::Node if self.vertex.op() == "ControlTrigger" => false,
             Work::Branch { .. } => is_dead(&inputs[0]),
             _ => inputs.iter().any(is_dead),
         };
@@ -231,16 +226,12 @@ impl Unit {
             }
             Work::Fork => Ok(vec![inputs[0].clone(); 2]),
             Work::Branch { arms, true_input } => self.branch(library, &inputs, arms, *true_input),
-            Work::Loop { parts, carried, exits } => {
+            Work::Loop { parts, carried } => {
                 let part = |index: usize| {
                     let inputs = &inputs;
                     move |state| parts[index].run(library, state, inputs)
                 };
-                let last = flow::repeat(inputs[..*carried].to_vec(), &part(0), &part(1))?;
-                Ok(exits
-                    .iter()
-                    .map(|exit| exit.map_or(Value::Done(None), |place| last[place].clone()))
-                    .collect())
+                part(2)(flow::repeat(inputs[..*carried].to_vec(), &part(0), &part(1))?)
             }
         });
         let checked =

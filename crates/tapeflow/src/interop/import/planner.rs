@@ -22,31 +22,51 @@ pub(super) struct Planner<'a> {
 impl<'a> Planner<'a> {
     /// The plan that takes the values of `given`, and gives those of `fetches`.
     pub(super) fn plan(network: &'a Network, given: &[Port], fetches: &[Port]) -> Result<Plan> {
-        let mut planner = Self::new(network, given, fetches)?;
-        // A value inside a branch may be dead, which no structured branch can say.
-        if fetches.iter().any(|&port| !planner.is_outermost(port)) {
-            planner.scopes =
-                Scopes::find(network, &planner.order, &planner.edges, &planner.given, false)?;
-        }
-        let is_outermost = fetches.iter().all(|&port| planner.is_outermost(port));
+        // A value inside a branch may be dead, which no structured branch can say. Then `Switch` and
+        // `Merge` are left to deal in dead values, which they can only outside a trace.
+        let plan = |finds_branches| {
+            Self::new(network, given, fetches, finds_branches)?.finish(given, fetches)
+        };
+        plan(true).or_else(|_| plan(false))
+    }
+
+    fn finish(mut self, given: &[Port], fetches: &[Port]) -> Result<Plan> {
+        let is_outermost = fetches.iter().all(|&port| self.is_outermost(port));
         ensure!(is_outermost, InvalidArgument, "a tensor inside a loop cannot be fetched");
-        for (merge, predicate) in &planner.scopes.joins {
-            planner.edges.entry(*merge).or_default().push(*predicate);
+        for (merge, predicate) in &self.scopes.joins {
+            self.edges.entry(*merge).or_default().push(*predicate);
         }
-        let (plan, _) = planner.region(&planner.order, Scopes::TOP, given.to_vec(), fetches)?;
-        Ok(plan)
+        Ok(self.region(&self.order, Scopes::TOP, given.to_vec(), fetches)?.0)
     }
 
     /// The plan that runs every node whose result is outside all branches and loops.
     pub(super) fn plan_everything(network: &'a Network) -> Result<Plan> {
         let mut all: Vec<_> =
             (0..network.nodes.len()).map(|node| Port::new(node, Port::DONE)).collect();
-        let planner = Self::new(network, &[], &all)?;
-        all.retain(|&port| planner.is_outermost(port));
+        let planner = Self::new(network, &[], &all, true)?;
+        // The stored gradient of a loop cannot be traced, and hides in the loop that it is for.
+        let mut is_left_out: Vec<_> = network
+            .nodes
+            .iter()
+            .map(|node| node.op().starts_with("Stack") || node.op() == "TensorArrayGradV3")
+            .collect();
+        let mut has_spread = true;
+        while std::mem::take(&mut has_spread) {
+            for &node in &planner.order {
+                let follows = planner.edges[&node].iter().any(|input| is_left_out[input.node]);
+                has_spread |= follows && !std::mem::replace(&mut is_left_out[node], true);
+            }
+        }
+        all.retain(|&port| planner.is_outermost(port) && !is_left_out[port.node]);
         Self::plan(network, &[], &all)
     }
 
-    fn new(network: &'a Network, given: &[Port], fetches: &[Port]) -> Result<Self> {
+    fn new(
+        network: &'a Network,
+        given: &[Port],
+        fetches: &[Port],
+        finds_branches: bool,
+    ) -> Result<Self> {
         let given: HashSet<_> = given.iter().copied().collect();
         let mut edges = HashMap::new();
         let mut pending = fetches.to_vec();
@@ -73,7 +93,7 @@ impl<'a> Planner<'a> {
             )
         });
         let order = sorted(network, needs.collect())?;
-        let scopes = Scopes::find(network, &order, &edges, &given, true)?;
+        let scopes = Scopes::find(network, &order, &edges, &given, finds_branches)?;
         Ok(Self { network, given, edges, order, scopes })
     }
 
@@ -248,7 +268,7 @@ impl<'a> Planner<'a> {
         leader: usize,
         frame: ScopeId,
         members: &[usize],
-        mut outputs: Vec<Port>,
+        outputs: Vec<Port>,
     ) -> Result<Unit> {
         let own = |op: &'static str| {
             members
@@ -275,27 +295,14 @@ impl<'a> Planner<'a> {
                 places.insert(switch, *place);
             }
         }
-        outputs.extend(
-            own("Exit")
-                .map(|exit| Port::new(exit, 0))
-                .filter(|port| !outputs.contains(port))
-                .collect::<Vec<_>>(),
-        );
-        let exit = |port: &Port| {
-            let place = places
-                .get(&self.input(port.node, 0)?.node)
-                .filter(|_| self.op(port.node) == "Exit");
-            Ok((!port.is_control()).then_some(*place.ok_or_else(|| self.malformed(port.node))?))
-        };
-        let exits = outputs.iter().map(exit).collect::<Result<_>>()?;
         let test = Port::new(own("LoopCond").next().ok_or_else(|| self.malformed(leader))?, 0);
         let nodes: Vec<_> =
             members.iter().copied().filter(|node| !places.contains_key(node)).collect();
         let mut part = |fetches: &[Port]| {
             self.part(&nodes, frame, fetches, &mut inputs, |port| places.get(&port.node).copied())
         };
-        let parts = [part(&[test])?, part(&next)?].into();
-        Ok(self.unit(leader, Work::Loop { parts, carried: next.len(), exits }, inputs, outputs))
+        let parts = [part(&[test])?, part(&next)?, part(&outputs)?].into();
+        Ok(self.unit(leader, Work::Loop { parts, carried: next.len() }, inputs, outputs))
     }
 }
 

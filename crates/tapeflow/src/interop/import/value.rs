@@ -1,6 +1,7 @@
 //! What goes along the edges of TensorFlow's graphs.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
 use super::bindings::Stored;
 use super::list::List;
@@ -18,6 +19,10 @@ pub(crate) enum Value {
     /// The values of an optional, which are none if it is empty.
     Optional(Vec<Value>),
     Table(Arc<Table>),
+    /// A stack, or the gradient of a tensor array, which the stored gradients of loops change in place.
+    Shared(Arc<Mutex<Option<List>>>),
+    /// The handle of a tensor array: its gradients, by the names of those who asked for them.
+    Array(Arc<Mutex<HashMap<String, Value>>>),
     /// What a restore op would read.
     Stored(Arc<Stored>),
     /// That a node has run. In a [`Graph`](crate::Graph), with a tensor to wait for.
@@ -42,7 +47,7 @@ impl Value {
             Self::Failed(error) => return error.clone(),
             Self::Tensor(_) => "a tensor",
             Self::Variable(_) => "a variable",
-            Self::List(_) => "a list",
+            Self::List(_) | Self::Shared(_) | Self::Array(_) => "a list",
             Self::Optional(_) => "an optional",
             Self::Table(_) => "a table",
             Self::Stored(_) => "an entry of a checkpoint",

@@ -1,6 +1,7 @@
 //! Holds every primitive against finite differences, to second order, and fails if one has no
 //! entry.
 
+mod exported;
 mod table;
 
 use std::cell::RefCell;
@@ -13,7 +14,10 @@ use crate::random::stateless_uniform;
 use crate::{DType, GradientTape, Result, Tensor, complex, or_zeros};
 
 /// Primitives that no function of tensors reaches, and why.
-const EXEMPT: [(&str, &str); 7] = [
+const EXEMPT: [(&str, &str); 10] = [
+    ("Formula", "updates variables"),
+    ("PlaceInTable", "exists only in a loaded model, and gives integers"),
+    ("Raw", "is only written to a file"),
     ("Assign", "updates a variable"),
     ("Combine", "updates a variable"),
     ("Step", "updates variables"),

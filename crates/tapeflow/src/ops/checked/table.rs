@@ -1,6 +1,7 @@
 //! The functions that are checked. A new primitive needs a line here that applies it.
 
 use super::{Entry, Input};
+use crate::image::*;
 use crate::linalg::*;
 use crate::math::*;
 use crate::nn::*;
@@ -164,6 +165,19 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
 
         (x: IMAGES, w: of(&[3, 2, 3, 2])) => conv2d(x, w, [2, 1], Padding::Same);
         (x: IMAGES, w: of(&[2, 3, 3, 2])) => conv2d_with(x, w, dilated());
+        (x: of(&[2, 3, 3, 2]), w: of(&[3, 2, 3, 2])) => conv2d_transpose(x, w, [2, 6, 5, 3], [2, 2], Padding::Same);
+        (x: IMAGES, w: of(&[3, 2, 3, 1])) => depthwise_conv2d(x, w, [2, 2], Padding::Same);
+        (x: IMAGES, w: of(&[2, 3, 3, 2])) => depthwise_conv2d_with(x, w, dilated());
+        (x: IMAGES) => resize(x, [4, 7], ResizeMethod::Bilinear);
+        (x: IMAGES) => resize(x, [7, 3], ResizeMethod::Nearest);
+        (x: of(&[1, 4, 2, 2])) => depth_to_space(sin(space_to_depth(x, 2)), 2);
+        (x: CUBE) => batch_to_space(space_to_batch(x, &[2], &[[1, 0]]), &[2], &[[0, 1]]);
+        (x: IMAGES, w: ROW) => fused_batch_norm(x, w, w, w, w, BatchNormOptions::default())[0].clone();
+        (a: CUBE, b: of(&[3, 3, 4])) => einsum("...ik,iik->...kk", [a, b]);
+        (x: CUBE) => band_part(x, 1, 0);
+        (x: ANY, y: ROW) => bias_add(ensure_shape(x, [2, -1]), y);
+        (x: CUBE) => slice(x, [x.dim(0) - 1, 1.into(), 0.into()], [1, 2, -1]);
+        (x: IMAGES) => avg_pool2d(x, [3, 2], [2, 1], Padding::Same);
         (x: IMAGES) => max_pool2d(x, [2, 2], [2, 2], Padding::Valid);
         (x: IMAGES) => max_pool2d_with(x, overlapping());
         (x: IMAGES) => avg_pool2d_with(x, overlapping());

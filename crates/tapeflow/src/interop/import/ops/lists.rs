@@ -1,9 +1,12 @@
 //! Tensor lists, and the tensor arrays of TensorFlow 1, whose `flow` here is the list itself.
 
+use std::sync::{Arc, PoisonError};
+
 use super::super::call::{Call, TypeNumber};
 use super::super::list::List;
 use super::super::value::Value;
 use super::table;
+use crate::error::ensure;
 use crate::interop::dtype_of;
 use crate::{DType, Dim, DynamicShape, Result, Shape, Tensor, concat, constant, fill, reshape};
 
@@ -49,27 +52,97 @@ table! {
     TensorArrayV3 -> (handle, flow): |c| {
         let mut list = List::new(Some(c.attr("dtype")?), c.attr_or("element_shape", None)?, c.size(0)?)?;
         list.grows = c.flag("dynamic_size")?;
-        [Value::from(constant(false)), list.into()]
+        [Value::Array(Arc::default()), list.into()]
     };
     TensorArraySizeV3 -> size: |c| c.take_list(1)?.len().to_tensor(DType::I32);
-    TensorArrayReadV3 -> value: |c| c.take_list(2)?.get(&c.input(1), None)?;
+    TensorArrayReadV3 -> value: |c| array(c, 2)?.get(&c.input(1), None)?;
     TensorArrayGatherV3 -> value: |c| {
         let shape = c.attr_or::<Option<Shape>>("element_shape", None)?;
-        c.take_list(2)?.gather(&c.input(1), shape.as_ref().map(DynamicShape::from).as_ref())?
+        array(c, 2)?.gather(&c.input(1), shape.as_ref().map(DynamicShape::from).as_ref())?
     };
     TensorArrayConcatV3 -> (value, lengths): |c| joined(&c.take_list(1)?, None)?;
-    TensorArrayWriteV3 -> flow_out: |c| {
-        let list = c.take_list(3)?;
-        let grows = list.grows;
-        list.set(&c.input(1), c.value(2), grows)?
+    TensorArrayWriteV3 -> flow_out: |c| match c.value(0) {
+        Value::Shared(_) => add_to_gradient(c, vec![c.input(1)], vec![c.input(2)])?,
+        _ => c.take_list(3).and_then(|list @ List { grows, .. }| list.set(&c.input(1), c.value(2), grows))?.into(),
     };
-    TensorArrayScatterV3 -> flow_out: |c| {
-        let list = c.take_list(3)?;
-        let grows = list.grows;
-        list.scatter(&c.input(1), c.input(2), grows)?
+    TensorArrayScatterV3 -> flow_out: |c| match c.value(0) {
+        Value::Shared(_) => {
+            let [indices, rows] = [1, 2].map(|input| Ok(crate::unstack(c.input(input), c.ints(1)?.len(), 0)));
+            add_to_gradient(c, indices?, rows?)?
+        }
+        _ => c.take_list(3).and_then(|list @ List { grows, .. }| list.scatter(&c.input(1), c.input(2), grows))?.into(),
     };
     TensorArraySplitV3 -> flow_out: |c| split(c.take_list(3)?, c.input(1), c.sizes(2)?)?;
-    TensorArrayCloseV3 -> (): |_| ();
+    TensorArrayCloseV3 | StackCloseV2 -> (): |_| ();
+    TensorArrayGradV3 -> (grad_handle, flow_out): |c| {
+        let Value::Array(gradients) = c.value(0) else { return Err(c.value(0).instead_of("a tensor array")) };
+        let mut gradients = gradients.lock().unwrap_or_else(PoisonError::into_inner);
+        let gradient = gradients.entry(c.attr("source")?).or_insert(shared(None)?).clone();
+        // Where the flow is the array itself, it says how long its gradient is.
+        if let (Value::Shared(gradient), Value::List(list)) = (&gradient, c.value(1)) {
+            let mut gradient = gradient.lock().unwrap_or_else(PoisonError::into_inner);
+            if gradient.is_none() {
+                *gradient = Some(list.zeros_like()?);
+            }
+        }
+        [gradient, constant(0f32).into()]
+    };
+
+    StackV2 -> handle: |_| shared(Some(List::new(None, None, 0.into())?))?;
+    StackPushV2 -> output: |c| change(c, |stack| {
+        let end = stack.len().to_tensor(DType::I64);
+        Ok((stack.set(&end, c.value(1), true)?, c.value(1)))
+    })?;
+    StackPopV2 -> elem: |c| change(c, |stack| {
+        let last = stack.len() - 1;
+        let top = stack.get(&last.to_tensor(DType::I64), None)?;
+        Ok((stack.resized(last)?, top))
+    })?;
+}
+
+fn shared(list: Option<List>) -> Result<Value> {
+    ensure!(
+        crate::executing_eagerly(),
+        Unsupported,
+        "the stored gradient of a loop of TensorFlow 1 cannot be traced"
+    );
+    Ok(Value::Shared(Arc::new(list.into())))
+}
+
+/// Replaces the shared list that is input 0, and gives what `change` gives beside the new one.
+fn change<R>(c: &Call, change: impl FnOnce(List) -> Result<(List, R)>) -> Result<R> {
+    let Value::Shared(shared) = c.value(0) else { return Err(c.value(0).instead_of("a stack")) };
+    let mut shared = shared.lock().unwrap_or_else(PoisonError::into_inner);
+    let (list, result) = change(shared.take().map_or_else(
+        || List::new(c.optional("dtype")?.or(c.optional("T")?), None, 0.into()),
+        Ok,
+    )?)?;
+    *shared = Some(list);
+    Ok(result)
+}
+
+/// The tensor array whose flow is input `flow`, or the gradient of one.
+fn array(c: &Call, flow: usize) -> Result<List> {
+    match c.value(0) {
+        Value::Shared(_) => change(c, |list| Ok((list.clone(), list))),
+        _ => c.take_list(flow),
+    }
+}
+
+/// Writes to the gradient of an array add up.
+fn add_to_gradient(c: &Call, indices: Vec<Tensor>, rows: Vec<Tensor>) -> Result<Value> {
+    let add = |list: List, (index, row): (Tensor, Tensor)| {
+        let is_inside = index.integers()?.first().copied() < list.len().known();
+        let sum = if is_inside {
+            list.get(&index, Some(&row.dynamic_shape()))?.tensor() + row
+        } else {
+            row
+        };
+        list.set(&index, sum.into(), true)
+    };
+    change(c, |list| {
+        Ok((indices.into_iter().zip(rows).try_fold(list, add)?, constant(0f32).into()))
+    })
 }
 
 /// What an input says of the elements' shape. A scalar says that even their rank is unknown.

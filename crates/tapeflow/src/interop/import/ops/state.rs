@@ -133,12 +133,11 @@ fn fill_from_text(c: &Call) -> Result<()> {
     const WHOLE_LINE: i64 = -2;
     const LINE_NUMBER: i64 = -1;
     let (table, path) = (table_of(c)?, c.input(1).scalar::<String>()?);
-    let folder = c.library.folder.as_deref().ok_or_else(|| {
+    let bounds = c.library.bounds.as_ref().ok_or_else(|| {
         error!(Unsupported, "only a SavedModel may read a file, and this reads {path:?}")
     })?;
-    let text = files::confined(Path::new(&path), folder)
-        .and_then(|path| files::read(&path))
-        .map_err(from_file)?;
+    let text =
+        bounds.admit(Path::new(&path)).and_then(|path| files::read(&path)).map_err(from_file)?;
     let mut lines: Vec<_> = text
         .split_inclusive(|&byte| byte == b'\n')
         .map(|line| line.iter().copied().filter(|byte| !b"\r\n".contains(byte)).collect::<Vec<_>>())
