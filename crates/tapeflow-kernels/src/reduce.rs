@@ -115,6 +115,19 @@ pub fn arg_best<T: Ordered>(source: &[T], axis: Axis, beats: fn(&T, &T) -> bool,
     });
 }
 
+/// Adds to each element all those before it along the axis.
+pub fn running_sum<T: Number>(Axis { outer, len, inner }: Axis, values: &mut [T]) {
+    if values.is_empty() {
+        return;
+    }
+    let work = 2 * values.len();
+    for_rows(values, outer, work, |_, values| {
+        for sums in values.chunks_exact_mut(len * inner) {
+            (inner..sums.len()).for_each(|at| sums[at] = sums[at].plus(sums[at - inner]));
+        }
+    });
+}
+
 /// Runs `h[t] += links[t - 1] * h[t - 1]` along the axis, or `h[t] += links[t] * h[t + 1]` from its
 /// end. `links` is one shorter than `h` on that axis.
 pub fn recurrence<T: Number>(links: &[T], axis: Axis, backwards: bool, h: &mut [T]) {

@@ -3,7 +3,7 @@
 use crate::graph::initializing;
 use crate::op::compose;
 use crate::tensor::like;
-use crate::{DType, Result, Shape, Tensor, TensorSpec, random};
+use crate::{DType, Result, Shape, Tensor, TensorSpec, linalg, random};
 
 /// A recipe for a weight's first value. The random ones are Keras's, and draw from the thread's
 /// generator: see [`random::set_seed`].
@@ -53,6 +53,8 @@ pub enum Initializer {
     LecunUniform,
     /// Truncated normal, with variance `1 / fan_in`.
     LecunNormal,
+    /// A random matrix with orthonormal rows or columns, whose columns are the last axis.
+    Orthogonal,
 }
 
 /// The deviation of a standard normal distribution that is cut at two deviations.
@@ -94,8 +96,20 @@ impl Initializer {
             Self::HeNormal => normal(2.0 / fan_in),
             Self::LecunUniform => uniform(1.0 / fan_in),
             Self::LecunNormal => normal(1.0 / fan_in),
+            Self::Orthogonal => crate::cast(orthogonal(spec)?, dtype.require(DType::is_floating)?),
         })
     }
+}
+
+fn orthogonal(spec: &TensorSpec) -> Result<Tensor> {
+    let dims = spec.shape.check_limits().and(spec.shape.dims())?;
+    let (cols, rows) =
+        dims.split_last().map_or((1, 1), |(&cols, rest)| (cols, rest.iter().product()));
+    let [q, r] =
+        linalg::qr(random::normal([rows.max(cols), rows.min(cols)], 0, 1, DType::F64), false);
+    // Without the signs of the diagonal, not every such matrix would be as likely.
+    let q = q * crate::sign(linalg::diag_part(r));
+    Ok(crate::reshape(if rows < cols { linalg::matrix_transpose(q) } else { q }, dims))
 }
 
 fn fans(dims: &[usize]) -> (f64, f64) {

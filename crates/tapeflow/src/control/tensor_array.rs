@@ -172,8 +172,7 @@ impl Op for ResizeRows {
     fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (x, count) = (&inputs[0], self.0.argument(inputs)[0].clone());
         let mut sizes = x.dynamic_shape();
-        let missing = maximum((count.clone() - sizes[0].clone()).to_tensor(DType::I64), 0);
-        sizes[0] = missing.into();
+        sizes[0] = (count.clone() - sizes[0].clone()).at_least(0);
         let padded = crate::concat([x.clone(), zeros(sizes.clone(), x.dtype())], 0);
         sizes[0] = count;
         Ok(crate::slice(padded, vec![0; sizes.len()], sizes).into())

@@ -52,6 +52,18 @@ pub fn assert_all_finite(x: impl IntoTensor, message: &str) -> Result<()> {
     try_compose(Assert::NAME, [x.into_tensor()], |[x]| check(math::is_finite(&x), [x], message))
 }
 
+/// `x`, after [`assert_all_finite`] has passed on it.
+#[track_caller]
+pub fn check_numerics(x: impl IntoTensor, message: &str) -> Tensor {
+    crate::op::compose("CheckNumerics", [x.into_tensor()], |[x]| {
+        let checked = || {
+            check(math::is_finite(&x), [], &format!("{message}: a value is not finite"))
+                .map(|()| vec![x.clone()])
+        };
+        Ok(crate::graph::with_effects(checked)?.remove(0))
+    })
+}
+
 pub(crate) fn check(
     condition: Tensor,
     shown: impl IntoIterator<Item = Tensor>,

@@ -4,7 +4,7 @@ use crate::error::ensure;
 use crate::math::{conj, real};
 use crate::op::{Origin, try_compose};
 use crate::random::stateless_uniform;
-use crate::{DType, GradientTape, Result, Tensor};
+use crate::{DType, ForwardAccumulator, GradientTape, Result, Tensor};
 use crate::{add_n, complex, identity, or_zeros, reduce_sum};
 
 type Function<'a> = &'a dyn Fn(&[Tensor]) -> Result<Tensor>;
@@ -37,6 +37,17 @@ pub fn check_gradients(
     inputs: &[Tensor],
     order: usize,
 ) -> Result<()> {
+    check_both_modes(&function, inputs, order, 0)
+}
+
+/// As [`check_gradients`], and in forward mode too up to `forward_order`.
+#[track_caller]
+pub(crate) fn check_both_modes(
+    function: Function,
+    inputs: &[Tensor],
+    order: usize,
+    forward_order: usize,
+) -> Result<()> {
     try_compose("CheckGradients", [], |[]| {
         ensure!(order > 0 && !inputs.is_empty(), InvalidArgument, "there is nothing to check");
         for input in inputs {
@@ -56,12 +67,17 @@ pub fn check_gradients(
             );
             Ok(dot(&direction(&y, [0, 0]), &y) + dot(&(direction(&y, [0, 1]) * &y), &y) / 4)
         };
-        check_from(1, order, &loss, inputs)
+        check_from(1, [order, forward_order], &loss, inputs)
     })
 }
 
 /// Checks the gradient of a real scalar `loss`, which is a derivative of order `order - 1`.
-fn check_from(order: usize, last: usize, loss: Function, inputs: &[Tensor]) -> Result<()> {
+fn check_from(
+    order: usize,
+    [last, last_forward]: [usize; 2],
+    loss: Function,
+    inputs: &[Tensor],
+) -> Result<()> {
     let directions: Vec<_> =
         inputs.iter().enumerate().map(|(i, input)| direction(input, [order, i])).collect();
     let slopes = |inputs: &[Tensor]| -> Result<Vec<Tensor>> {
@@ -81,20 +97,31 @@ fn check_from(order: usize, last: usize, loss: Function, inputs: &[Tensor]) -> R
             moved[index] += &directions[index] * step;
             loss(&moved)?.scalar::<f64>()
         };
-        let (ahead, behind, slope) = (loss_at(STEP)?, loss_at(-STEP)?, slope.scalar::<f64>()?);
+        let (ahead, behind) = (loss_at(STEP)?, loss_at(-STEP)?);
         let measured = (ahead - behind) / (2.0 * STEP);
-        ensure!(
-            (slope - measured).abs()
-                <= RELATIVE_TOLERANCE * measured.abs() + ROUNDING * ahead.abs(),
-            InvalidArgument,
-            "the derivative of order {order} along input {index} is {slope}, but finite \
-             differences give {measured}"
-        );
+        let forward = || {
+            let accumulator = ForwardAccumulator::new(&inputs[index], &directions[index])?;
+            let loss = loss(inputs)?;
+            accumulator.jvp(or_zeros(&loss))
+        };
+        for slope in [Some(slope.clone()), (order <= last_forward).then(forward).transpose()?]
+            .into_iter()
+            .flatten()
+        {
+            let slope = slope.scalar::<f64>()?;
+            ensure!(
+                (slope - measured).abs()
+                    <= RELATIVE_TOLERANCE * measured.abs() + ROUNDING * ahead.abs(),
+                InvalidArgument,
+                "the derivative of order {order} along input {index} is {slope}, but finite \
+                 differences give {measured}"
+            );
+        }
     }
     if order == last {
         return Ok(());
     }
-    check_from(order + 1, last, &|inputs| Ok(add_n(slopes(inputs)?)), inputs)
+    check_from(order + 1, [last, last_forward], &|inputs| Ok(add_n(slopes(inputs)?)), inputs)
 }
 
 fn direction(like: &Tensor, [order, index]: [usize; 2]) -> Tensor {

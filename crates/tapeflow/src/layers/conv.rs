@@ -1,109 +1,173 @@
 use super::{add_bias, setters, weight};
 use crate::initializers::Initializer;
-use crate::nn::{Conv2dOptions, Padding, conv2d_with};
-use crate::{DType, IntoTensor, Module, Result, Tensor, Variable};
+use crate::nn::{self, ConvOptions, Padding};
+use crate::op::compose;
+use crate::tensor::like;
+use crate::{DType, Dim, IntoTensor, Module, Result, Tensor, Variable};
 
-/// A two-dimensional convolution with a bias, over images of shape
-/// `[batch, height, width, channels]`.
-///
-/// ```
-/// use tapeflow::{self as tf, layers::Conv2D, nn::Padding};
-///
-/// let conv = Conv2D::builder(3, 16, [3, 3]).padding(Padding::Same).build()?;
-/// assert_eq!(conv.call(tf::ones([1, 8, 8, 3], tf::DType::F32)).dims()?, [1, 8, 8, 16]);
-/// # Ok::<(), tf::Error>(())
-/// ```
-#[derive(Debug, Module)]
-pub struct Conv2D {
-    kernel: Variable,
-    bias: Option<Variable>,
-    #[module(skip)]
-    options: Conv2dOptions,
-}
-
-impl Conv2D {
-    /// A layer from `channels` to `filters` channels, with a kernel of this height and width.
-    #[track_caller]
-    pub fn new(channels: usize, filters: usize, kernel_size: [usize; 2]) -> Result<Self> {
-        Self::builder(channels, filters, kernel_size).build()
-    }
-
-    /// As [`new`](Self::new), with options.
-    pub fn builder(channels: usize, filters: usize, [height, width]: [usize; 2]) -> Conv2DBuilder {
-        Conv2DBuilder {
-            dims: [height, width, channels, filters],
-            strides: [1, 1],
-            dilations: [1, 1],
-            padding: Padding::Valid,
-            use_bias: true,
-            kernel_initializer: Initializer::GlorotUniform,
-            bias_initializer: Initializer::Zeros,
-            dtype: DType::F32,
+/// Defines a layer over `$axes` axes and its builder. `$tail` is the last two sizes of its kernel.
+macro_rules! convolutions {
+    ($(
+        $(#[$doc:meta])*
+        $layer:ident, $builder:ident over $axes:literal ($channels:ident, $count:ident) {
+            kernel: $layout:literal, $tail:expr,
+            outputs: $outputs:expr,
+            op: $op:expr,
         }
+    )*) => {$(
+        $(#[$doc])*
+        #[derive(Debug, Module)]
+        pub struct $layer {
+            kernel: Variable,
+            bias: Option<Variable>,
+            #[module(skip)]
+            options: ConvOptions<$axes>,
+        }
+
+        impl $layer {
+            /// A layer whose kernel has this size along each axis.
+            #[track_caller]
+            pub fn new($channels: usize, $count: usize, kernel_size: [usize; $axes]) -> Result<Self> {
+                Self::builder($channels, $count, kernel_size).build()
+            }
+
+            /// As [`new`](Self::new), with options.
+            pub fn builder($channels: usize, $count: usize, kernel_size: [usize; $axes]) -> $builder {
+                $builder {
+                    dims: [&kernel_size[..], &$tail].concat(),
+                    outputs: $outputs,
+                    strides: [1; $axes],
+                    dilations: [1; $axes],
+                    padding: Padding::Valid,
+                    use_bias: true,
+                    kernel_initializer: Initializer::GlorotUniform,
+                    bias_initializer: Initializer::Zeros,
+                    dtype: DType::F32,
+                }
+            }
+
+            /// Applies the layer to a batch, whose channels are last.
+            #[track_caller]
+            pub fn call(&self, x: impl IntoTensor) -> Tensor {
+                add_bias($op(x, &self.kernel, self.options), self.bias())
+            }
+
+            #[doc = concat!("The weights, `", $layout, "`.")]
+            pub fn kernel(&self) -> &Variable {
+                &self.kernel
+            }
+
+            /// The bias of each channel of the result.
+            pub fn bias(&self) -> Option<&Variable> {
+                self.bias.as_ref()
+            }
+        }
+
+        #[doc = concat!("The options of a [`", stringify!($layer), "`] layer.")]
+        #[derive(Debug, Clone)]
+        #[must_use = "call `build` to make the layer"]
+        pub struct $builder {
+            dims: Vec<usize>,
+            outputs: usize,
+            strides: [usize; $axes],
+            dilations: [usize; $axes],
+            padding: Padding,
+            use_bias: bool,
+            kernel_initializer: Initializer,
+            bias_initializer: Initializer,
+            dtype: DType,
+        }
+
+        impl $builder {
+            setters! {
+                /// How far the kernel moves at each step, along each axis. At first, 1.
+                strides: [usize; $axes];
+                /// How far apart the cells are that the kernel reads. At first, 1.
+                dilations: [usize; $axes];
+                /// At first, none.
+                padding: Padding;
+                /// Whether there is a bias, as there is at first.
+                use_bias: bool;
+                /// At first, Glorot uniform.
+                kernel_initializer: Initializer;
+                /// At first, zeros.
+                bias_initializer: Initializer;
+                /// At first, `f32`.
+                dtype: DType;
+            }
+
+            /// Makes the layer.
+            #[track_caller]
+            pub fn build(self) -> Result<$layer> {
+                let options = ConvOptions::default().strides(self.strides).padding(self.padding);
+                let kernel = weight("kernel", &self.kernel_initializer, &self.dims, self.dtype)?;
+                let bias = match self.use_bias {
+                    true => Some(weight("bias", &self.bias_initializer, &[self.outputs], self.dtype)?),
+                    false => None,
+                };
+                Ok($layer { kernel, bias, options: options.dilations(self.dilations) })
+            }
+        }
+    )*};
+}
+
+convolutions! {
+    /// A convolution with a bias, over sequences of shape `[batch, steps, channels]`.
+    Conv1D, Conv1DBuilder over 1 (channels, filters) {
+        kernel: "[width, channels, filters]", [channels, filters],
+        outputs: filters,
+        op: nn::conv1d_with,
     }
 
-    /// Convolves a batch of images.
-    #[track_caller]
-    pub fn call(&self, images: impl IntoTensor) -> Tensor {
-        add_bias(conv2d_with(images, &self.kernel, self.options), self.bias())
+    /// A convolution with a bias, over images of shape `[batch, height, width, channels]`.
+    ///
+    /// ```
+    /// use tapeflow::{self as tf, layers::Conv2D, nn::Padding};
+    ///
+    /// let conv = Conv2D::builder(3, 16, [3, 3]).padding(Padding::Same).build()?;
+    /// assert_eq!(conv.call(tf::ones([1, 8, 8, 3], tf::DType::F32)).dims()?, [1, 8, 8, 16]);
+    /// # Ok::<(), tf::Error>(())
+    /// ```
+    Conv2D, Conv2DBuilder over 2 (channels, filters) {
+        kernel: "[height, width, channels, filters]", [channels, filters],
+        outputs: filters,
+        op: nn::conv2d_with,
     }
 
-    /// The weights, `[height, width, channels, filters]`.
-    pub fn kernel(&self) -> &Variable {
-        &self.kernel
+    /// The transpose of a [`Conv2D`], which with strides makes images larger.
+    Conv2DTranspose, Conv2DTransposeBuilder over 2 (channels, filters) {
+        kernel: "[height, width, filters, channels]", [filters, channels],
+        outputs: filters,
+        op: spread,
     }
 
-    /// The bias, `[filters]`.
-    pub fn bias(&self) -> Option<&Variable> {
-        self.bias.as_ref()
+    /// A convolution of each channel alone, with `depth_multiplier` filters of its own.
+    DepthwiseConv2D, DepthwiseConv2DBuilder over 2 (channels, depth_multiplier) {
+        kernel: "[height, width, channels, depth_multiplier]", [channels, depth_multiplier],
+        outputs: channels.saturating_mul(depth_multiplier),
+        op: nn::depthwise_conv2d_with,
     }
 }
 
-/// The options of a [`Conv2D`] layer.
-#[derive(Debug, Clone)]
-#[must_use = "call `build` to make the layer"]
-pub struct Conv2DBuilder {
-    dims: [usize; 4],
-    strides: [usize; 2],
-    dilations: [usize; 2],
-    padding: Padding,
-    use_bias: bool,
-    kernel_initializer: Initializer,
-    bias_initializer: Initializer,
-    dtype: DType,
-}
-
-impl Conv2DBuilder {
-    setters! {
-        /// How far the kernel moves at each step, down and across. At first, 1.
-        strides: [usize; 2];
-        /// How far apart the cells are that the kernel reads. At first, 1.
-        dilations: [usize; 2];
-        /// At first, none.
-        padding: Padding;
-        /// Whether there is a bias, as there is at first.
-        use_bias: bool;
-        /// At first, Glorot uniform.
-        kernel_initializer: Initializer;
-        /// At first, zeros.
-        bias_initializer: Initializer;
-        /// At first, `f32`.
-        dtype: DType;
-    }
-
-    /// Makes the layer.
-    #[track_caller]
-    pub fn build(self) -> Result<Conv2D> {
-        let options = Conv2dOptions::default()
-            .strides(self.strides)
-            .dilations(self.dilations)
-            .padding(self.padding);
-        let kernel = weight("kernel", &self.kernel_initializer, &self.dims, self.dtype)?;
-        let bias = if self.use_bias {
-            Some(weight("bias", &self.bias_initializer, &self.dims[3..], self.dtype)?)
-        } else {
-            None
+/// A transposed convolution, to the size that Keras chooses.
+#[track_caller]
+fn spread(x: impl IntoTensor, kernel: &Variable, options: ConvOptions<2>) -> Tensor {
+    compose("Conv2DTranspose", [like(x, kernel.dtype()), kernel.value()], |[x, kernel]| {
+        let size = |axis: usize| {
+            let (stride, taps) = (options.strides[axis], kernel.dim(axis as isize));
+            let overhang = (taps - 1) * options.dilations[axis] + 1 - stride;
+            let beyond: Dim = match options.padding {
+                Padding::Valid => overhang.at_least(0),
+                Padding::Explicit(pairs) => overhang - pairs[axis][0] - pairs[axis][1],
+                _ => 0.into(),
+            };
+            x.dim(axis as isize + 1) * stride + beyond
         };
-        Ok(Conv2D { kernel, bias, options })
-    }
+        Ok(nn::conv2d_transpose_with(
+            &x,
+            &kernel,
+            [x.dim(0), size(0), size(1), kernel.dim(2)],
+            options,
+        ))
+    })
 }

@@ -5,17 +5,24 @@
 //!
 //! Layers are not `Clone`, since `vec![layer; 4]` would tie all four. Share one through an `Arc`.
 
+mod attention;
 mod conv;
 mod dense;
 mod dropout;
 mod embedding;
 mod normalization;
+mod recurrent;
 
-pub use conv::{Conv2D, Conv2DBuilder};
+pub use attention::{MultiHeadAttention, MultiHeadAttentionBuilder};
+pub use conv::{
+    Conv1D, Conv1DBuilder, Conv2D, Conv2DBuilder, Conv2DTranspose, Conv2DTransposeBuilder,
+    DepthwiseConv2D, DepthwiseConv2DBuilder,
+};
 pub use dense::{Dense, DenseBuilder};
 pub use dropout::Dropout;
 pub use embedding::{Embedding, EmbeddingBuilder};
 pub use normalization::{BatchNorm, BatchNormBuilder, LayerNorm, LayerNormBuilder};
+pub use recurrent::{GRU, GRUBuilder, LSTM, LSTMBuilder, Recurred, RecurrentOptions};
 
 use crate::initializers::Initializer;
 use crate::{DType, Result, Tensor, Variable};

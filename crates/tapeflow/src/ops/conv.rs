@@ -11,10 +11,11 @@ use crate::interop::Raw;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
 use crate::tensor::{alike, dispatch, sizes_agree};
 use crate::{DType, DynamicShape, IntoTensor, Result, Shape, Tensor, TensorSpec};
-use crate::{broadcast_to, expand_dims, reshape};
+use crate::{Dim, broadcast_to, concat, expand_dims, reshape, split};
 
 /// Slides `filters`, of shape `[height, width, channels, features]`, over `images`, of shape
-/// `[batch, height, width, channels]`. As in TensorFlow, the filters are not flipped.
+/// `[batch, height, width, channels]`. As in TensorFlow, the filters are not flipped. Filters that
+/// take a fraction of the channels are in groups, each for its own share of them.
 ///
 /// ```
 /// use tapeflow::nn::{Padding, conv2d};
@@ -42,8 +43,20 @@ pub fn conv2d_with(
     filters: impl IntoTensor,
     options: Conv2dOptions,
 ) -> Tensor {
-    let op = Conv2d { sliding: options.0, is_depthwise: false, unknown: Unknown::Output };
-    apply_built_in(op, alike(images, filters))
+    let op = Conv2d { sliding: options.sliding(), is_depthwise: false, unknown: Unknown::Output };
+    let [images, filters] = alike(images, filters);
+    let channels = images.shape().ok().and_then(|shape| shape.of_rank::<4>("").ok()?[3]);
+    let Some(count) = channels.and_then(|channels| groups(&channels.into(), &filters)) else {
+        return apply_built_in(op, [images, filters]);
+    };
+    compose("Conv2D", [images, filters], |[images, filters]| {
+        if filters.dim(2).known() == Some(1) {
+            let shape = [filters.dim(0), filters.dim(1), count.into(), filters.dim(3).over(count)];
+            return Ok(depthwise_conv2d_with(images, reshape(filters, shape), options));
+        }
+        let parts = split(images, count, 3).into_iter().zip(split(filters, count, 3));
+        Ok(concat(parts.map(|(images, filters)| conv2d_with(images, filters, options)), 3))
+    })
 }
 
 /// The transpose of [`conv2d`]: spreads `input` over images of shape `output_shape`, whose
@@ -80,9 +93,23 @@ pub fn conv2d_transpose_with(
     options: Conv2dOptions,
 ) -> Tensor {
     let [input, filters] = alike(input, filters);
-    let op =
-        |shape| Conv2d { sliding: options.0, is_depthwise: false, unknown: Unknown::Images(shape) };
-    apply_shaped(op, [filters, input], output_shape.into())
+    let op = |shape| Conv2d {
+        sliding: options.sliding(),
+        is_depthwise: false,
+        unknown: Unknown::Images(shape),
+    };
+    let mut shape = output_shape.into();
+    let Some(count) = shape.get(3).and_then(|channels| groups(channels, &filters)) else {
+        return apply_shaped(op, [filters, input], shape);
+    };
+    compose("Conv2DBackpropInput", [input, filters], |[input, filters]| {
+        shape[3] = filters.dim(2);
+        let parts = split(input, count, 3).into_iter().zip(split(filters, count, 3));
+        Ok(concat(
+            parts.map(|(input, filters)| apply_shaped(op, [filters, input], shape.clone())),
+            3,
+        ))
+    })
 }
 
 /// Convolves each channel of `images` alone. `filters` is `[height, width, channels, multiplier]`,
@@ -109,7 +136,8 @@ pub fn depthwise_conv2d_with(
     options: Conv2dOptions,
 ) -> Tensor {
     compose("DepthwiseConv2D", alike(images, filters), |[mut images, mut filters]| {
-        let op = Conv2d { sliding: options.0, is_depthwise: true, unknown: Unknown::Output };
+        let op =
+            Conv2d { sliding: options.sliding(), is_depthwise: true, unknown: Unknown::Output };
         op.output_shape(images.shape()?, filters.shape()?)?;
         let (mut shape, taps) = (images.dynamic_shape(), filters.dynamic_shape());
         // The kernels take one filter for each channel, so a channel with several is repeated.
@@ -124,31 +152,64 @@ pub fn depthwise_conv2d_with(
     })
 }
 
-/// The choices of [`conv2d_with`]. At first, strides and dilations of 1, and no padding.
+/// The choices of a convolution over `N` axes. At first, strides and dilations of 1, and no padding.
 #[derive(Debug, Clone, Copy)]
-pub struct Conv2dOptions(Sliding);
+pub struct ConvOptions<const N: usize> {
+    pub(crate) strides: [usize; N],
+    pub(crate) dilations: [usize; N],
+    pub(crate) padding: Padding,
+}
 
-impl Default for Conv2dOptions {
+/// The choices of [`conv2d_with`].
+pub type Conv2dOptions = ConvOptions<2>;
+
+impl<const N: usize> Default for ConvOptions<N> {
     fn default() -> Self {
-        Self(Sliding { strides: [1, 1], dilations: [1, 1], padding: Padding::Valid })
+        Self { strides: [1; N], dilations: [1; N], padding: Padding::Valid }
     }
 }
 
-impl Conv2dOptions {
-    /// How far the filters move at each step, down and across.
-    pub fn strides(self, strides: [usize; 2]) -> Self {
-        Self(Sliding { strides, ..self.0 })
+impl<const N: usize> ConvOptions<N> {
+    /// How far the filters move at each step, along each axis.
+    pub fn strides(self, strides: [usize; N]) -> Self {
+        Self { strides, ..self }
     }
 
-    /// How far apart the cells are that a filter reads, down and across.
-    pub fn dilations(self, dilations: [usize; 2]) -> Self {
-        Self(Sliding { dilations, ..self.0 })
+    /// How far apart the cells are that a filter reads, along each axis.
+    pub fn dilations(self, dilations: [usize; N]) -> Self {
+        Self { dilations, ..self }
     }
 
     /// The zeros around each image.
     pub fn padding(self, padding: Padding) -> Self {
-        Self(Sliding { padding, ..self.0 })
+        Self { padding, ..self }
     }
+
+    /// Those for the last two axes, where a lone axis is the second.
+    pub(super) fn plane(self) -> Conv2dOptions {
+        let last_two =
+            |all: [usize; N]| [2, 1].map(|back| N.checked_sub(back).map_or(1, |axis| all[axis]));
+        ConvOptions {
+            strides: last_two(self.strides),
+            dilations: last_two(self.dilations),
+            padding: self.padding,
+        }
+    }
+}
+
+impl Conv2dOptions {
+    fn sliding(self) -> Sliding {
+        Sliding { strides: self.strides, dilations: self.dilations, padding: self.padding }
+    }
+}
+
+/// Into how many groups the `channels` of images fall, for `filters` that take only some of them.
+fn groups(channels: &Dim, filters: &Tensor) -> Option<usize> {
+    let (channels, taken) = (
+        usize::try_from(channels.known()?).ok()?,
+        filters.shape().ok()?.of_rank::<4>("").ok()?[2]?,
+    );
+    (channels > taken && channels.is_multiple_of(taken)).then(|| channels / taken)
 }
 
 /// A convolution and its two gradients are one trilinear form in images, filters and output, with a
@@ -288,25 +349,25 @@ impl Op for Conv2d {
 
     fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (sliding, first, second) = (self.sliding, &inputs[0], &inputs[1]);
-        // On a CPU, TensorFlow's gradients take no dilations, and its depthwise ops one stride.
-        if sliding.dilations != [1, 1]
-            || self.is_depthwise && sliding.strides[0] != sliding.strides[1]
-        {
-            return Ok(Several::from(match &self.unknown {
-                Unknown::Images(shape) => {
-                    transposed(shape.argument(inputs), second, |x| self.spelled_out(x, first))?
-                }
-                Unknown::Filters(shape) => {
-                    transposed(shape.argument(inputs), second, |w| self.spelled_out(first, w))?
-                }
-                Unknown::Output => self.spelled_out(first, second)?,
-            }));
-        }
         let operands = match &self.unknown {
             Unknown::Images(shape) => vec![shape.vector(inputs), first.clone(), second.clone()],
             Unknown::Filters(shape) => vec![first.clone(), shape.vector(inputs), second.clone()],
             Unknown::Output => inputs.to_vec(),
         };
-        sliding.describe(Raw::new(self.name(), operands)).attr("T", first.dtype()).gives(outputs)
+        // On a CPU, TensorFlow's gradients take no dilations, and its depthwise ops one stride.
+        let is_plain = sliding.dilations == [1, 1]
+            && !(self.is_depthwise && sliding.strides[0] != sliding.strides[1]);
+        if let Some(raw) = sliding.describe(Raw::new(self.name(), operands)).filter(|_| is_plain) {
+            return raw.attr("T", first.dtype()).gives(outputs);
+        }
+        Ok(Several::from(match &self.unknown {
+            Unknown::Images(shape) => {
+                transposed(shape.argument(inputs), second, |x| self.spelled_out(x, first))?
+            }
+            Unknown::Filters(shape) => {
+                transposed(shape.argument(inputs), second, |w| self.spelled_out(first, w))?
+            }
+            Unknown::Output => self.spelled_out(first, second)?,
+        }))
     }
 }

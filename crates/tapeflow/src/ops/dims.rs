@@ -39,6 +39,11 @@ impl Dim {
         }
     }
 
+    /// This size, or `least` if that is more.
+    pub(crate) fn at_least(self, least: i64) -> Self {
+        self.combine(least.into(), i64::max, crate::maximum)
+    }
+
     /// How many whole `parts` go into this size, with 0 parts taken for 1.
     pub(crate) fn over(self, parts: impl Into<Self>) -> Self {
         self.combine(

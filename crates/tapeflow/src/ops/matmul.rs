@@ -191,7 +191,7 @@ impl Op for MatMul {
 }
 
 /// A batch of matrices as one.
-fn rows_of(x: Tensor) -> Tensor {
+pub(super) fn rows_of(x: Tensor) -> Tensor {
     let shape = x.dynamic_shape();
     let (rows, cols) = shape.split_at(shape.len() - 1);
     reshape(x, [product(rows), cols[0].clone()])

@@ -272,7 +272,5 @@ pub fn fused_batch_norm(
         let [mean, variance] = given;
         Ok([cast_if_needed(y, dtype), mean, variance])
     });
-    results.unwrap_or_else(|error| {
-        [dtype, wide, wide].map(|dtype| Tensor::failed(dtype, error.clone()))
-    })
+    Tensor::all_or_failed([dtype, wide, wide], results)
 }

@@ -207,11 +207,9 @@ impl Op for Pool2d {
         if matches!(self.step, Step::Max | Step::Average)
             && sliding.dilations == [1, 1]
             && !is_explicit
+            && let Some(raw) = sliding.describe(Raw::of(self.name(), inputs))
         {
-            return sliding
-                .describe(Raw::of(self.name(), inputs))
-                .attr("ksize", per_axis(window))
-                .gives(outputs);
+            return raw.attr("ksize", per_axis(window)).gives(outputs);
         }
         let patches = |images: &Tensor| sliding.patches(images, window.map(Dim::from));
         let at_max = |values: &Tensor| {

@@ -9,7 +9,7 @@ use super::elementwise::conjugate;
 use super::specs;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in};
 use crate::tensor::dispatch;
-use crate::{Result, SliceItem, Tensor, TensorSpec, zeros_like};
+use crate::*;
 
 /// For each element, the product of the others along `axis`.
 pub(crate) fn product_of_others(x: &Tensor, axis: usize) -> Tensor {
@@ -19,6 +19,38 @@ pub(crate) fn product_of_others(x: &Tensor, axis: usize) -> Tensor {
         apply_built_in(op, [op.senders(x), zeros_like(x).with_slice(start.on_axis(axis), 1)])
     };
     running_product(false) * running_product(true)
+}
+
+/// The product of each element and those before it along `axis`.
+pub(crate) fn running_product(x: &Tensor, axis: usize) -> Tensor {
+    let [first, rest] = [SliceItem::from(..1), (1..).into()].map(|item| item.on_axis(axis));
+    let terms = zeros_like(x).with_slice(&first, x.slice(&first));
+    apply_built_in(Recurrence { axis, backwards: false }, [x.slice(rest), terms])
+}
+
+/// For each slice of `x`, the product of the others that have the same one of `indices`.
+pub(crate) fn product_of_others_alike(x: Tensor, indices: &Tensor) -> Result<Tensor> {
+    let (shape, count) = (x.dynamic_shape(), super::dims::product(&*indices.dynamic_shape()));
+    let row = super::dims::product(&shape[indices.rank()?..]);
+    let (indices, x) = (reshape(indices, [count.clone()]), reshape(x, [count, row]));
+    let order = argsort(&indices, 0, Direction::Ascending);
+    let (indices, x) = (expand_dims(gather(indices, &order, 0), 1), gather(x, &order, 0));
+    let is_linked = equal(indices.slice(s![1..]), indices.slice(s![..-1]));
+    let running_product = |backwards| {
+        let op = Recurrence { axis: 0, backwards };
+        let receivers: SliceItem = if backwards { (..-1).into() } else { (1..).into() };
+        let starts =
+            ones_like(&x).with_slice([receivers], cast(logical_not(&is_linked), x.dtype()));
+        apply_built_in(op, [select(&is_linked, op.senders(&x), 0), starts])
+    };
+    Ok(reshape(
+        gather(
+            running_product(false) * running_product(true),
+            argsort(order, 0, Direction::Ascending),
+            0,
+        ),
+        shape,
+    ))
 }
 
 /// Takes the links, which are one fewer along the axis, and the terms.

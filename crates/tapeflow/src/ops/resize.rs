@@ -15,6 +15,8 @@ pub enum ResizeMethod {
     /// A weighted mean of the nearest four. The result is `f32`, or `f64` for `f64` images.
     #[default]
     Bilinear,
+    /// A cubic through the nearest sixteen, with the dtype of [`Bilinear`](Self::Bilinear).
+    Bicubic,
     /// A copy of the nearest one.
     Nearest,
 }
@@ -109,6 +111,27 @@ impl ResizeOptions {
         }
     }
 
+    /// The weights of the four pixels around each of `places`, by Keys's kernel. TensorFlow 2 leaves
+    /// out the pixels past the edges, where TensorFlow 1 has a sharper kernel and repeats the edge.
+    fn cubic_weights(&self, places: &Tensor, last: &Tensor) -> [Tensor; 4] {
+        /// TensorFlow looks the weights up in a table of this many places.
+        const STEPS: f64 = 1024.0;
+        let is_modern = self.sampling == Sampling::HalfPixelCenters;
+        let (a, before) = (if is_modern { -0.5 } else { -0.75 }, floor(places));
+        let fraction = crate::round((places - &before) * STEPS) / STEPS;
+        let weights = [-1, 0, 1, 2].map(|offset| {
+            let (x, pixel) = (crate::abs(&fraction - offset), cast(&before, DType::I64) + offset);
+            let weight = match offset {
+                0 | 1 => (&x * (a + 2.0) - (a + 3.0)) * &x * x + 1,
+                _ => (((&x - 5) * &x + 8) * x - 4) * a,
+            };
+            let is_inside = crate::equal(clip_by_value(&pixel, 0, last), pixel);
+            if is_modern { crate::select(is_inside, weight, 0) } else { weight }
+        });
+        let total = crate::add_n(&weights);
+        weights.map(|weight| weight / &total)
+    }
+
     fn along(&self, images: Tensor, axis: isize, size: &Dim) -> Result<Tensor> {
         let places = self.places(&images.dim(axis), size);
         let (before, last) = (floor(&places), images.dim(axis).to_tensor(DType::I64) - 1);
@@ -122,6 +145,14 @@ impl ResizeOptions {
         };
         Ok(match self.method {
             ResizeMethod::Nearest => pixel(0),
+            ResizeMethod::Bicubic => {
+                let weights = self.cubic_weights(&places, &last);
+                crate::add_n(
+                    (-1..3)
+                        .zip(weights)
+                        .map(|(offset, weights)| pixel(offset) * per_pixel(weights)),
+                )
+            }
             ResizeMethod::Bilinear => {
                 let first = pixel(0);
                 (pixel(1) - &first) * per_pixel(places - &before) + first

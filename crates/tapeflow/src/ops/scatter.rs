@@ -5,11 +5,12 @@ use tapeflow_kernels::index;
 use super::broadcast::stretch;
 use super::create::iota;
 use super::dims::{Sizes, apply_shaped, product};
-use super::elementwise::{Row, arithmetic};
+use super::elementwise::{Row, arithmetic, conjugate};
 use super::gather::{Along, Gather, as_rows};
+use super::recurrence::product_of_others_alike;
 use super::sparse::RowSparse;
 use super::specs;
-use crate::error::{bail, ensure};
+use crate::error::ensure;
 use crate::interop::Raw;
 use crate::op::{
     Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose, evaluate_one,
@@ -56,6 +57,10 @@ tensor_scatters! {
     tensor_scatter_nd_add: Add;
     /// `x`, with `updates` subtracted at the coordinates `indices`.
     tensor_scatter_nd_sub: Subtract;
+    /// `x`, raised to `updates` at the coordinates `indices`. Ties share the gradient equally.
+    tensor_scatter_nd_max: Max;
+    /// `x`, lowered to `updates` at the coordinates `indices`. Ties share the gradient equally.
+    tensor_scatter_nd_min: Min;
 }
 
 #[track_caller]
@@ -164,7 +169,10 @@ impl Op for Scatter {
     }
 
     fn keeps(&self, _: usize) -> Keep {
-        Keep::input(1)
+        match self.0 {
+            Merge::Replace | Merge::Add | Merge::Subtract => Keep::input(1),
+            Merge::Multiply | Merge::Min | Merge::Max => Keep::EVERYTHING,
+        }
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
@@ -181,10 +189,29 @@ impl Op for Scatter {
                 let zero = like(0, dy.dtype());
                 (apply_built_in(Self(Merge::Replace), [dy, indices, zero]), picked)
             }
-            merge => bail!(
-                NoGradient,
-                "only variables scatter with {merge:?}, and no gradient passes an update"
-            ),
+            Merge::Min | Merge::Max => {
+                let (y, dtype) = (op.output(0), dy.dtype());
+                let x_wins = crate::cast(equal(op.input(0), &y), dtype);
+                let update_wins = crate::cast(equal(op.input(2), gather(y, &indices, 0)), dtype);
+                let share = dy
+                    / apply_built_in(
+                        Self(Merge::Add),
+                        [x_wins.clone(), indices.clone(), update_wins.clone()],
+                    );
+                (&share * x_wins, Some(gather(share, indices, 0) * update_wins))
+            }
+            Merge::Multiply => {
+                let (x, updates) = (conjugate(op.input(0)), conjugate(op.input(2)));
+                let picked = gather(&dy * x, &indices, 0);
+                let others = product_of_others_alike(
+                    crate::broadcast_to(&updates, picked.dynamic_shape()),
+                    &indices,
+                )?;
+                (
+                    apply_built_in(Self(Merge::Multiply), [dy, indices, updates]),
+                    Some(picked * others),
+                )
+            }
         };
         Ok([Some(of_x), None, of_updates.map(|gradient| op.unbroadcast(2, gradient))].into())
     }

@@ -6,7 +6,7 @@ use super::create::iota;
 use crate::error::ensure;
 use crate::interop::Raw;
 use crate::{DType, Dim, Result, Shape, Tensor};
-use crate::{clip_by_value, equal, expand_dims, gather, logical_and, maximum, reshape, transpose};
+use crate::{clip_by_value, equal, expand_dims, gather, logical_and, reshape, transpose};
 
 pub(crate) const IMAGES: &str = "images of shape [batch, height, width, channels]";
 /// The largest window, stride, dilation or padding. Below this, no position overflows.
@@ -21,6 +21,8 @@ pub enum Padding {
     Valid,
     /// As much as makes the output `ceil(input / stride)` long, with an odd cell going last.
     Same,
+    /// As much as [`Same`](Self::Same) has for a stride of 1, all of it first: no result reads ahead.
+    Causal,
     /// `[[top, bottom], [left, right]]`.
     Explicit([[usize; 2]; 2]),
 }
@@ -46,6 +48,7 @@ impl Sliding {
         let reach = (taps - 1) * dilation + 1;
         let [before, after] = match self.padding {
             Padding::Valid => [0, 0],
+            Padding::Causal => [reach - 1, 0],
             Padding::Explicit(paddings) => paddings[axis],
             Padding::Same => {
                 let output = input.div_ceil(stride);
@@ -93,16 +96,17 @@ impl Sliding {
         Ok(Window { batch: dims[0], down, across, channels: dims[3] })
     }
 
-    /// Gives TensorFlow's op these strides and this padding.
-    pub(crate) fn describe(&self, raw: Raw) -> Raw {
+    /// Gives TensorFlow's op these strides and this padding, unless it has no such padding.
+    pub(crate) fn describe(&self, raw: Raw) -> Option<Raw> {
         let raw = raw.attr("strides", per_axis(self.strides));
-        match self.padding {
+        Some(match self.padding {
             Padding::Valid => raw.attr("padding", "VALID"),
             Padding::Same => raw.attr("padding", "SAME"),
+            Padding::Causal => return None,
             Padding::Explicit([down, across]) => raw
                 .attr("padding", "EXPLICIT")
                 .attr("explicit_paddings", [[0; 2], down, across, [0; 2]].concat()),
-        }
+        })
     }
 
     /// The cell that each tap reads at each stop along an axis, which may be outside it.
@@ -112,11 +116,12 @@ impl Sliding {
         let stops = |padding: usize| (size.clone() + padding + stride - reach.clone()).over(stride);
         let (before, stops): (Dim, _) = match self.padding {
             Padding::Valid => (0.into(), stops(0)),
+            Padding::Causal => (reach.clone() - 1, (size.clone() + stride - 1).over(stride)),
             Padding::Explicit(pairs) => (pairs[axis][0].into(), stops(pairs[axis].iter().sum())),
             Padding::Same => {
                 let stops = (size.clone() + stride - 1).over(stride);
                 let excess = (stops.clone() - 1) * stride + reach - size.clone();
-                (Dim::from(maximum(excess.to_tensor(DType::I64), 0)).over(2), stops)
+                (excess.at_least(0).over(2), stops)
             }
         };
         expand_dims(iota(&stops) * stride, 1) + iota(taps) * dilation - before.to_tensor(DType::I64)

@@ -2,6 +2,7 @@
 
 use tapeflow_kernels::descent::Rule;
 
+use super::schedules::Schedule;
 use super::step::Clipping;
 use super::{Optimizer, State};
 use crate::{Module, Result, Variable};
@@ -43,6 +44,14 @@ macro_rules! optimizers {
             #[must_use]
             pub fn weight_decay(mut self, decay: f64) -> Self {
                 self.0.settings.weight_decay = decay;
+                self
+            }
+
+            /// Has each step take its learning rate from `schedule`, in place of the one that was
+            /// given. [`learning_rate`](Optimizer::learning_rate) is then that of the last step.
+            #[must_use]
+            pub fn schedule(mut self, schedule: impl Schedule) -> Self {
+                self.0.schedule = Some(Box::new(schedule));
                 self
             }
 

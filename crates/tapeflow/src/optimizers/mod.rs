@@ -26,6 +26,8 @@
 //! those rows. A complex weight is updated as two real ones, and a half-precision one has `f32`
 //! slots.
 
+pub mod schedules;
+
 mod formulas;
 mod kinds;
 mod state;
@@ -54,7 +56,7 @@ pub trait Optimizer: Module + Send + Sync {
         self.state().apply(gradients.iter().cloned().map(Into::into).collect())
     }
 
-    /// Changes the learning rate for the steps to come.
+    /// Changes the learning rate for the steps to come, unless a schedule sets it.
     #[track_caller]
     fn set_learning_rate(&self, rate: impl IntoTensor) -> Result<()>
     where

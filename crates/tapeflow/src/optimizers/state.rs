@@ -4,19 +4,21 @@ use std::collections::HashSet;
 
 use tapeflow_kernels::descent::Rule;
 
+use super::schedules::Schedule;
 use super::step::{Clipping, Settings, Step};
 use crate::error::ensure;
 use crate::graph::initializing;
 use crate::op::try_compose;
 use crate::tensor::like;
 use crate::variable::update;
-use crate::{DType, Result, Tensor, Variable};
+use crate::{DType, Result, Tensor, Variable, cast};
 
 /// An optimizer's settings and variables.
 #[derive(Debug)]
 pub struct State {
     pub(super) settings: Settings,
     pub(super) learning_rate: Variable,
+    pub(super) schedule: Option<Box<dyn Schedule>>,
     pub(super) iterations: Variable,
     variables: Vec<Variable>,
     /// For each variable in turn, the slots of [`slot_names`]. Options change which there are, and
@@ -74,6 +76,7 @@ impl State {
                     .trainable(false)
                     .build()?,
                 iterations: Variable::builder(0i64).name("iter").trainable(false).build()?,
+                schedule: None,
                 variables: variables.to_vec(),
                 slots: Ok(Vec::new()),
                 slot_names: &[],
@@ -180,8 +183,13 @@ impl State {
                     touched.extend_from_slice(&slots[index * per_variable..][..per_variable]);
                 }
             }
-            let operands = gradients.into_iter().flatten().chain([self.learning_rate.snapshot()]);
-            update(&touched, Step(self.settings), operands)
+            let step = |rate| {
+                update(&touched, Step(self.settings), gradients.into_iter().flatten().chain([rate]))
+            };
+            let Some(schedule) = &self.schedule else { return step(self.learning_rate.snapshot()) };
+            let rate = schedule.rate(&cast(self.iterations.snapshot(), DType::F64));
+            let rate = cast(crate::ensure_shape(rate, []), self.learning_rate.dtype());
+            step(rate.clone()).and_then(|()| self.learning_rate.assign(rate))
         })
     }
 }

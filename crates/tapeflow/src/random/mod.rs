@@ -22,10 +22,12 @@
 //! # Ok::<(), tf::Error>(())
 //! ```
 
+mod choices;
 pub(crate) mod dropout;
 mod sample;
 mod stream;
 
+pub use choices::{categorical, shuffle};
 pub(crate) use sample::{Distribution, draw, standard};
 pub(crate) use stream::Stream;
 pub use stream::{Generator, set_seed};

@@ -174,6 +174,14 @@ impl Tensor {
         result.unwrap_or_else(|error| Self::failed(dtype, error))
     }
 
+    /// As [`or_failed`](Self::or_failed), for several.
+    pub(crate) fn all_or_failed<const N: usize>(
+        dtypes: [DType; N],
+        result: Result<[Self; N]>,
+    ) -> [Self; N] {
+        result.unwrap_or_else(|error| dtypes.map(|dtype| Self::failed(dtype, error.clone())))
+    }
+
     pub(crate) fn sparse(spec: TensorSpec, rows: RowSparse) -> Self {
         Self::new(spec, Value::Sparse(Box::new(rows)))
     }

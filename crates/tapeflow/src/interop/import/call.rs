@@ -215,6 +215,7 @@ attributes! {
     crate::Tensor: Tensor(tensor) => from_proto(tensor);
     Callee: Function(function) => Ok(Callee(function.name.clone()));
     Vec<i64>: List(list) => Ok(list.ints.clone());
+    Vec<f32>: List(list) => Ok(list.floats.clone());
     Vec<usize>: List(list) => Ok(list.ints.iter().map(|&number| number.try_into().ok()).collect::<Option<_>>()?);
     Vec<Callee>: List(list) => Ok(list.functions.iter().map(|own| Callee(own.name.clone())).collect());
 }

@@ -1,4 +1,4 @@
-//! Holds every primitive against finite differences, to second order, and fails if one has no
+//! Holds every primitive against finite differences, in both modes, and fails if one has no
 //! entry.
 
 mod exported;
@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use crate::debugging::check_gradients;
+use crate::debugging::check_both_modes;
 use crate::op::Op;
 use crate::random::stateless_uniform;
 use crate::{DType, GradientTape, Result, Tensor, complex, or_zeros};
@@ -77,12 +77,12 @@ impl Entry {
 }
 
 #[test]
-fn every_entry_matches_finite_differences_to_third_order() {
+fn every_entry_matches_finite_differences_to_third_order_and_forwards_to_second() {
     // A gradient op first runs at order 1, so order 3 is its own second.
     let mut failures = Vec::new();
     for entry in table::entries() {
         for seed in 0..2 {
-            if let Err(error) = check_gradients(entry.function, &entry.inputs(seed), 3) {
+            if let Err(error) = check_both_modes(&entry.function, &entry.inputs(seed), 3, 2) {
                 failures.push(format!("{}: {error}", entry.source));
             }
         }

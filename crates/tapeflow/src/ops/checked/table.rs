@@ -5,6 +5,8 @@ use crate::image::*;
 use crate::linalg::*;
 use crate::math::*;
 use crate::nn::*;
+use crate::ops::elementwise::special::igamma_slope;
+use crate::signal::*;
 use crate::*;
 
 const fn of(dims: &'static [usize]) -> Input {
@@ -26,11 +28,35 @@ const ROW: Input = of(&[3]);
 const COLUMN: Input = of(&[2, 1]);
 const SCALAR: Input = of(&[]);
 const CUBE: Input = of(&[2, 3, 4]);
+const SQUARE: Input = of(&[2, 3, 3]);
+const TALL: Input = of(&[4, 2]);
+const SIX: Input = of(&[6]);
+const VOLUMES: Input = of(&[1, 4, 3, 3, 2]);
 const IMAGES: Input = of(&[2, 6, 5, 3]);
 
 /// `x`, doubled where `flags` are true.
 fn gated(x: &Tensor, flags: Tensor) -> Tensor {
     x * (cast(flags, DType::F64) + 1)
+}
+
+/// A well-conditioned matrix, made from any square one.
+fn regular(x: &Tensor) -> Tensor {
+    x / 2 + eye(3, x.dtype()) * 3
+}
+
+/// A Hermitian, positive definite matrix.
+fn definite(x: &Tensor) -> Tensor {
+    matmul(x, adjoint(x)) + eye(3, x.dtype())
+}
+
+/// Something of `vectors` and `values` that does not depend on the vectors' signs or phases.
+fn without_phases(left: &Tensor, values: &Tensor, right: &Tensor) -> Tensor {
+    matmul(left * expand_dims(cast(sin(values), left.dtype()), -2), adjoint(right))
+}
+
+/// Some integers that depend on `x`.
+fn whole(x: &Tensor) -> Tensor {
+    cast(floor(x * 2) + 5, DType::I32)
 }
 
 fn flipped(a: bool, b: bool) -> MatMulOptions {
@@ -86,6 +112,11 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
         [POSITIVE, z(POSITIVE)]: sqrt rsqrt reciprocal log log1p;
         [UNIT, z(UNIT)]: tan asin acos atanh;
         [within(1.2, 3.0), z(ANY)]: acosh;
+        [POSITIVE]: lgamma digamma;
+        [UNIT]: erfinv;
+        [within(0.1, 0.9)]: ndtri;
+        [ANY]: bessel_i0e bessel_i1e log_sigmoid l2_loss;
+        [z(CUBE)]: fft ifft2d fft3d;
         [ANY]: erf erfc softplus gelu relu elu selu silu softsign;
         [within(-3.0, 9.0)]: relu6;
     };
@@ -194,6 +225,50 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
         (q: ANY, k: ANY) =>
             attention(q, k, k, Mask::Keep(constant([[false, false], [true, true]])));
 
+        (x: POSITIVE) => polygamma(2, x + 0.5) + zeta(2.5, x + 0.5) + betainc(1.5, 2.5, x / 2.5);
+        (x: POSITIVE) => igamma(1.5, x) * igammac(2.5, x) + igamma_slope(1.5, x);
+        (x: ROW, y: POSITIVE) => xlogy(x, y) + xlog1py(x, y) + xdivy(x, y);
+        (x: ROW, y: POSITIVE) => truncatemod(x, y) + truncatediv(x, y) * x;
+        (x: ANY) => x * cast(bitwise::bitwise_xor(bitwise::bitwise_or(whole(x), 2), bitwise::bitwise_and(bitwise::invert(whole(x)), 3)), DType::F64);
+        (x: ANY) => x * cast(bitwise::right_shift(bitwise::left_shift(whole(x), 2), 1), DType::F64);
+        (x: ANY) => x * cast(bitcast(whole(x), DType::U8).slice(s![..., 0]), DType::F64);
+        (x: z(CUBE)) => cumsum_with(x, 1, CumulativeOptions::default().exclusive(true).reverse(true));
+        (x: ANY) => cumprod(x * [[1, 0, 1], [1, 1, 1]], -1);
+        (x: ANY) => cumulative_logsumexp(x, 1);
+        (x: CUBE) => top_k(x, 2)[0].clone();
+        (x: CUBE) => sort(x, 1, Direction::Ascending);
+        (x: ANY) => x * cast(searchsorted([[-1.0, 0.5], [0.0, 1.0]], x, Side::Right), DType::F64);
+        (x: SIX) => x * cast(unique(whole(x))[1].clone(), DType::F64);
+        (x: CUBE) => boolean_mask(x, [true, false, true], 1);
+        (x: SIX) => dynamic_stitch([constant([3, 0, 1]), constant([2, 5, 4])], dynamic_partition(x, [0, 1, 1, 0, 0, 1], 2));
+        (x: ANY) => roll(repeat(reverse_sequence(x, [2, 3], 1, 0), [2, 0, 1], 1), -1, 1);
+        (x: SIX) => segment_mean(x, [0, 0, 1, 3, 3, 3]) * segment_max(x, [0, 1, 1, 1, 3, 3]);
+        (x: of(&[6, 2])) => unsorted_segment_prod(x * [[1], [0], [1], [0], [1], [1]], [2, 0, 0, 0, -1, 2], 3);
+        (x: ANY, y: ANY) => tensor_scatter_nd_min(x, [[1], [1]], y);
+        (x: CUBE) => diag(diag_part_with(x, DiagOptions::default().k(-1..=2)));
+        (a: ANY, b: CUBE) => tensordot(cross(a, sin(a)), b, [&[1, 0], &[1, 0]]);
+        (x: SQUARE) => cholesky(definite(x));
+        (x: z(SQUARE)) => cholesky(definite(x));
+        (a: z(SQUARE), b: z(of(&[3, 2]))) => solve(regular(a), b);
+        (a: SQUARE, b: CUBE) => triangular_solve(regular(a), b, Triangle::Upper);
+        (a: SQUARE) => det(regular(a)) / 10 + trace(inv(regular(a)));
+        (a: z(SQUARE)) => det(regular(a)) / 10;
+        (a: TALL) => { let [q, r] = qr(a, false); matmul(square(q), square(r)) };
+        (a: ANY) => { let [q, r] = qr(a, false); matmul(square(q), square(r)) };
+        (a: z(TALL)) => { let [q, r] = qr(a, false); matmul(square(q), square(r)) };
+        (a: TALL) => { let [s, u, v] = svd(a, false); without_phases(&u, &s, &v) };
+        (a: z(ANY)) => { let [s, u, v] = svd(a, false); without_phases(&u, &s, &v) };
+        (a: SQUARE) => { let [e, v] = eigh(a); without_phases(&v, &e, &v) };
+        (a: z(SQUARE)) => { let [e, v] = eigh(definite(a) / 4); without_phases(&v, &e, &v) };
+        (x: CUBE) => irfft2d(square(rfft2d(x / 4, [2, 5])), [3, 6]);
+        (x: CUBE, w: of(&[2, 4, 2])) => conv1d(x, w, 2, Padding::Causal);
+        (x: of(&[1, 4, 3, 4]), w: of(&[2, 2, 2, 4])) => conv2d(x, w, [1, 1], Padding::Same);
+        (x: IMAGES, w: of(&[2, 2, 1, 6])) => conv2d_with(x, w, dilated());
+        (x: VOLUMES, w: of(&[2, 2, 2, 2, 2])) => conv3d(x, w, [2, 1, 2], Padding::Same);
+        (x: VOLUMES) => max_pool3d(x, [2; 3], [2; 3], Padding::Same) * avg_pool3d(x, [3; 3], [2; 3], Padding::Same);
+        (x: IMAGES) => extract_patches(x, [2, 2], [2, 3], [2, 1], Padding::Same);
+        (x: IMAGES) => resize(local_response_normalization(x, 1, 1.0, 0.5, 0.75), [4, 8], ResizeMethod::Bicubic);
+        (x: ANY, y: ROW) => clip_by_norm(l2_normalize(x, 0), 1.1, 1) * &clip_by_global_norm([x, y], 1).0[1];
         (x: ANY) => stateless_dropout(x, 0.4, [1, 2]);
         (mean: ROW, stddev: SCALAR) =>
             random::stateless_normal([2, 3], [1, 2], mean, stddev, DType::F64);

@@ -84,6 +84,28 @@ rows! {
         |dz, x, y| -dz * floordiv(x, y),
     }
 
+    /// `x / y`, rounded towards zero. Dividing an integer by zero is an error.
+    pub fn truncatediv(x, y) -> z as TruncateDiv, cost 8, check no_integer_zero_divisor {
+        signed | unsigned => x.wrapping_div(y),
+        real => (x / y).trunc(),
+    } spelled {
+        |x, y| raw("TruncateDiv", &[x, y].map(crate::stop_gradient), x.dtype())
+    } gradient {}
+
+    /// The remainder of [`truncatediv`], which has the sign of `x`.
+    pub fn truncatemod(x, y) -> z as TruncateMod, cost 16, check no_integer_zero_divisor {
+        signed | unsigned => x.wrapping_rem(y),
+        real => x % y,
+    } spelled {
+        |x, y| match x.dtype().is_integer() {
+            true => raw("TruncateMod", &[x, y], x.dtype()),
+            false => floormod(abs(x), abs(y)) * select(crate::less(x, 0), like(-1, x.dtype()), 1),
+        }
+    } gradient {
+        |dz| dz,
+        |dz, x, y| -dz * truncatediv(x, y),
+    }
+
     /// `x` to the power `y`. A negative integer exponent is an error.
     ///
     /// With a constant whole exponent, derivatives of every order are finite at 0.

@@ -26,8 +26,10 @@
 
 pub(crate) mod activations;
 pub(crate) mod arithmetic;
+pub(crate) mod bits;
 pub(crate) mod functions;
 pub(crate) mod logic;
+pub(crate) mod special;
 
 use std::borrow::Borrow;
 use std::fmt;

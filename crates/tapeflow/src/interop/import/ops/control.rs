@@ -4,9 +4,9 @@ use super::super::call::{Call, Callee};
 use super::super::flow::{branch, repeat, truth};
 use super::super::value::Value;
 use super::table;
-use crate::debugging::assert_showing;
+use crate::debugging::{assert_showing, check_numerics};
 use crate::error::{ensure, error};
-use crate::{DType, Result, Shape, Tensor, constant, ensure_shape, math, stop_gradient};
+use crate::{DType, Result, Shape, Tensor, constant, ensure_shape, stop_gradient};
 
 table! {
     OPS;
@@ -52,9 +52,7 @@ table! {
 
     Assert -> (): |c| assert(c)?;
     CheckNumerics -> output: |c| {
-        let (x, message) = (c.input(0), c.attr::<String>("message")?);
-        let message = format!("{}: a value is not finite", message.escape_debug());
-        assert_showing(math::is_finite(&x), [], &message).map(|()| x)?
+        check_numerics(c.input(0), &c.attr::<String>("message")?.escape_debug().to_string())
     };
     EnsureShape -> output: |c| match c.attr::<Option<Shape>>("shape")? {
         Some(shape) => ensure_shape(c.input(0), shape),

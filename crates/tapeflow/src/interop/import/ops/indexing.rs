@@ -18,6 +18,14 @@ table! {
     TensorScatterUpdate -> output: |c| scatter(c, tensor_scatter_nd_update)?;
     TensorScatterAdd -> output: |c| scatter(c, tensor_scatter_nd_add)?;
     TensorScatterSub -> output: |c| scatter(c, tensor_scatter_nd_sub)?;
+    TensorScatterMax -> output: |c| scatter(c, tensor_scatter_nd_max)?;
+    TensorScatterMin -> output: |c| scatter(c, tensor_scatter_nd_min)?;
+    Where -> index: |c| c.unary(where_);
+    DynamicPartition -> outputs: |c| dynamic_partition(c.input(0), c.input(1), c.attr("num_partitions")?);
+    DynamicStitch | ParallelDynamicStitch -> merged: |c| {
+        let all = c.inputs_from(0);
+        dynamic_stitch(&all[..all.len() / 2], &all[all.len() / 2..])
+    };
     OneHot -> output: |c| {
         let options = OneHotOptions::default().values(c.input(2), c.input(3)).axis(c.attr_or("axis", -1isize)?);
         stop_gradient(one_hot_with(c.input(0), c.size(1)?, options))

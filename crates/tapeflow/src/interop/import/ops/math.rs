@@ -1,16 +1,16 @@
-//! Element-wise mathematics, reductions and products.
+//! Element-wise mathematics and reductions.
 
 use super::super::call::Call;
 use super::table;
+use crate::bitwise::*;
 use crate::error::ensure;
-use crate::linalg::{MatMulOptions, band_part, einsum, matmul_with};
 use crate::math::*;
 use crate::ops::elementwise::activations::{sigmoid_gradient, tanh_gradient};
 use crate::ops::elementwise::conjugate;
 use crate::ops::elementwise::functions::sqrt_gradient;
-use crate::{
-    Axes, DType, Result, Tensor, cast, clip_by_value, complex, constant, keep_dims, select,
-};
+use crate::ops::elementwise::special::igamma_slope;
+use crate::{Axes, DType, Result, Tensor, cast, clip_by_value, complex, constant, keep_dims};
+use crate::{bitcast, stop_gradient, truncatediv, truncatemod};
 
 table! {
     OPS;
@@ -67,6 +67,30 @@ table! {
     Sigmoid -> y: |c| c.unary(sigmoid);
     Erf -> y: |c| c.unary(erf);
     Erfc -> y: |c| c.unary(erfc);
+    Erfinv -> y: |c| c.unary(erfinv);
+    Ndtri -> y: |c| c.unary(ndtri);
+    Lgamma -> y: |c| c.unary(lgamma);
+    Digamma -> y: |c| c.unary(digamma);
+    BesselI0e -> y: |c| c.unary(bessel_i0e);
+    BesselI1e -> y: |c| c.unary(bessel_i1e);
+    Igamma -> z: |c| c.binary(igamma);
+    Igammac -> z: |c| c.binary(igammac);
+    IgammaGradA -> z: |c| c.binary(igamma_slope);
+    Xlogy -> z: |c| c.binary(xlogy);
+    Xlog1py -> z: |c| c.binary(xlog1py);
+    Xdivy -> z: |c| c.binary(xdivy);
+    // TensorFlow takes the parameters of these for constants.
+    Polygamma -> z: |c| c.binary(|order, x| polygamma(stop_gradient(order), x));
+    Zeta -> z: |c| c.binary(|x, q| zeta(stop_gradient(x), q));
+    Betainc -> z: |c| betainc(c.unary(stop_gradient), stop_gradient(c.input(1)), c.input(2));
+
+    BitwiseAnd -> z: |c| c.binary(bitwise_and);
+    BitwiseOr -> z: |c| c.binary(bitwise_or);
+    BitwiseXor -> z: |c| c.binary(bitwise_xor);
+    Invert -> y: |c| c.unary(invert);
+    LeftShift -> z: |c| c.binary(left_shift);
+    RightShift -> z: |c| c.binary(right_shift);
+    Bitcast -> output: |c| bitcast(c.input(0), c.attr("type")?);
 
     TanhGrad -> z: |c| c.binary(|y, dy| tanh_gradient(dy, conjugate(y)));
     SigmoidGrad -> z: |c| c.binary(|y, dy| sigmoid_gradient(dy, conjugate(y)));
@@ -107,35 +131,6 @@ table! {
     EuclideanNorm -> output: |c| reduce(c, |x, axes| cast(crate::norm(&x, axes), x.dtype()))?;
     ArgMax -> output: |c| cast(argmax(c.input(0), c.int(1)?), c.attr_or("output_type", DType::I64)?);
     ArgMin -> output: |c| cast(argmin(c.input(0), c.int(1)?), c.attr_or("output_type", DType::I64)?);
-
-    MatMul -> product: |c| {
-        let (a, b) = (c.input(0), c.input(1));
-        ensure!(a.rank()? == 2 && b.rank()? == 2, Shape, "expected two matrices, found {} and {}", a.spec()?, b.spec()?);
-        matmul_with(a, b, MatMulOptions::default().transpose_a(c.flag("transpose_a")?).transpose_b(c.flag("transpose_b")?))
-    };
-    BatchMatMul | BatchMatMulV2 | BatchMatMulV3 -> output: |c| {
-        let (flip_a, flip_b, dtype) = (c.flag("adj_x")?, c.flag("adj_y")?, c.optional::<DType>("Tout")?);
-        let operand = |index, is_adjoint| {
-            let x = dtype.map_or(c.input(index), |dtype| cast(c.input(index), dtype));
-            if is_adjoint { conjugate(x) } else { x }
-        };
-        matmul_with(operand(0, flip_a), operand(1, flip_b), MatMulOptions::default().transpose_a(flip_a).transpose_b(flip_b))
-    };
-    Einsum -> output: |c| einsum(&c.attr::<String>("equation")?, c.inputs_from(0));
-    MatrixBandPart -> band: |c| band_part(c.input(0), c.input(1), c.input(2));
-}
-
-fn truncatemod(x: Tensor, y: Tensor) -> Tensor {
-    let floored = floormod(&x, &y);
-    select(
-        logical_and(not_equal(&floored, 0), not_equal(less(x, 0), less(&y, 0))),
-        &floored - y,
-        &floored,
-    )
-}
-
-fn truncatediv(x: Tensor, y: Tensor) -> Tensor {
-    floordiv(&x - truncatemod(x.clone(), y.clone()), y)
 }
 
 /// Shapes that do not broadcast are an error, unless an attribute has them give `otherwise`.

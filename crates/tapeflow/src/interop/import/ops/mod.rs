@@ -10,9 +10,11 @@
 
 mod control;
 mod indexing;
+mod linalg;
 mod lists;
 mod math;
 mod nn;
+mod order;
 mod random;
 mod shapes;
 mod state;
@@ -37,9 +39,11 @@ static ENTRIES: LazyLock<BTreeMap<&str, &Entry>> = LazyLock::new(|| {
     let tables = [
         control::OPS,
         indexing::OPS,
+        linalg::OPS,
         lists::OPS,
         math::OPS,
         nn::OPS,
+        order::OPS,
         random::OPS,
         shapes::OPS,
         state::OPS,

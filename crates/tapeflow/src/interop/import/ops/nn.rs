@@ -3,14 +3,16 @@
 
 use super::super::call::Call;
 use super::table;
-use crate::autodiff::{pull_back, transposed};
+use crate::autodiff::{pull_back, pull_back_some, transposed};
 use crate::error::{ensure, error};
 use crate::image::{ResizeMethod, ResizeOptions, Sampling, resize_with};
 use crate::nn::*;
 use crate::ops::elementwise::activations::relu_gradient;
 use crate::ops::normalize::per_channel;
 use crate::tensor::like;
-use crate::{DynamicShape, Result, Tensor, cast, greater, less, logical_and, reduce_sum, select};
+use crate::{
+    DType, DynamicShape, Result, Tensor, cast, greater, less, logical_and, reduce_sum, select,
+};
 use crate::{square, stop_gradient, transpose, zeros};
 
 table! {
@@ -41,7 +43,11 @@ table! {
         crate::op::apply_built_in_many(crate::ops::softmax::SparseCrossEntropy, [c.input(0), c.input(1)])?.to_vec()
     };
     SoftmaxCrossEntropyWithLogits -> (loss, backprop): |c| cross_entropy(c.input(0), c.input(1));
-    L2Loss -> output: |c| reduce_sum(square(c.input(0)), ..) * 0.5;
+    L2Loss -> output: |c| c.unary(l2_loss);
+    LRN -> output: |c| {
+        let [bias, alpha] = [c.attr_or("bias", 1.0)?, c.attr_or("alpha", 1.0)?];
+        local_response_normalization(c.input(0), c.attr_or("depth_radius", 5usize)?, bias, alpha, c.attr_or("beta", 0.5)?)
+    };
 
     BiasAdd | BiasAddV1 -> output: |c| per_channel(&c.input(1), &c.input(0), Layout::of(c)?.channels())? + c.input(0);
     BiasAddGrad -> output: |c| {
@@ -68,16 +74,31 @@ table! {
         };
         layout.restore(conv2d_transpose_with(dy, filters, shape, conv_options(c)?))
     };
-    DepthwiseConv2dNativeBackpropInput -> output: |c| {
-        let (layout, options) = (Layout::of(c)?, conv_options(c)?);
-        let forward = |x: &Tensor| Ok(depthwise_conv2d_with(x, c.input(1), options));
-        layout.restore(transposed(layout.shape(c.sizes(0)?), &layout.input(c, 2), forward)?)
+    DepthwiseConv2dNativeBackpropInput -> output: |c| input_gradient(c, depthwise_conv2d_with)?;
+    Conv3D -> output: |c| convolution(c, conv3d_with)?;
+    Conv3DBackpropInputV2 -> output: |c| input_gradient(c, conv3d_with)?;
+    Conv3DBackpropFilterV2 -> output: |c| filter_gradient(c, conv3d_with)?;
+    ExtractImagePatches -> patches: |c| {
+        let [sizes, strides, rates] = ["ksizes", "strides", "rates"].map(|name| spatial(c, name, c.attr(name)?, 1));
+        crate::image::extract_patches(c.input(0), sizes?, strides?, rates?, padding(c)?)
     };
     Conv2DBackpropFilter -> output: |c| filter_gradient(c, conv2d_with)?;
     DepthwiseConv2dNativeBackpropFilter -> output: |c| filter_gradient(c, depthwise_conv2d_with)?;
 
     MaxPool | MaxPoolV2 -> output: |c| pooling(c, max_pool2d_with)?;
     AvgPool -> output: |c| pooling(c, avg_pool2d_with)?;
+    MaxPool3D -> output: |c| Layout::of(c)?.restore(pool_volumes(c, max_pool3d, &Layout::of(c)?.input(c, 0))?);
+    AvgPool3D -> output: |c| Layout::of(c)?.restore(pool_volumes(c, avg_pool3d, &Layout::of(c)?.input(c, 0))?);
+    MaxPool3DGrad -> output: |c| {
+        let layout = Layout::of(c)?;
+        let forward = |x: &[Tensor]| Ok(vec![pool_volumes(c, max_pool3d, &x[0])?]);
+        let dy = vec![Some(layout.input(c, 2))];
+        layout.restore(pull_back_some(&[layout.input(c, 0)], &[0], dy, forward)?.remove(0))
+    };
+    AvgPool3DGrad -> output: |c| {
+        let (layout, forward) = (Layout::of(c)?, |x: &Tensor| pool_volumes(c, avg_pool3d, x));
+        layout.restore(transposed(layout.shape(c.sizes(0)?), &layout.input(c, 1), forward)?)
+    };
     MaxPoolGrad -> output: |c| {
         let (layout, options) = (Layout::of(c)?, pool_options(c)?);
         layout.restore(crate::ops::pool::max_pool_gradient(layout.input(c, 0), layout.input(c, 2), options))
@@ -92,12 +113,17 @@ table! {
         layout.restore(transposed(layout.shape(c.sizes(0)?), &layout.input(c, 1), |x| Ok(avg_pool2d_with(x, options)))?)
     };
 
-    ResizeBilinear -> resized_images: |c| {
-        cast(resize_with(c.input(0), c.sizes(1)?, resize_options(c, ResizeMethod::Bilinear)?), crate::DType::F32)
-    };
-    ResizeNearestNeighbor -> resized_images: |c| resize_with(c.input(0), c.sizes(1)?, resize_options(c, ResizeMethod::Nearest)?);
+    ResizeBilinear -> resized_images: |c| cast(resize(c, ResizeMethod::Bilinear)?, DType::F32);
+    ResizeBicubic -> resized_images: |c| cast(resize(c, ResizeMethod::Bicubic)?, DType::F32);
+    ResizeNearestNeighbor -> resized_images: |c| resize(c, ResizeMethod::Nearest)?;
+    // TensorFlow takes this one for a constant, and a file must mean here what it means there.
     ResizeBilinearGrad -> output: |c| {
-        cast(resize_gradient(c, c.input(1).dynamic_shape(), ResizeMethod::Bilinear)?, c.input(1).dtype())
+        let gradient = resize_gradient(c, c.input(1).dynamic_shape(), ResizeMethod::Bilinear)?;
+        stop_gradient(cast(gradient, c.input(1).dtype()))
+    };
+    ResizeBicubicGrad -> output: |c| {
+        let gradient = resize_gradient(c, c.input(1).dynamic_shape(), ResizeMethod::Bicubic)?;
+        cast(gradient, c.input(1).dtype())
     };
     ResizeNearestNeighborGrad -> output: |c| {
         let dy = c.input(0);
@@ -186,24 +212,39 @@ fn padding(c: &Call) -> Result<Padding> {
     }
 }
 
-fn conv_options(c: &Call) -> Result<Conv2dOptions> {
+fn conv_options<const N: usize>(c: &Call) -> Result<ConvOptions<N>> {
     let strides = spatial(c, "strides", c.attr("strides")?, 1)?;
-    let dilations = spatial(c, "dilations", c.attr_or("dilations", [1; 4])?, 1)?;
-    Ok(Conv2dOptions::default().strides(strides).dilations(dilations).padding(padding(c)?))
+    let dilations = spatial(c, "dilations", c.attr_or("dilations", vec![1; N + 2])?, 1)?;
+    Ok(ConvOptions::default().strides(strides).dilations(dilations).padding(padding(c)?))
 }
 
-type Convolution = fn(Tensor, Tensor, Conv2dOptions) -> Tensor;
+type Convolution<const N: usize> = fn(Tensor, Tensor, ConvOptions<N>) -> Tensor;
 
-fn convolution(c: &Call, op: Convolution) -> Result<Tensor> {
+fn convolution<const N: usize>(c: &Call, op: Convolution<N>) -> Result<Tensor> {
     let layout = Layout::of(c)?;
     Ok(layout.restore(op(layout.input(c, 0), c.input(1), conv_options(c)?)))
 }
 
-fn filter_gradient(c: &Call, op: Convolution) -> Result<Tensor> {
+fn input_gradient<const N: usize>(c: &Call, op: Convolution<N>) -> Result<Tensor> {
+    let (layout, options) = (Layout::of(c)?, conv_options(c)?);
+    let forward = |x: &Tensor| Ok(op(x.clone(), c.input(1), options));
+    Ok(layout.restore(transposed(layout.shape(c.sizes(0)?), &layout.input(c, 2), forward)?))
+}
+
+fn filter_gradient<const N: usize>(c: &Call, op: Convolution<N>) -> Result<Tensor> {
     let (layout, options) = (Layout::of(c)?, conv_options(c)?);
     transposed(c.sizes(1)?, &layout.input(c, 2), |filters| {
         Ok(op(layout.input(c, 0), filters.clone(), options))
     })
+}
+
+fn pool_volumes(
+    c: &Call,
+    op: fn(Tensor, [usize; 3], [usize; 3], Padding) -> Tensor,
+    x: &Tensor,
+) -> Result<Tensor> {
+    let [window, strides] = ["ksize", "strides"].map(|name| spatial(c, name, c.attr(name)?, 1));
+    Ok(op(x.clone(), window?, strides?, padding(c)?))
 }
 
 fn pool_options(c: &Call) -> Result<Pool2dOptions> {
@@ -281,6 +322,10 @@ fn resize_options(c: &Call, method: ResizeMethod) -> Result<ResizeOptions> {
         _ => Sampling::Legacy,
     };
     Ok(ResizeOptions::default().method(method).sampling(sampling))
+}
+
+fn resize(c: &Call, method: ResizeMethod) -> Result<Tensor> {
+    Ok(resize_with(c.input(0), c.sizes(1)?, resize_options(c, method)?))
 }
 
 fn resize_gradient(c: &Call, original: DynamicShape, method: ResizeMethod) -> Result<Tensor> {

@@ -3,7 +3,7 @@
 
 use super::super::call::Call;
 use super::table;
-use crate::random::{Distribution, Stream, draw, standard};
+use crate::random::{self, Distribution, Stream, draw, standard};
 use crate::{DType, Result, Tensor, cast, concat, constant, s};
 
 const PHILOX: isize = 1;
@@ -15,6 +15,13 @@ table! {
     RandomStandardNormal -> output: |c| floats(c, Stream::OfThread, Distribution::Normal)?;
     TruncatedNormal -> output: |c| floats(c, Stream::OfThread, Distribution::TruncatedNormal)?;
     RandomUniformInt -> output: |c| integers(c, Stream::OfThread, 1)?;
+    RandomShuffle -> output: |c| match c.input(0).rank()? {
+        0 => c.input(0),
+        _ => c.unary(random::shuffle),
+    };
+    Multinomial -> output: |c| {
+        cast(random::categorical(c.input(0), c.size(1)?), c.attr_or("output_dtype", DType::I64)?)
+    };
 
     StatelessRandomUniform -> output: |c| floats(c, Stream::Seeded(c.input(1)), Distribution::Uniform)?;
     StatelessRandomNormal -> output: |c| floats(c, Stream::Seeded(c.input(1)), Distribution::Normal)?;

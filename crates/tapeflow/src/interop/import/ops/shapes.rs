@@ -20,17 +20,10 @@ table! {
     };
     Size -> output: |c| product(&*c.input(0).dynamic_shape()).to_tensor(c.attr_or("out_type", DType::I32)?);
     Rank -> output: |c| constant(c.input(0).rank()? as i32);
-    BroadcastArgs -> r0: |c| {
-        let shape = Shape::from(c.ints(0)?).broadcast(&c.ints(1)?.into())?;
-        DynamicShape::from(&shape).to_vector(c.input(0).dtype())
-    };
+    BroadcastArgs -> r0: |c| c.binary(broadcast_dynamic_shape);
     BroadcastGradientArgs -> (r0, r1): |c| broadcast_axes(c)?;
     ConcatOffset -> offset: |c| concat_offsets(c)?;
-    InvertPermutation -> y: |c| {
-        let order = c.input(0);
-        let places = cast(crate::ops::create::iota(&order.dim(0)), order.dtype());
-        tensor_scatter_nd_update(&order, expand_dims(&order, 1), places)
-    };
+    InvertPermutation -> y: |c| c.unary(math::invert_permutation);
 
     Fill -> output: |c| fill(c.sizes(0)?, c.input(1));
     ZerosLike -> y: |c| c.value(0).zeros_like()?;
@@ -49,6 +42,15 @@ table! {
     BroadcastTo -> output: |c| broadcast_to(c.input(0), c.sizes(1)?);
     Tile -> output: |c| tile(c.input(0), c.sizes(1)?);
     ReverseV2 -> output: |c| reverse(c.input(0), c.ints(1)?);
+
+    ReverseSequence -> output: |c| {
+        reverse_sequence(c.input(0), c.input(1), c.attr("seq_dim")?, c.attr_or("batch_dim", 0isize)?)
+    };
+    Roll -> output: |c| {
+        let (shifts, axes) = (c.sizes(1)?, c.ints(2)?);
+        ensure!(shifts.len() == axes.len(), Shape, "there is not a shift for each axis");
+        shifts.iter().zip(axes).fold(c.input(0), |x, (shift, axis)| roll(x, shift.clone(), axis as isize))
+    };
 
     Concat -> output: |c| concat(c.inputs_from(1), c.int(0)?);
     ConcatV2 -> output: |c| {

@@ -93,6 +93,22 @@ table! {
     ApplyAdagradV2 | ResourceApplyAdagradV2 -> out: |c| apply(c, raw_ops::ApplyAdagradV2, c.attr_or("update_slots", true)?)?;
     ApplyRMSProp | ResourceApplyRMSProp -> out: |c| apply(c, raw_ops::ApplyRmsProp, false)?;
     ApplyCenteredRMSProp | ResourceApplyCenteredRMSProp -> out: |c| apply(c, raw_ops::ApplyCenteredRmsProp, false)?;
+
+    SparseApplyMomentum | ResourceSparseApplyMomentum -> out: |c| {
+        apply_to_rows(c, raw_ops::ApplyMomentum, c.flag("use_nesterov")?, 4)?
+    };
+    ResourceSparseApplyKerasMomentum -> out: |c| {
+        apply_to_rows(c, raw_ops::ApplyKerasMomentum, c.flag("use_nesterov")?, 4)?
+    };
+    SparseApplyAdagrad | ResourceSparseApplyAdagrad -> out: |c| {
+        apply_to_rows(c, raw_ops::ApplyAdagrad, c.attr_or("update_slots", true)?, 4)?
+    };
+    SparseApplyAdagradV2 | ResourceSparseApplyAdagradV2 -> out: |c| {
+        apply_to_rows(c, raw_ops::ApplyAdagradV2, c.attr_or("update_slots", true)?, 5)?
+    };
+    SparseApplyRMSProp | ResourceSparseApplyRMSProp -> out: |c| {
+        apply_to_rows(c, raw_ops::ApplyRmsProp, false, 8)?
+    };
 }
 
 fn declared(c: &Call) -> Result<Value> {
@@ -119,6 +135,28 @@ fn apply(c: &Call, formula: Formula, flag: bool) -> Result<Value> {
     let variables =
         (0..formula.variables).map(|index| c.variable(index)).collect::<Result<Vec<_>>>()?;
     changing(c, |_| Formula { flag, ..formula }.apply(&variables, c.inputs_from(variables.len())))
+}
+
+/// Applies `formula` to the rows that input `indices` names, which optimizers have made distinct.
+fn apply_to_rows(c: &Call, formula: Formula, flag: bool, indices: usize) -> Result<Value> {
+    let (rows, others) =
+        (c.input(indices), (formula.variables..c.input_count()).filter(|&input| input != indices));
+    let [_, _, counts] = crate::unique_with_counts(&rows);
+    let rows = crate::ops::require::require(
+        rows,
+        crate::equal(counts, 1),
+        "a row is updated twice in one step",
+    );
+    let read = (0..formula.variables).map(|input| crate::gather(c.input(input), &rows, 0));
+    let updated =
+        (formula.rule)(&read.chain(others.map(|input| c.input(input))).collect::<Vec<_>>(), flag)?;
+    updated.iter().try_for_each(Tensor::check)?;
+    changing(c, |_| {
+        updated
+            .iter()
+            .enumerate()
+            .try_for_each(|(input, new)| c.variable(input)?.scatter_update(&rows, new))
+    })
 }
 
 fn table_of(c: &Call) -> Result<Arc<Table>> {

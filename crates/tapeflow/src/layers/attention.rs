@@ -1,0 +1,163 @@
+use super::{add_bias, setters, weight};
+use crate::initializers::Initializer;
+use crate::nn::{Mask, attention};
+use crate::op::compose;
+use crate::tensor::like;
+use crate::{DType, IntoTensor, Module, Result, Tensor, Variable, einsum, expand_dims};
+
+/// Attention with several heads, between projections of its inputs.
+///
+/// Its variables are Keras's, in Keras's order: for the query, the key and the value a kernel of
+/// `[features, heads, depth]` and a bias, and for the output one of `[heads, depth, features]` and a bias.
+///
+/// ```
+/// use tapeflow::{self as tf, layers::MultiHeadAttention, nn::Mask};
+///
+/// let (layer, x) = (MultiHeadAttention::new(16, 2, 8)?, tf::ones([3, 5, 16], tf::DType::F32));
+/// assert_eq!(layer.call(&x, &x, Mask::Causal).dims()?, [3, 5, 16]);
+/// # Ok::<(), tf::Error>(())
+/// ```
+#[derive(Debug, Module)]
+pub struct MultiHeadAttention {
+    query: Projection,
+    key: Projection,
+    value: Projection,
+    attention_output: Projection,
+}
+
+#[derive(Debug, Module)]
+struct Projection {
+    kernel: Variable,
+    bias: Option<Variable>,
+}
+
+impl Projection {
+    fn call(&self, equation: &str, x: Tensor) -> Tensor {
+        add_bias(einsum(equation, [x, self.kernel.value()]), self.bias.as_ref())
+    }
+}
+
+impl MultiHeadAttention {
+    /// A layer for inputs and outputs of `features`, whose heads compare `key_dim` features each.
+    #[track_caller]
+    pub fn new(features: usize, num_heads: usize, key_dim: usize) -> Result<Self> {
+        Self::builder(features, num_heads, key_dim).build()
+    }
+
+    /// As [`new`](Self::new), with options.
+    pub fn builder(features: usize, num_heads: usize, key_dim: usize) -> MultiHeadAttentionBuilder {
+        MultiHeadAttentionBuilder {
+            features,
+            num_heads,
+            key_dim,
+            value_dim: key_dim,
+            value_features: features,
+            output_features: features,
+            use_bias: true,
+            kernel_initializer: Initializer::GlorotUniform,
+            dtype: DType::F32,
+        }
+    }
+
+    /// Has `query`, of shape `[batch, queries, features]`, attend to `value`, of shape
+    /// `[batch, keys, features]`. A mask of flags broadcasts to `[batch, queries, keys]`.
+    #[track_caller]
+    pub fn call(&self, query: impl IntoTensor, value: impl IntoTensor, mask: Mask) -> Tensor {
+        let value = like(value, self.value.kernel.dtype());
+        self.call_with_key(query, &value, &value, mask)
+    }
+
+    /// As [`call`](Self::call), where the keys are made from another tensor than the values are.
+    #[track_caller]
+    pub fn call_with_key(
+        &self,
+        query: impl IntoTensor,
+        value: impl IntoTensor,
+        key: impl IntoTensor,
+        mask: Mask,
+    ) -> Tensor {
+        let dtype = self.query.kernel.dtype();
+        compose(
+            "MultiHeadAttention",
+            [like(query, dtype), like(key, dtype), like(value, dtype)],
+            |[query, key, value]| {
+                let heads = |projection: &Projection, x| {
+                    crate::transpose(projection.call("btf,fhd->bthd", x), [0, 2, 1, 3])
+                };
+                let mask = match mask {
+                    Mask::Keep(flags) if flags.rank()? == 3 => Mask::Keep(expand_dims(flags, 1)),
+                    other => other,
+                };
+                let mixed = attention(
+                    heads(&self.query, query),
+                    heads(&self.key, key),
+                    heads(&self.value, value),
+                    mask,
+                );
+                Ok(self.attention_output.call("bhtd,hdf->btf", mixed))
+            },
+        )
+    }
+}
+
+/// The options of a [`MultiHeadAttention`] layer.
+#[derive(Debug, Clone)]
+#[must_use = "call `build` to make the layer"]
+pub struct MultiHeadAttentionBuilder {
+    features: usize,
+    num_heads: usize,
+    key_dim: usize,
+    value_dim: usize,
+    value_features: usize,
+    output_features: usize,
+    use_bias: bool,
+    kernel_initializer: Initializer,
+    dtype: DType,
+}
+
+impl MultiHeadAttentionBuilder {
+    setters! {
+        /// The features of each head's values. At first, `key_dim`.
+        value_dim: usize;
+        /// The features of what is attended to. At first, those of the query.
+        value_features: usize;
+        /// The features of the result. At first, those of the query.
+        output_features: usize;
+        /// Whether there are biases, as there are at first.
+        use_bias: bool;
+        /// At first, Glorot uniform.
+        kernel_initializer: Initializer;
+        /// At first, `f32`.
+        dtype: DType;
+    }
+
+    /// Makes the layer.
+    #[track_caller]
+    pub fn build(self) -> Result<MultiHeadAttention> {
+        // The fans are those of the matrix that a kernel stands for.
+        let projection = |dims: [usize; 3], inputs: usize| {
+            let (taken, given) = dims.split_at(inputs);
+            let sides = [taken, given]
+                .map(|side| side.iter().fold(1usize, |len, &size| len.saturating_mul(size)));
+            let first = match &self.kernel_initializer {
+                given @ Initializer::Value(_) => given.sample(dims, self.dtype),
+                recipe => crate::graph::initializing(|| {
+                    crate::reshape(recipe.sample(sides, self.dtype), dims)
+                }),
+            };
+            let kernel = Variable::builder(first).name("kernel").build()?;
+            let bias =
+                self.use_bias.then(|| weight("bias", &Initializer::Zeros, given, self.dtype));
+            Ok(Projection { kernel, bias: bias.transpose()? })
+        };
+        Ok(MultiHeadAttention {
+            query: projection([self.features, self.num_heads, self.key_dim], 1)?,
+            key: projection([self.value_features, self.num_heads, self.key_dim], 1)?,
+            value: projection([self.value_features, self.num_heads, self.value_dim], 1)?,
+            attention_output: projection(
+                [self.num_heads, self.value_dim, self.output_features],
+                2,
+            )?,
+        })
+    }
+}

@@ -1,0 +1,143 @@
+//! Running sums and products.
+
+use tapeflow_kernels::reduce::{self, Axis};
+
+use super::cast::in_full_precision;
+use super::recurrence::running_product;
+use super::specs;
+use crate::interop::Raw;
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
+use crate::tensor::{dispatch, like, resolve_axis};
+use crate::{DType, IntoTensor, Result, SliceItem, Tensor, TensorSpec};
+use crate::{fill, reduce_logsumexp, reverse, stack, transpose};
+
+/// The choices of [`cumsum_with`] and its like. At first, each result takes in its own element and
+/// those before it.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct CumulativeOptions {
+    exclusive: bool,
+    reverse: bool,
+}
+
+impl CumulativeOptions {
+    /// Whether each result leaves out its own element.
+    pub fn exclusive(self, exclusive: bool) -> Self {
+        Self { exclusive, ..self }
+    }
+
+    /// Whether to start from the end.
+    pub fn reverse(self, reverse: bool) -> Self {
+        Self { reverse, ..self }
+    }
+
+    /// Applies `inclusive`, which runs forwards along `axis`, as these options say. It starts from
+    /// `identity`.
+    fn apply(
+        self,
+        x: Tensor,
+        axis: isize,
+        identity: Tensor,
+        inclusive: fn(Tensor, usize) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let axis = resolve_axis(axis, x.rank()?)?;
+        let turned = |x| if self.reverse { reverse(x, axis) } else { x };
+        let mut x = turned(x);
+        if self.exclusive {
+            let earlier = x.slice(SliceItem::from(..-1).on_axis(axis));
+            x = fill(x.dynamic_shape(), identity)
+                .with_slice(SliceItem::from(1..).on_axis(axis), earlier);
+        }
+        inclusive(x, axis).map(turned)
+    }
+}
+
+macro_rules! cumulatives {
+    ($($(#[$doc:meta])* $function:ident, $with:ident as $name:literal from $identity:expr, $inclusive:expr;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $function(x: impl IntoTensor, axis: isize) -> Tensor {
+            $with(x, axis, CumulativeOptions::default())
+        }
+
+        #[doc = concat!("As [`", stringify!($function), "`], with options.")]
+        #[track_caller]
+        pub fn $with(x: impl IntoTensor, axis: isize, options: CumulativeOptions) -> Tensor {
+            compose($name, [x.into_tensor()], |[x]| {
+                let identity = like($identity, x.dtype());
+                options.apply(x, axis, identity, $inclusive)
+            })
+        }
+    )*};
+}
+
+cumulatives! {
+    /// The running sum along `axis`.
+    ///
+    /// ```
+    /// assert_eq!(tapeflow::cumsum([1, 2, 3], 0).to_vec::<i32>()?, [1, 3, 6]);
+    /// # Ok::<(), tapeflow::Error>(())
+    /// ```
+    cumsum, cumsum_with as "Cumsum" from 0, |x, axis| Ok(apply_built_in(Cumsum(axis), x));
+    /// The running product along `axis`. Its derivatives are exact at zeros too.
+    cumprod, cumprod_with as "Cumprod" from 1, |x, axis| Ok(running_product(&x, axis));
+    /// The running [`reduce_logsumexp`] along `axis`.
+    cumulative_logsumexp, cumulative_logsumexp_with as "CumulativeLogsumexp"
+        from f64::NEG_INFINITY, running_logsumexp;
+}
+
+fn running_logsumexp(x: Tensor, axis: usize) -> Result<Tensor> {
+    let mut order: Vec<usize> = (0..x.rank()?).collect();
+    order.swap(0, axis);
+    Ok(in_full_precision(transpose(x, &order), |x| {
+        let start = fill(&x.dynamic_shape()[1..], like(f64::NEG_INFINITY, x.dtype()));
+        // While nothing has been added, a gradient through the logarithm would be NaN.
+        let step = |total: Tensor, row: Tensor| {
+            let is_nothing = crate::equal(crate::maximum(&total, &row), f64::NEG_INFINITY);
+            let terms = crate::select(&is_nothing, 0, stack([&total, &row], 0));
+            Ok(crate::select(is_nothing, total, reduce_logsumexp(terms, 0)))
+        };
+        transpose(Tensor::or_failed(x.dtype(), crate::scan(step, x, start)), order)
+    }))
+}
+
+/// Along this axis.
+#[derive(Debug)]
+struct Cumsum(usize);
+
+impl Op for Cumsum {
+    fn name(&self) -> &'static str {
+        "Cumsum"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let [x] = specs(inputs)?;
+        x.dtype.require(DType::is_numeric).map(|_| x.clone().into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (axis, x) = (Axis::of(inputs[0].dims()?, self.0), &mut inputs[0]);
+        dispatch!(number, x.dtype(), T => reduce::running_sum::<T>(axis, x.values_mut()?));
+        Ok(x.clone().into())
+    }
+
+    fn computes_halves_in_f32(&self) -> bool {
+        true
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Keep::NOTHING
+    }
+
+    fn gradient(&self, _: &Backward, dy: Upstream) -> Result<Gradients> {
+        Ok(Some(cumsum_with(
+            dy.first(),
+            self.0 as isize,
+            CumulativeOptions::default().reverse(true),
+        ))
+        .into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Raw::of("Cumsum", [inputs[0].clone(), crate::constant(self.0 as i32)]).gives(outputs)
+    }
+}

@@ -1,0 +1,278 @@
+//! Factorisations, and what is solved by them. They are computed in double precision, for each matrix
+//! of a batch.
+
+mod gradients;
+
+use tapeflow_kernels::factor::{Field, Task};
+
+use super::convert;
+use super::matrices::sides;
+use crate::error::{ensure, error};
+use crate::interop::Raw;
+use crate::op::{
+    Backward, Gradients, Op, Several, Upstream, apply_built_in, apply_built_in_many, compose,
+};
+use crate::tensor::{alike, sizes_agree};
+use crate::*;
+
+/// Which triangle of a matrix is read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+pub enum Triangle {
+    /// That on and below the diagonal.
+    #[default]
+    Lower,
+    /// That on and above it.
+    Upper,
+}
+
+/// The lower triangular `l` with `l lᴴ = a`, where `a` is Hermitian and positive definite. Only its
+/// lower triangle is read, and its gradient is Hermitian.
+#[track_caller]
+pub fn cholesky(a: impl IntoTensor) -> Tensor {
+    apply_built_in(Factor(Task::Cholesky), a.into_tensor())
+}
+
+/// The `x` with `a x = b`. A singular `a` is an error. Batches broadcast.
+///
+/// ```
+/// let x = tapeflow::linalg::solve([[0.0, 2.0], [4.0, 0.0]], [[6.0], [8.0]]);
+/// assert_eq!(x.to_vec::<f64>()?, [2.0, 3.0]);
+/// # Ok::<(), tapeflow::Error>(())
+/// ```
+#[track_caller]
+pub fn solve(a: impl IntoTensor, b: impl IntoTensor) -> Tensor {
+    solve_by(Task::Solve, alike(a, b))
+}
+
+/// As [`solve`], with `a` taken for zeros outside one triangle.
+#[track_caller]
+pub fn triangular_solve(a: impl IntoTensor, b: impl IntoTensor, triangle: Triangle) -> Tensor {
+    solve_by(Task::SolveTriangular { is_lower: triangle == Triangle::Lower }, alike(a, b))
+}
+
+/// As [`solve`], given the [`cholesky`] factor of `a`.
+#[track_caller]
+pub fn cholesky_solve(factor: impl IntoTensor, b: impl IntoTensor) -> Tensor {
+    compose("CholeskySolve", alike(factor, b), |[factor, b]| {
+        Ok(triangular_solve(
+            linalg::adjoint(&factor),
+            triangular_solve(factor, b, Triangle::Lower),
+            Triangle::Upper,
+        ))
+    })
+}
+
+#[track_caller]
+fn solve_by(task: Task, operands: [Tensor; 2]) -> Tensor {
+    compose(Factor(task).name(), operands, |[a, b]| {
+        let own = [sides(&a)?, sides(&b)?];
+        let [of_a, of_b] = [&a, &b].map(|x| {
+            zeros(
+                x.dynamic_shape().split_last_chunk::<2>().map_or(&[][..], |(batch, _)| batch),
+                DType::Bool,
+            )
+        });
+        let both = logical_or(of_a, of_b);
+        let batch = both.check().map(|()| both.dynamic_shape())?;
+        let whole = |x, sides: &[Dim]| broadcast_to(x, &[&batch, sides].concat()[..]);
+        Ok(apply_built_in(Factor(task), [whole(a, &own[0]), whole(b, &own[1])]))
+    })
+}
+
+/// The inverse. A singular matrix is an error.
+#[track_caller]
+pub fn inv(a: impl IntoTensor) -> Tensor {
+    compose("MatrixInverse", [a.into_tensor()], |[a]| {
+        Ok(solve(&a, linalg::diag(ones([sides(&a)?[0].clone()], a.dtype()))))
+    })
+}
+
+/// The sign of the determinant, and the logarithm of its absolute value, which is real.
+#[track_caller]
+pub fn slogdet(a: impl IntoTensor) -> [Tensor; 2] {
+    factor(Task::LogDeterminant, a.into_tensor())
+}
+
+/// The determinant. As in TensorFlow, its gradient at a singular matrix is an error.
+#[track_caller]
+pub fn det(a: impl IntoTensor) -> Tensor {
+    compose("MatrixDeterminant", [a.into_tensor()], |[a]| {
+        let [sign, log] = slogdet(cast(&a, double(a.dtype().require(DType::is_differentiable)?)));
+        Ok(cast(cast(exp(log), sign.dtype()) * sign, a.dtype()))
+    })
+}
+
+/// The logarithm of the determinant of a Hermitian, positive definite matrix.
+#[track_caller]
+pub fn logdet(a: impl IntoTensor) -> Tensor {
+    compose("LogDet", [a.into_tensor()], |[a]| {
+        Ok(reduce_sum(log(math::real(linalg::diag_part(cholesky(a)))), -1) * 2)
+    })
+}
+
+/// The orthonormal `q` and the upper triangular `r` with `q r = a`. With `full_matrices`, `q` is square,
+/// and a tall `a` then has no gradient.
+#[track_caller]
+pub fn qr(a: impl IntoTensor, full_matrices: bool) -> [Tensor; 2] {
+    factor(Task::Qr { is_full: full_matrices }, a.into_tensor())
+}
+
+/// The singular values `s` from the largest, `u` and `v`, with `u diag(s) vᴴ = a`. With `full_matrices`,
+/// `u` and `v` are square, and unless `a` is too they have no gradient.
+#[track_caller]
+pub fn svd(a: impl IntoTensor, full_matrices: bool) -> [Tensor; 3] {
+    factor(Task::Svd { is_full: full_matrices }, a.into_tensor())
+}
+
+/// The eigenvalues of a Hermitian matrix from the smallest, which are real, and its eigenvectors as
+/// columns. Only its lower triangle is read, and has a gradient.
+#[track_caller]
+pub fn eigh(a: impl IntoTensor) -> [Tensor; 2] {
+    factor(Task::Eigen, a.into_tensor())
+}
+
+/// The eigenvalues of [`eigh`].
+#[track_caller]
+pub fn eigvalsh(a: impl IntoTensor) -> Tensor {
+    let [values, _] = eigh(a);
+    values
+}
+
+#[track_caller]
+fn factor<const N: usize>(task: Task, a: Tensor) -> [Tensor; N] {
+    Tensor::all_or_failed(
+        [a.dtype(); N],
+        apply_built_in_many(Factor(task), a)
+            .map(|parts| std::array::from_fn(|index| parts[index].clone())),
+    )
+}
+
+fn double(dtype: DType) -> DType {
+    if dtype.is_complex() { DType::Complex128 } else { DType::F64 }
+}
+
+/// Takes a batch of matrices, and to solve, one of right-hand sides of the same batch shape.
+#[derive(Debug)]
+struct Factor(Task);
+
+impl Factor {
+    fn each<T: Field + bytemuck::Pod + From<f64>>(
+        &self,
+        inputs: &[Tensor],
+        outputs: &mut [Tensor],
+    ) -> Result<()> {
+        let (batch, &[rows, cols]) =
+            inputs[0].dims()?.split_last_chunk().expect("a matrix has two axes");
+        let (count, a) = (batch.iter().product::<usize>(), inputs[0].values::<T>()?);
+        let b = inputs.get(1).map(Tensor::values::<T>).transpose()?.unwrap_or_default();
+        let mut outputs =
+            outputs.iter_mut().map(Tensor::values_mut::<T>).collect::<Result<Vec<_>>>()?;
+        for index in (0..count).take_while(|_| inputs.len() == 1 || !b.is_empty()) {
+            let part = |len: usize| len / count * index..len / count * (index + 1);
+            let mut parts: Vec<_> = outputs
+                .iter_mut()
+                .map(|all| {
+                    let own = part(all.len());
+                    &mut all[own]
+                })
+                .collect();
+            if a.is_empty() {
+                // A sign is 1, and any square factor is the identity.
+                let squares =
+                    if self.0 == Task::LogDeterminant { &mut parts[..1] } else { &mut parts[..] };
+                squares.iter_mut().for_each(|square| {
+                    square.iter_mut().step_by(rows + cols + 1).for_each(|one| *one = 1.0.into())
+                });
+            } else {
+                T::factor(self.0, &a[part(a.len())], rows, &b[part(b.len())], &mut parts)
+                    .map_err(|refusal| error!(InvalidArgument, "{refusal}"))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Op for Factor {
+    fn name(&self) -> &'static str {
+        match self.0 {
+            Task::Cholesky => "Cholesky",
+            Task::Solve => "MatrixSolve",
+            Task::SolveTriangular { .. } => "MatrixTriangularSolve",
+            Task::LogDeterminant => "LogMatrixDeterminant",
+            Task::Qr { .. } => "Qr",
+            Task::Svd { .. } => "Svd",
+            Task::Eigen => "SelfAdjointEigV2",
+        }
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let (a, dtype) = (inputs[0].shape()?, inputs[0].dtype().require(DType::is_differentiable)?);
+        ensure!(a.rank() >= 2, Shape, "a matrix has at least two axes");
+        let (rows, cols) = (a.size(a.rank() - 2), a.size(a.rank() - 1));
+        let may_be_oblong = matches!(self.0, Task::Qr { .. } | Task::Svd { .. });
+        ensure!(may_be_oblong || sizes_agree(rows, cols), Shape, "the matrix is not square");
+        let spec = |dtype, own: &[Option<usize>]| {
+            TensorSpec::of(dtype, a.iter().take(a.rank() - 2).chain(own.iter().copied()).collect())
+        };
+        let least = rows.zip(cols).map(|(rows, cols)| rows.min(cols));
+        let inner = |is_full: bool, size| if is_full { size } else { least };
+        Ok(match self.0 {
+            Task::Cholesky => spec(dtype, &[rows, cols]).into(),
+            Task::Solve | Task::SolveTriangular { .. } => {
+                spec(dtype, &[rows, None]).check_fit(inputs[1].spec()?, "the right-hand side")?;
+                inputs[1].spec()?.clone().into()
+            }
+            Task::LogDeterminant => [spec(dtype, &[]), spec(dtype.real(), &[])].into(),
+            Task::Qr { is_full } => [
+                spec(dtype, &[rows, inner(is_full, rows)]),
+                spec(dtype, &[inner(is_full, rows), cols]),
+            ]
+            .into(),
+            Task::Svd { is_full } => [
+                spec(dtype.real(), &[least]),
+                spec(dtype, &[rows, inner(is_full, rows)]),
+                spec(dtype, &[cols, inner(is_full, cols)]),
+            ]
+            .into(),
+            Task::Eigen => [spec(dtype.real(), &[rows]), spec(dtype, &[rows, cols])].into(),
+        })
+    }
+
+    fn run(&self, inputs: &mut [Tensor], specs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let wide = double(inputs[0].dtype());
+        let inputs = inputs.iter().map(|input| convert(input, wide)).collect::<Result<Vec<_>>>()?;
+        let mut outputs = specs
+            .iter()
+            .map(|spec| Tensor::zeroed(&TensorSpec::of(wide, spec.shape.clone())))
+            .collect::<Result<Vec<_>>>()?;
+        match wide {
+            DType::F64 => self.each::<f64>(&inputs, &mut outputs)?,
+            _ => self.each::<Complex<f64>>(&inputs, &mut outputs)?,
+        }
+        outputs.iter().zip(specs).map(|(output, spec)| convert(output, spec.dtype)).collect()
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        gradients::of(self.0, op, dy)
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let dtype = inputs[0].dtype().computed_as();
+        let raw =
+            Raw::of(self.name(), inputs.iter().map(|input| cast(input, dtype)).collect::<Vec<_>>());
+        let raw = match self.0 {
+            Task::SolveTriangular { is_lower } => raw.attr("lower", is_lower),
+            Task::Qr { is_full } | Task::Svd { is_full } => raw.attr("full_matrices", is_full),
+            _ => raw,
+        };
+        // TensorFlow gives real results in the matrix's own dtype.
+        let specs: Vec<_> =
+            outputs.iter().map(|spec| TensorSpec::of(dtype, spec.shape.clone())).collect();
+        Ok(raw
+            .gives(&specs)?
+            .into_iter()
+            .zip(outputs)
+            .map(|(part, spec)| cast(part, spec.dtype))
+            .collect())
+    }
+}

@@ -1,0 +1,162 @@
+//! Reductions over groups of rows.
+
+use super::cast::cast_if_needed;
+use super::require::require;
+use super::scatter::{Merge, Scatter};
+use crate::error::ensure;
+use crate::op::{apply_built_in, compose};
+use crate::tensor::like;
+use crate::*;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Reduction {
+    Merge(Merge),
+    Mean,
+    /// The sum over the root of the count.
+    SqrtN,
+}
+
+/// Where a reduction starts. That of floats starts from infinity if `is_unbounded`.
+fn start(merge: Merge, dtype: DType, is_unbounded: bool) -> Tensor {
+    let nothing = || zeros([0], dtype);
+    let largest = match dtype {
+        DType::F16 => f16::MAX.into(),
+        DType::BF16 => bf16::MAX.into(),
+        DType::F32 => f32::MAX.into(),
+        _ => f64::MAX,
+    };
+    match merge {
+        Merge::Max if dtype.is_floating() && !is_unbounded => like(-largest, dtype),
+        Merge::Min if dtype.is_floating() && !is_unbounded => like(largest, dtype),
+        Merge::Max => reduce_max(nothing(), 0),
+        Merge::Min => reduce_min(nothing(), 0),
+        _ => like(i32::from(merge == Merge::Multiply), dtype),
+    }
+}
+
+fn as_ids(ids: Tensor) -> Result<Tensor> {
+    ensure!(ids.dtype().is_integer(), DType, "the ids must be integers");
+    Ok(cast_if_needed(ids, DType::I64))
+}
+
+/// With `is_sorted`, an empty segment's extreme is 0.
+fn reduce(
+    reduction: Reduction,
+    data: Tensor,
+    ids: Tensor,
+    count: Dim,
+    is_sorted: bool,
+) -> Result<Tensor> {
+    let leading: Shape = data.shape()?.iter().take(ids.rank()?).collect();
+    ensure!(
+        leading.is_compatible_with(ids.shape()?),
+        Shape,
+        "the ids do not have the data's leading shape"
+    );
+    let (limit, row) = (count.to_tensor(DType::I64), data.dynamic_shape()[ids.rank()?..].to_vec());
+    let is_below = logical_and(reduce_all(less(&ids, &limit), ..), greater_equal(&limit, 0));
+    // A row with a negative id goes to one more segment, which is dropped.
+    let ids = require(
+        select(less(&ids, 0), &limit, &ids),
+        is_below,
+        "an id is not below the number of segments",
+    );
+    let merged = |merge, values: Tensor, row: &[Dim]| {
+        let start = fill(
+            &[&[count.clone() + 1], row].concat()[..],
+            start(merge, values.dtype(), is_sorted),
+        );
+        apply_built_in(Scatter(merge), [start, ids.clone(), values]).slice(s![..-1])
+    };
+    let sizes = || merged(Merge::Add, constant(1i64), &vec![1.into(); row.len()]);
+    let divisor = || cast(maximum(sizes(), 1), data.dtype());
+    Ok(match reduction {
+        Reduction::Merge(merge @ (Merge::Max | Merge::Min)) if is_sorted => {
+            select(greater(sizes(), 0), merged(merge, data.clone(), &row), 0)
+        }
+        Reduction::Merge(merge) => merged(merge, data.clone(), &row),
+        Reduction::Mean if data.dtype().is_integer() => {
+            truncatediv(merged(Merge::Add, data.clone(), &row), divisor())
+        }
+        Reduction::Mean => merged(Merge::Add, data.clone(), &row) / divisor(),
+        Reduction::SqrtN => merged(Merge::Add, data.clone(), &row) / sqrt(divisor()),
+    })
+}
+
+fn reduce_sorted(reduction: Reduction, data: Tensor, ids: Tensor) -> Result<Tensor> {
+    ids.shape()?.of_rank::<1>("a vector of ids")?;
+    let padded = concat([constant([0i64]), as_ids(ids)?], 0);
+    let (ids, before) = (padded.slice(s![1..]), padded.slice(s![..-1]));
+    let ids = require(
+        ids.clone(),
+        greater_equal(ids, before),
+        "the ids are not sorted, or one is negative",
+    );
+    let count = maximum(reduce_max(&ids, ..), -1) + 1;
+    reduce(reduction, data, ids, count.into(), true)
+}
+
+macro_rules! segments {
+    ($($what:literal, $reduction:expr, $unsorted:ident $(, $sorted:ident $(, $sparse:ident)?)?;)*) => {$(
+        #[doc = concat!("The ", $what, " of the slices of `data` that have each of the ids below `count`.")]
+        /// A slice with a negative id is left out.
+        #[track_caller]
+        pub fn $unsorted(data: impl IntoTensor, ids: impl IntoTensor, count: impl Into<Dim>) -> Tensor {
+            let count = count.into();
+            compose("UnsortedSegment", [data.into_tensor(), ids.into_tensor()], |[data, ids]| {
+                reduce($reduction, data, as_ids(ids)?, count, false)
+            })
+        }
+
+        $(
+            #[doc = concat!("The ", $what, " of the rows of `data` that have each id, up to the last.")]
+            /// The ids must be sorted.
+            #[track_caller]
+            #[allow(unreachable_pub, reason = "one is only the base of its sparse form")]
+            pub fn $sorted(data: impl IntoTensor, ids: impl IntoTensor) -> Tensor {
+                compose("Segment", [data.into_tensor(), ids.into_tensor()], |[data, ids]| {
+                    reduce_sorted($reduction, data, ids)
+                })
+            }
+
+            $(
+                #[doc = concat!("The ", $what, " of the rows of `data` at the `indices` that have each id.")]
+                /// The ids must be sorted.
+                #[track_caller]
+                pub fn $sparse(
+                    data: impl IntoTensor,
+                    indices: impl IntoTensor,
+                    ids: impl IntoTensor,
+                ) -> Tensor {
+                    $sorted(gather(data, indices, 0), ids)
+                }
+            )?
+        )?
+    )*};
+}
+
+segments! {
+    "sum", Reduction::Merge(Merge::Add), unsorted_segment_sum, segment_sum, sparse_segment_sum;
+    "mean", Reduction::Mean, unsorted_segment_mean, segment_mean, sparse_segment_mean;
+    "sum over the root of the count", Reduction::SqrtN,
+        unsorted_segment_sqrt_n, segment_sqrt_n, sparse_segment_sqrt_n;
+    "product", Reduction::Merge(Merge::Multiply), unsorted_segment_prod, segment_prod;
+    "maximum", Reduction::Merge(Merge::Max), unsorted_segment_max, segment_max;
+    "minimum", Reduction::Merge(Merge::Min), unsorted_segment_min, segment_min;
+}
+
+/// How often each whole number from 0 occurs in `values`, as `i32`, or with `weights` the sum of its
+/// weights. There are at least `minlength` bins.
+#[track_caller]
+pub fn bincount(values: impl IntoTensor, weights: Option<&Tensor>, minlength: usize) -> Tensor {
+    compose("Bincount", [values.into_tensor()], |[values]| {
+        let values = as_ids(values)?;
+        let count = maximum(maximum(reduce_max(&values, ..), -1) + 1, minlength);
+        let weights = weights.cloned().unwrap_or_else(|| ones(values.dynamic_shape(), DType::I32));
+        Ok(unsorted_segment_sum(weights, not_negative(values), count))
+    })
+}
+
+pub(crate) fn not_negative(values: Tensor) -> Tensor {
+    require(values.clone(), greater_equal(values, 0), "a value to count is negative")
+}
