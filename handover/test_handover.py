@@ -22,6 +22,14 @@ v1 = tf.compat.v1
 FILES = Path(os.environ["TAPEFLOW_HANDOVER"])
 FIXTURES = Path(__file__).parent.parent / "crates/tapeflow/tests/fixtures"
 MODELS = ["cnn", "transformer", "loops"]
+# Where TensorFlow's own rule is not the derivative, it only runs ours. True: for complex inputs.
+THEIR_RULE_DIFFERS = {
+    "sign": True,  # It gives 0.
+    "multiply_no_nan": True,  # It does not conjugate.
+    "det(": True,  # It takes the determinant's phase for a constant.
+    "tensor_scatter_nd_update": False,  # It gives a gradient to updates that are overwritten.
+    "igamma_slope": False,  # It has none.
+}
 
 
 def assert_close(found, expected, tolerance=1e-4):
@@ -85,14 +93,14 @@ def test_the_object_loader_gives_our_values_and_gradients(name):
 
     for expected in batches(name):
         x = tf.constant(expected.pop("x"))
-        with tf.GradientTape(persistent=True) as tape:
+        with tf.GradientTape() as tape:
             tape.watch([x] if x.dtype.is_floating else [])
             y = model.signatures["serving_default"](x=x)["y"]
             loss = y**2
         assert_close(y, expected.pop("y"))
-        for key, slope in expected.items():
-            source = x if key == "input/x" else part(key.removeprefix("variable/"))
-            assert_close(tape.gradient(loss, source), slope)
+        sources = {k: x if k == "input/x" else part(k.removeprefix("variable/")) for k in expected}
+        for key, slope in tape.gradient(loss, sources).items():
+            assert_close(slope, expected[key])
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -156,7 +164,7 @@ def test_the_c_loader_gives_our_values(name):
 @pytest.mark.parametrize("number", sorted(map(int, os.listdir(FILES / "primitives"))))
 def test_every_primitive_gives_our_values_and_derivatives(number):
     folder = FILES / f"primitives/{number}"
-    print((folder / "source.txt").read_text())
+    print(source := (folder / "source.txt").read_text())
     model, expected = tf.saved_model.load(str(folder / "model")), np.load(folder / "answers.npz")
     inputs = {key: tf.constant(expected[key]) for key in expected.files if key.startswith("x")}
     found = model.signatures["derivatives"](**inputs)
@@ -164,13 +172,15 @@ def test_every_primitive_gives_our_values_and_derivatives(number):
     for key, value in found.items():
         assert_close(value, expected[key], 1e-8)
 
-    with tf.GradientTape(persistent=True) as tape:
+    is_complex = inputs["x0"].dtype.is_complex
+    if any(part in source and is_complex == only for part, only in THEIR_RULE_DIFFERS.items()):
+        return
+    with tf.GradientTape() as tape:
         tape.watch(inputs)
         y = model.signatures["value"](**inputs)["y"]
         target = tf.sin(tf.math.real(y) * 0.1 + (tf.math.imag(y) * 0.1) ** 2)
     assert_close(y, expected["y"], 1e-8)
-    for key, x in inputs.items():
-        slope = tape.gradient(target, x, unconnected_gradients="zero")
+    for key, slope in tape.gradient(target, inputs, unconnected_gradients="zero").items():
         assert_close(slope, expected[f"order_1_{key[1:]}"], 1e-8)
 
 

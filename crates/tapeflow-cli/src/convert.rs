@@ -42,7 +42,8 @@ impl Convert {
                 self.output.extension().unwrap_or_default().to_string_lossy().to_lowercase();
             ensure!(
                 !FOREIGN.contains(&&*extension),
-                "a .{extension} file cannot be written; name a .npz, .npy or .safetensors file, or a checkpoint's prefix"
+                "a .{extension} file cannot be written; name a .npz, .npy or .safetensors file, or \
+                 a checkpoint's prefix"
             );
             if extension == "index" {
                 self.output.set_extension("");

@@ -10,8 +10,8 @@ use crate::output::ArraysOutput;
 
 /// Computes the gradient of the sum of an output, for each input and each trainable variable
 ///
-/// They are written as `input/NAME` and `variable/KEY`. Those that the output does not depend on are
-/// left out.
+/// They are written as `input/NAME` and `variable/KEY`. Those that the output does not depend on
+/// are left out.
 #[derive(Args)]
 pub(crate) struct Grad {
     #[command(flatten)]

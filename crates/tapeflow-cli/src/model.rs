@@ -14,7 +14,8 @@ const DEFAULT_SIGNATURE: &str = "serving_default";
 
 #[derive(Args)]
 pub(crate) struct ModelPath {
-    /// A SavedModel's folder or its saved_model.pb, or where that makes sense a GraphDef or .meta file
+    /// A SavedModel's folder or its saved_model.pb, or where that makes sense a GraphDef or .meta
+    /// file
     #[arg(value_name = "MODEL")]
     pub(crate) path: PathBuf,
     /// The tags of the graph to load, where a SavedModel has several

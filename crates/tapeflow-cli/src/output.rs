@@ -34,7 +34,8 @@ impl ArraysOutput {
     }
 }
 
-/// Fails if something is at `path`, other than an empty file or folder, unless it `may_replace` that.
+/// Fails if something is at `path`, other than an empty file or folder, unless it `may_replace`
+/// that.
 pub(crate) fn check_free(path: &Path, may_replace: bool) -> Result<()> {
     let is_empty = match path.read_dir() {
         Ok(mut entries) => entries.next().is_none(),

@@ -59,7 +59,8 @@ impl Show {
 
 /// An unknown size or rank is null.
 fn tensor(name: &str, info: &TensorInfo) -> Value {
-    json!({ "name": name, "dtype": info.dtype_name(), "shape": info.shape().map(|shape| shape.iter().collect::<Vec<_>>()) })
+    let shape: Option<Vec<_>> = info.shape().map(|shape| shape.iter().collect());
+    json!({ "name": name, "dtype": info.dtype_name(), "shape": shape })
 }
 
 fn variable(key: &str, variable: &Variable) -> Value {
@@ -76,20 +77,23 @@ fn of_model(model: &SavedModel) -> Result<Value> {
         unsupported.extend(ops.iter().flatten().copied());
         let described = json!({
             "inputs": signature.inputs().map(|(name, info)| tensor(name, info)).collect::<Value>(),
-            "outputs": signature.outputs().map(|(name, info)| tensor(name, info)).collect::<Value>(),
+            "outputs":
+                signature.outputs().map(|(name, info)| tensor(name, info)).collect::<Value>(),
             "unsupported_ops": ops.clone().unwrap_or_default(),
             "error": ops.err().map(|error| format!("{error:#}")),
         });
         signatures.insert(signature.name().to_owned(), described);
     }
     let assets = model.assets();
+    let assets = assets.iter().filter_map(|path| Some(path.file_name()?.to_string_lossy()));
     Ok(json!({
         "kind": "SavedModel",
         "tags": model.tags(),
         "signatures": signatures,
         "functions": model.function_paths(),
-        "variables": model.named_variables().iter().map(|(key, own)| variable(key, own)).collect::<Value>(),
-        "assets": assets.iter().filter_map(|path| Some(path.file_name()?.to_string_lossy())).collect::<Value>(),
+        "variables":
+            model.named_variables().iter().map(|(key, own)| variable(key, own)).collect::<Value>(),
+        "assets": assets.collect::<Value>(),
         "unsupported_ops": unsupported,
     }))
 }
@@ -115,13 +119,15 @@ fn of_graph(graph: &Graph) -> Result<Value> {
     let ends = graph
         .imported_nodes()
         .filter(|node| !used.contains(node.name) && !["Const", "NoOp"].contains(&node.op));
+    let by_name = |own: &Variable| variable(own.name().trim_end_matches(":0"), own);
+    let unsupported = graph.imported_nodes().filter(|node| !node.is_supported);
     Ok(json!({
         "kind": "graph",
         "nodes": graph.imported_nodes().count(),
         "inputs": placeholders.map(described).collect::<Result<Value>>()?,
         "outputs": ends.map(described).collect::<Result<Value>>()?,
-        "variables": graph.variables().iter().map(|own| variable(own.name().trim_end_matches(":0"), own)).collect::<Value>(),
-        "unsupported_ops": graph.imported_nodes().filter(|node| !node.is_supported).map(|node| node.op).collect::<BTreeSet<_>>(),
+        "variables": graph.variables().iter().map(by_name).collect::<Value>(),
+        "unsupported_ops": unsupported.map(|node| node.op).collect::<BTreeSet<_>>(),
     }))
 }
 

@@ -9,7 +9,8 @@ use std::marker::PhantomData;
 /// edges. Hold it around a call through a pointer, which nothing can cross.
 #[must_use]
 pub struct FlushDenormals {
-    previous: control::Word,
+    /// The setting to restore, if this changed it.
+    previous: Option<control::Word>,
     _same_thread: PhantomData<*const ()>,
 }
 
@@ -17,10 +18,18 @@ impl FlushDenormals {
     /// Starts flushing.
     #[inline]
     pub fn begin() -> Self {
-        let previous = control::read();
-        if previous & control::FLUSH != control::FLUSH {
-            control::write(previous | control::FLUSH);
-        }
+        Self::with_bits(control::FLUSH)
+    }
+
+    /// Stops flushing, for code that relies on denormals.
+    pub(crate) fn suspend() -> Self {
+        Self::with_bits(0)
+    }
+
+    #[inline]
+    fn with_bits(bits: control::Word) -> Self {
+        let previous = Some(control::read()).filter(|word| word & control::FLUSH != bits);
+        previous.into_iter().for_each(|word| control::write(word & !control::FLUSH | bits));
         Self { previous, _same_thread: PhantomData }
     }
 }
@@ -28,9 +37,7 @@ impl FlushDenormals {
 impl Drop for FlushDenormals {
     #[inline]
     fn drop(&mut self) {
-        if self.previous & control::FLUSH != control::FLUSH {
-            control::write(self.previous);
-        }
+        self.previous.into_iter().for_each(control::write);
     }
 }
 
@@ -52,8 +59,8 @@ mod control {
 
     #[inline]
     pub(super) fn write(word: Word) {
-        // SAFETY: the word is one that `read` gave, at most with `FLUSH` added, so no reserved bit
-        // is set and no exception is unmasked. No memory access depends on a denormal's value.
+        // SAFETY: the word is one that `read` gave, at most with `FLUSH` changed, so no reserved
+        // bit is set and no exception is unmasked. No memory access depends on a denormal's value.
         unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const word, options(nostack)) };
     }
 }
@@ -76,7 +83,7 @@ mod control {
 
     #[inline]
     pub(super) fn write(word: Word) {
-        // SAFETY: the word is one that `read` gave, at most with `FLUSH` added, so no trap is
+        // SAFETY: the word is one that `read` gave, at most with `FLUSH` changed, so no trap is
         // enabled. No memory access depends on a denormal's value.
         unsafe { asm!("msr fpcr, {}", in(reg) word, options(nostack)) };
     }

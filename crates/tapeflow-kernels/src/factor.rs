@@ -5,6 +5,8 @@ use faer::traits::ComplexField;
 use faer::{MatRef, Side};
 use num_complex::{Complex, ComplexFloat};
 
+use crate::FlushDenormals;
+
 /// What to do with a matrix. All matrices are row-major.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Task {
@@ -29,8 +31,8 @@ pub enum Task {
         /// Whether `u` and `v` are square.
         is_full: bool,
     },
-    /// Gives the eigenvalues from the smallest and the eigenvectors as columns, reading only the lower
-    /// triangle of a Hermitian matrix.
+    /// Gives the eigenvalues from the smallest and the eigenvectors as columns, reading only the
+    /// lower triangle of a Hermitian matrix.
     Eigen,
 }
 
@@ -39,8 +41,8 @@ pub type Refusal = &'static str;
 
 /// `f64` or `Complex<f64>`.
 pub trait Field: Sized {
-    /// Does `task` on a matrix with `rows` rows and `b`, if it takes one. Neither the matrix nor any of
-    /// `outputs` is empty.
+    /// Does `task` on a matrix with `rows` rows and `b`, if it takes one. Neither the matrix nor
+    /// any of `outputs` is empty, and those hold zeros.
     fn factor(
         task: Task,
         a: &[Self],
@@ -55,7 +57,15 @@ macro_rules! fields {
     ($($type:ty),*) => {$(
         impl Field for $type {
             #[inline(never)]
-            fn factor(task: Task, a: &[Self], rows: usize, b: &[Self], outputs: &mut [&mut [Self]]) -> Result<(), Refusal> {
+            fn factor(
+                task: Task,
+                a: &[Self],
+                rows: usize,
+                b: &[Self],
+                outputs: &mut [&mut [Self]],
+            ) -> Result<(), Refusal> {
+                // `faer` scales a complex number into the denormals to take its reciprocal.
+                let _exact = FlushDenormals::suspend();
                 factor(task, a, rows, b, outputs)
             }
         }
@@ -64,12 +74,14 @@ macro_rules! fields {
 
 fields!(f64, Complex<f64>);
 
+/// Writes `matrix` over the first rows of `out`.
 fn store<T: Copy>(matrix: MatRef<T>, out: &mut [T]) {
-    for (row, out) in out.chunks_mut(matrix.ncols()).enumerate() {
+    for (row, out) in (0..matrix.nrows()).zip(out.chunks_mut(matrix.ncols())) {
         out.iter_mut().enumerate().for_each(|(col, value)| *value = matrix[(row, col)]);
     }
 }
 
+#[inline(never)]
 fn factor<T>(
     task: Task,
     values: &[T],

@@ -12,7 +12,8 @@ pub fn transform(values: &mut [Complex<f64>], len: usize, is_inverse: bool) {
     /// A planner keeps every plan that it has made, so it is replaced after this many.
     const MOST_PLANS: usize = 64;
     thread_local! {
-        static PLANNER: RefCell<(FftPlanner<f64>, Vec<usize>)> = RefCell::new((FftPlanner::new(), Vec::new()));
+        static PLANNER: RefCell<(FftPlanner<f64>, Vec<usize>)> =
+            RefCell::new((FftPlanner::new(), Vec::new()));
     }
     if values.is_empty() {
         return;

@@ -63,7 +63,8 @@ pub fn igammac(a: f64, x: f64) -> f64 {
 /// The derivative of [`igamma`] in `a`.
 ///
 /// That is the sum over `s = a, a + 1, ..` of `xˢ e⁻ˣ / Γ(s + 1)`, whose terms form a bell around
-/// `s = x`. Over the whole bell their derivatives cancel, so the side of `a` with less of it is summed.
+/// `s = x`. Over the whole bell their derivatives cancel, so the side of `a` with less of it is
+/// summed.
 pub fn igamma_slope(a: f64, x: f64) -> f64 {
     /// Past this, the bell is a normal one to within rounding.
     const LARGE: f64 = 1e10;

@@ -43,15 +43,16 @@ pub enum ErrorKind {
     Io,
     /// A file does not follow its format, or does not match its checksum.
     Damaged,
-    /// A file needs an op, an attribute or a dtype that tapeflow lacks, or a format has no place for
-    /// what is to be written.
+    /// A file needs an op, an attribute or a dtype that tapeflow lacks, or a format has no place
+    /// for what is to be written.
     Unsupported,
 }
 
 /// An error, with the op that met it, what the op was given, and the line that called it.
 ///
 /// Ops do not return this. They return a failed [`Tensor`](crate::Tensor), which gives its error to
-/// whatever reads it. The format `{:#}` leaves out the line, which means nothing to a program's users.
+/// whatever reads it. The format `{:#}` leaves out the line, which means nothing to a program's
+/// users.
 ///
 /// ```
 /// # use tapeflow as tf;

@@ -246,4 +246,8 @@ mod manual {
     struct TapesAndVariables;
     #[doc = include_str!("../../../docs/functions-and-sessions.md")]
     struct FunctionsAndSessions;
+    #[doc = include_str!("../../../docs/tensorflow-files.md")]
+    struct TensorFlowFiles;
+    #[doc = include_str!("../../../docs/coming-from-tensorflow.md")]
+    struct ComingFromTensorFlow;
 }

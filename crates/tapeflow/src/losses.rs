@@ -1,8 +1,8 @@
 //! Losses, with Keras's names and formulas.
 //!
-//! Each takes the truth and then the prediction, and gives one value for each example, with the last
-//! axis reduced. The truth takes the prediction's dtype, and must have its shape: broadcasting a column
-//! against a row would silently give another loss.
+//! Each takes the truth and then the prediction, and gives one value for each example, with the
+//! last axis reduced. The truth takes the prediction's dtype, and must have its shape: broadcasting
+//! a column against a row would silently give another loss.
 //!
 //! ```
 //! use tapeflow::{self as tf, losses};
@@ -49,7 +49,11 @@ fn clipped(probabilities: Tensor) -> Tensor {
 }
 
 macro_rules! losses {
-    ($($(#[$doc:meta])* $function:ident($truth:ident, $prediction:ident $(, $option:ident: $type:ty)?) $formula:block)*) => {$(
+    ($(
+        $(#[$doc:meta])*
+        $function:ident($truth:ident, $prediction:ident $(, $option:ident: $type:ty)?)
+        $formula:block
+    )*) => {$(
         $(#[$doc])*
         #[track_caller]
         pub fn $function(
@@ -76,7 +80,10 @@ losses! {
     /// The mean of half the square of each error up to `delta`, which goes on in a straight line.
     huber(y_true, y_pred, delta: f64) {
         let error = abs(y_pred - y_true);
-        reduce_mean(select(less_equal(&error, delta), square(&error) / 2, (error - delta / 2.0) * delta), -1)
+        reduce_mean(
+            select(less_equal(&error, delta), square(&error) / 2, (error - delta / 2.0) * delta),
+            -1,
+        )
     }
 
     /// The mean of the logarithm of the hyperbolic cosine of each error.
@@ -122,7 +129,8 @@ losses! {
     }
 }
 
-/// As [`categorical_crossentropy`], where `y_true` holds the number of each class and lacks the last axis.
+/// As [`categorical_crossentropy`], where `y_true` holds the number of each class and lacks the
+/// last axis.
 #[track_caller]
 pub fn sparse_categorical_crossentropy(
     y_true: impl IntoTensor,

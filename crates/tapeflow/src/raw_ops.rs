@@ -1,8 +1,8 @@
 //! TensorFlow's fused updates of variables, under their names and with their arguments.
 //!
 //! Each is one atomic step, which changes nothing if it fails. The gradient has the shape of the
-//! variables, and the other operands are scalars. For training, the [`optimizers`](crate::optimizers)
-//! are simpler and faster.
+//! variables, and the other operands are scalars. For training, the
+//! [`optimizers`](crate::optimizers) are simpler and faster.
 //!
 //! ```
 //! use tapeflow::{Variable, raw_ops};
@@ -71,7 +71,8 @@ fn check_operand(name: &str, operand: &Tensor, weight: &Tensor, is_variable: boo
 macro_rules! updates {
     ($(
         $(#[$doc:meta])*
-        $function:ident as $formula:ident($($variable:ident),+; $($operand:ident),+ $(; $flag:ident)?) $rule:block
+        $function:ident as $formula:ident($($variable:ident),+;
+            $($operand:ident),+ $(; $flag:ident)?) $rule:block
     )*) => {$(
         $(#[$doc])*
         #[track_caller]

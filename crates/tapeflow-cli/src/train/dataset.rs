@@ -45,7 +45,8 @@ impl Dataset {
             let fits = fixed == batch_size.min(count) && count.is_multiple_of(fixed);
             ensure!(
                 fits,
-                "the model takes only batches of {fixed}; use --batch-size {fixed}, and a multiple of that many examples, not {count}"
+                "the model takes only batches of {fixed}; use --batch-size {fixed}, and a multiple \
+                 of that many examples, not {count}"
             );
         }
         let batches = Batches::new((inputs.into_iter().collect(), labels.clone()), batch_size)?;

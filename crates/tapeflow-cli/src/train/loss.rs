@@ -53,7 +53,8 @@ impl Loss {
             || [found, &[1]].concat() == expected;
         ensure!(
             fits,
-            "each label should have shape {expected:?}, for an output of shape {dims:?}, but has {found:?}"
+            "each label should have shape {expected:?}, for an output of shape {dims:?}, but has \
+             {found:?}"
         );
 
         let (labels, predictions) =

@@ -219,7 +219,8 @@ impl Train {
                     .add(batch, |batch| if can_trace { traced.call(batch) } else { step(batch) })?;
                 ensure!(
                     means.loss.is_finite(),
-                    "the loss is {} in {title}, so nothing is saved; check the data, or lower --learning-rate",
+                    "the loss is {} in {title}, so nothing is saved; check the data, or lower \
+                     --learning-rate",
                     means.loss
                 );
                 bar.set_message(means.to_string());

@@ -106,7 +106,8 @@ impl CheckpointManager {
         Ok(State::read(&self.folder).map_err(from_file)?.unwrap_or_default())
     }
 
-    /// Older files list absolute paths, which a folder that has been moved or copied has left behind.
+    /// Older files list absolute paths, which a folder that has been moved or copied has left
+    /// behind.
     fn resolve(&self, listed: &str) -> PathBuf {
         let here = self.folder.join(listed.rsplit(['/', '\\']).next().unwrap_or(listed));
         if index_path(&here).is_file() { here } else { self.folder.join(Path::new(listed)) }

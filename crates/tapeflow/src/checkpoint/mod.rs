@@ -120,8 +120,8 @@ impl<'a> Checkpoint<'a> {
         self.read(path.as_ref(), true).map(drop)
     }
 
-    /// As [`restore`](Self::restore), leaving alone the variables that the file lacks. A value of the
-    /// wrong shape or dtype is still an error.
+    /// As [`restore`](Self::restore), leaving alone the variables that the file lacks. A value of
+    /// the wrong shape or dtype is still an error.
     pub fn restore_partial(&self, path: impl AsRef<Path>) -> Result<RestoreReport> {
         self.read(path.as_ref(), false)
     }

@@ -29,8 +29,8 @@ use crate::{Result, Tensor};
 pub struct CheckpointReader(pub(crate) Reader);
 
 impl CheckpointReader {
-    /// Reads the index of a checkpoint. `path` is its prefix or one of its files; or a folder, which
-    /// means its latest or its only checkpoint; or a SavedModel, which means its variables.
+    /// Reads the index of a checkpoint. `path` is its prefix or one of its files; or a folder,
+    /// which means its latest or its only checkpoint; or a SavedModel, which means its variables.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Reader::open(&prefix_of(path.as_ref())?).map(Self).map_err(from_file)
     }
@@ -112,7 +112,8 @@ fn in_folder(folder: &Path) -> Result<PathBuf> {
         [] => Err(error!(NotFound, "there is no checkpoint in {folder:?}")),
         several => Err(error!(
             InvalidArgument,
-            "{folder:?} holds {} checkpoints, and no file `checkpoint` says which is the latest; name one",
+            "{folder:?} holds {} checkpoints, and no file `checkpoint` says which is the latest; \
+             name one",
             several.len()
         )),
     }

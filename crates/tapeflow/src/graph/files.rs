@@ -29,8 +29,9 @@ impl Graph {
     /// Reads a binary `GraphDef`, such as a frozen `.pb`, or else a `.meta` file.
     ///
     /// Its tensors and ops are found by their names, and any tensor can be fed. A node whose op
-    /// tapeflow lacks is an error only in a run that needs it. The tensors below such a node, or below
-    /// a placeholder of unknown rank, can be fed and fetched, but are failed ones in a formula.
+    /// tapeflow lacks is an error only in a run that needs it. The tensors below such a node, or
+    /// below a placeholder of unknown rank, can be fed and fetched, but are failed ones in a
+    /// formula.
     ///
     /// ```no_run
     /// # use tapeflow::{self as tf, Graph, Session};
@@ -38,7 +39,8 @@ impl Graph {
     /// let graph = Graph::import("model.ckpt.meta")?;
     /// let session = Session::new(&graph);
     /// session.restore("model.ckpt")?;
-    /// let logits = session.run(graph.tensor("logits:0")?, &[(&graph.tensor("images:0")?, &images)])?;
+    /// let (input, output) = (graph.tensor("images:0")?, graph.tensor("logits:0")?);
+    /// let logits = session.run(output, &[(&input, &images)])?;
     /// # Ok::<(), tf::Error>(())
     /// ```
     pub fn import(path: impl AsRef<Path>) -> Result<Self> {
@@ -87,8 +89,8 @@ impl Graph {
         })
     }
 
-    /// Writes the graph as a binary `GraphDef`, in which its ops and variables keep their names, and
-    /// the op `init` gives the variables their first values.
+    /// Writes the graph as a binary `GraphDef`, in which its ops and variables keep their names,
+    /// and the op `init` gives the variables their first values.
     pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
         self.0.imported.get().map_or(Ok(()), Imported::check_whole)?;
         let contents = self.0.contents().clone();

@@ -100,7 +100,8 @@ pub(crate) fn encoded(message: &impl Message) -> Result<Vec<u8>> {
     Ok(message.encode_to_vec())
 }
 
-/// The nodes of the variables in a collection, each with the op that initializes it if that is told.
+/// The nodes of the variables in a collection, each with the op that initializes it if that is
+/// told.
 pub(crate) fn variable_collection(
     meta: &MetaGraphDef,
     name: &str,

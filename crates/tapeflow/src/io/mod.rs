@@ -36,8 +36,8 @@ use crate::{CheckpointReader, Result};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Format {
-    /// One NumPy array, which is named as its file is. It is read in any order of axes and of bytes.
-    /// NumPy has no bfloat16, so that is written as the float32 of the same value.
+    /// One NumPy array, which is named as its file is. It is read in any order of axes and of
+    /// bytes. NumPy has no bfloat16, so that is written as the float32 of the same value.
     Npy,
     /// An archive of those, which is read compressed or not.
     Npz,

@@ -8,7 +8,8 @@ use crate::{DType, IntoTensor, Module, Result, Tensor, Variable, einsum, expand_
 /// Attention with several heads, between projections of its inputs.
 ///
 /// Its variables are Keras's, in Keras's order: for the query, the key and the value a kernel of
-/// `[features, heads, depth]` and a bias, and for the output one of `[heads, depth, features]` and a bias.
+/// `[features, heads, depth]` and a bias, and for the output one of `[heads, depth, features]` and
+/// a bias.
 ///
 /// ```
 /// use tapeflow::{self as tf, layers::MultiHeadAttention, nn::Mask};

@@ -27,12 +27,20 @@ macro_rules! convolutions {
         impl $layer {
             /// A layer whose kernel has this size along each axis.
             #[track_caller]
-            pub fn new($channels: usize, $count: usize, kernel_size: [usize; $axes]) -> Result<Self> {
+            pub fn new(
+                $channels: usize,
+                $count: usize,
+                kernel_size: [usize; $axes],
+            ) -> Result<Self> {
                 Self::builder($channels, $count, kernel_size).build()
             }
 
             /// As [`new`](Self::new), with options.
-            pub fn builder($channels: usize, $count: usize, kernel_size: [usize; $axes]) -> $builder {
+            pub fn builder(
+                $channels: usize,
+                $count: usize,
+                kernel_size: [usize; $axes],
+            ) -> $builder {
                 $builder {
                     dims: [&kernel_size[..], &$tail].concat(),
                     outputs: $outputs,
@@ -102,7 +110,9 @@ macro_rules! convolutions {
                 let options = ConvOptions::default().strides(self.strides).padding(self.padding);
                 let kernel = weight("kernel", &self.kernel_initializer, &self.dims, self.dtype)?;
                 let bias = match self.use_bias {
-                    true => Some(weight("bias", &self.bias_initializer, &[self.outputs], self.dtype)?),
+                    true => {
+                        Some(weight("bias", &self.bias_initializer, &[self.outputs], self.dtype)?)
+                    }
                     false => None,
                 };
                 Ok($layer { kernel, bias, options: options.dilations(self.dilations) })

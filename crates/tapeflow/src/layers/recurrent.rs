@@ -19,12 +19,14 @@ impl RecurrentOptions {
         Self { initial_state: Some(state), ..self }
     }
 
-    /// Flags of shape `[batch, steps]`. A step that is false keeps the state and repeats the last output.
+    /// Flags of shape `[batch, steps]`. A step that is false keeps the state and repeats the last
+    /// output.
     pub fn mask(self, mask: impl IntoTensor) -> Self {
         Self { mask: Some(mask.into_tensor()), ..self }
     }
 
-    /// Whether to take the steps from the last. The outputs are in the order in which they are made.
+    /// Whether to take the steps from the last. The outputs are in the order in which they are
+    /// made.
     pub fn go_backwards(self, go_backwards: bool) -> Self {
         Self { go_backwards, ..self }
     }
@@ -36,7 +38,8 @@ impl RecurrentOptions {
 pub struct Recurred {
     /// The output of every step, `[batch, steps, units]`.
     pub sequences: Tensor,
-    /// The state after the last step: the output, and for an LSTM then its cells, each `[batch, units]`.
+    /// The state after the last step: the output, and for an LSTM then its cells, each
+    /// `[batch, units]`.
     pub state: Vec<Tensor>,
 }
 
@@ -97,7 +100,10 @@ fn recur(
 }
 
 macro_rules! recurrent {
-    ($($(#[$doc:meta])* $layer:ident, $builder:ident with $gates:literal gates, $bias:literal;)*) => {$(
+    ($(
+        $(#[$doc:meta])*
+        $layer:ident, $builder:ident with $gates:literal gates, $bias:literal;
+    )*) => {$(
         $(#[$doc])*
         #[derive(Debug, Module)]
         pub struct $layer {
@@ -182,9 +188,18 @@ macro_rules! recurrent {
                 let width = units.saturating_mul($gates);
                 let kernel = weight("kernel", &self.kernel_initializer, &[inputs, width], dtype)?;
                 let recurrent_kernel =
-                    weight("recurrent_kernel", &self.recurrent_initializer, &[units, width], dtype)?;
+                    weight(
+                        "recurrent_kernel",
+                        &self.recurrent_initializer,
+                        &[units, width],
+                        dtype,
+                    )?;
                 let bias = crate::graph::initializing(|| $layer::first_bias(units, dtype));
-                Ok($layer { kernel, recurrent_kernel, bias: Variable::builder(bias).name("bias").build()? })
+                Ok($layer {
+                    kernel,
+                    recurrent_kernel,
+                    bias: Variable::builder(bias).name("bias").build()?,
+                })
             }
         }
     )*};
@@ -202,8 +217,8 @@ recurrent! {
     /// ```
     LSTM, LSTMBuilder with 4 gates,
         "The bias, `[4 * units]`. That of the forget gate starts as ones, and the rest as zeros.";
-    /// A gated recurrent unit. Its gates are in the order update, reset, candidate, and the reset is
-    /// applied after the product with the state.
+    /// A gated recurrent unit. Its gates are in the order update, reset, candidate, and the reset
+    /// is applied after the product with the state.
     GRU, GRUBuilder with 3 gates, "The biases of the inputs and of the state, `[2, 3 * units]`.";
 }
 

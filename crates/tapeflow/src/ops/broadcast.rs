@@ -119,7 +119,8 @@ impl Op for SumTo {
     fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (from, to) = (inputs[0].dynamic_shape(), self.0.argument(inputs));
         let (added, own) = from.split_at(from.len() - to.len());
-        // Each axis becomes what is summed and what is kept, though which is 1 may not be known yet.
+        // Each axis becomes what is summed and what is kept, though which is 1 may not be known
+        // yet.
         let pairs = own
             .iter()
             .zip(&*to)

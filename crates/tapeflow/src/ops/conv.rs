@@ -15,7 +15,8 @@ use crate::{Dim, broadcast_to, concat, expand_dims, reshape, split};
 
 /// Slides `filters`, of shape `[height, width, channels, features]`, over `images`, of shape
 /// `[batch, height, width, channels]`. As in TensorFlow, the filters are not flipped. Filters that
-/// take a fraction of the channels are in groups, each for its own share of them.
+/// take a fraction of the channels are in groups, each for its own share of them; a trace must
+/// then know both counts of channels.
 ///
 /// ```
 /// use tapeflow::nn::{Padding, conv2d};
@@ -152,7 +153,8 @@ pub fn depthwise_conv2d_with(
     })
 }
 
-/// The choices of a convolution over `N` axes. At first, strides and dilations of 1, and no padding.
+/// The choices of a convolution over `N` axes. At first, strides and dilations of 1, and no
+/// padding.
 #[derive(Debug, Clone, Copy)]
 pub struct ConvOptions<const N: usize> {
     pub(crate) strides: [usize; N],
@@ -309,8 +311,12 @@ impl Op for Conv2d {
                 (Unknown::Images(_), false) => conv::input_gradient(second, first, &window, out),
                 (Unknown::Filters(_), false) => conv::filter_gradient(first, second, &window, out),
                 (Unknown::Output, false) => conv::conv2d(first, second, &window, out),
-                (Unknown::Images(_), true) => depthwise::input_gradient(second, first, &window, out),
-                (Unknown::Filters(_), true) => depthwise::filter_gradient(first, second, &window, out),
+                (Unknown::Images(_), true) => {
+                    depthwise::input_gradient(second, first, &window, out)
+                }
+                (Unknown::Filters(_), true) => {
+                    depthwise::filter_gradient(first, second, &window, out)
+                }
                 (Unknown::Output, true) => depthwise::conv2d(first, second, &window, out),
             }
         });

@@ -52,7 +52,10 @@ impl CumulativeOptions {
 }
 
 macro_rules! cumulatives {
-    ($($(#[$doc:meta])* $function:ident, $with:ident as $name:literal from $identity:expr, $inclusive:expr;)*) => {$(
+    ($(
+        $(#[$doc:meta])*
+        $function:ident, $with:ident as $name:literal from $identity:expr, $inclusive:expr;
+    )*) => {$(
         $(#[$doc])*
         #[track_caller]
         pub fn $function(x: impl IntoTensor, axis: isize) -> Tensor {

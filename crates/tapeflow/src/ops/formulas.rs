@@ -73,7 +73,8 @@ pub fn global_norm(tensors: impl IntoIterator<Item: IntoTensor>) -> Tensor {
     norm(crate::stack(of_each.chain([like(0, dtype)]), 0), ..)
 }
 
-/// `tensors`, all scaled alike so that their [`global_norm`] is at most `limit`; and that norm as it was.
+/// `tensors`, all scaled alike so that their [`global_norm`] is at most `limit`; and that norm as
+/// it was.
 ///
 /// ```
 /// let (clipped, norm) = tapeflow::clip_by_global_norm([3.0, 4.0], 1.0);
@@ -95,8 +96,8 @@ pub fn clip_by_global_norm(
     (tensors.iter().map(|x| x * cast(&factor, x.dtype())).collect(), total)
 }
 
-/// As [`sigmoid_cross_entropy_with_logits`](nn::sigmoid_cross_entropy_with_logits), with the loss of
-/// the positive labels multiplied by `pos_weight`.
+/// As [`sigmoid_cross_entropy_with_logits`](nn::sigmoid_cross_entropy_with_logits), with the loss
+/// of the positive labels multiplied by `pos_weight`.
 #[track_caller]
 pub fn weighted_cross_entropy_with_logits(
     labels: impl IntoTensor,
@@ -111,8 +112,8 @@ pub fn weighted_cross_entropy_with_logits(
     })
 }
 
-/// `x / (bias + alpha * sum)^beta`, where `sum` is that of the squares of the channels that are at most
-/// `depth_radius` away on the last axis.
+/// `x / (bias + alpha * sum)^beta`, where `sum` is that of the squares of the channels that are at
+/// most `depth_radius` away on the last axis.
 #[track_caller]
 pub fn local_response_normalization(
     x: impl IntoTensor,
@@ -148,8 +149,8 @@ pub fn separable_conv2d(
     )
 }
 
-/// What a window of `sizes` reads at each of its stops on `[batch, height, width, channels]`, as the
-/// channels of one pixel. `rates` is how far apart its cells are, and padding reads as zeros.
+/// What a window of `sizes` reads at each of its stops on `[batch, height, width, channels]`, as
+/// the channels of one pixel. `rates` is how far apart its cells are, and padding reads as zeros.
 #[track_caller]
 pub fn extract_patches(
     images: impl IntoTensor,

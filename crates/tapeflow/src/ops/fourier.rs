@@ -53,7 +53,10 @@ fn to_reals(x: Tensor, lengths: DynamicShape, count: usize) -> Result<Tensor> {
 }
 
 macro_rules! transforms {
-    ($($count:literal, $axes:literal: $forward:ident $inverse:ident $of_reals:ident $to_reals:ident;)*) => {$(
+    ($(
+        $count:literal, $axes:literal:
+        $forward:ident $inverse:ident $of_reals:ident $to_reals:ident;
+    )*) => {$(
         #[doc = concat!("The Fourier transform of complex `x` over ", $axes, ".")]
         #[track_caller]
         pub fn $forward(x: impl IntoTensor) -> Tensor {

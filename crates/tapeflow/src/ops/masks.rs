@@ -24,7 +24,8 @@ fn places(mask: Tensor) -> Tensor {
     squeeze(where_(mask), 1)
 }
 
-/// The slices of `x` where `mask` is true. Its axes are those of `x` from `axis` on, and become one.
+/// The slices of `x` where `mask` is true. Its axes are those of `x` from `axis` on, and become
+/// one.
 ///
 /// ```
 /// let kept = tapeflow::boolean_mask([1, 2, 3], [true, false, true], 0);
@@ -67,8 +68,8 @@ pub fn dynamic_partition(
     parts.unwrap_or_else(|error| vec![Tensor::failed(dtype, error); count.clamp(1, MOST)])
 }
 
-/// Puts the slices of each of `data` at the rows that the one of `indices` beside it names. Of several
-/// for one row the last wins, and a row with none is zeros.
+/// Puts the slices of each of `data` at the rows that the one of `indices` beside it names. Of
+/// several for one row the last wins, and a row with none is zeros.
 #[track_caller]
 pub fn dynamic_stitch(
     indices: impl IntoIterator<Item: IntoTensor>,
@@ -117,7 +118,8 @@ pub fn setdiff1d(x: impl IntoTensor, y: impl IntoTensor) -> [Tensor; 2] {
     )
 }
 
-/// Repeats each slice of `x` along `axis` as often as `repeats` says: a count for each, or one for all.
+/// Repeats each slice of `x` along `axis` as often as `repeats` says: a count for each, or one for
+/// all.
 #[track_caller]
 pub fn repeat(x: impl IntoTensor, repeats: impl IntoTensor, axis: isize) -> Tensor {
     compose("Repeat", [x.into_tensor(), repeats.into_tensor()], |[x, repeats]| {

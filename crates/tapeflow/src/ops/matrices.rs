@@ -37,8 +37,8 @@ pub(super) fn sides(x: &Tensor) -> Result<[Dim; 2]> {
 
 /// The choices of [`diag_with`], [`diag_part_with`] and [`set_diag_with`].
 ///
-/// Several diagonals are the rows of a matrix, from the highest. A short one above the main diagonal is
-/// padded at its start, and one below at its end.
+/// Several diagonals are the rows of a matrix, from the highest. A short one above the main
+/// diagonal is padded at its start, and one below at its end.
 #[derive(Debug, Clone)]
 pub struct DiagOptions {
     k: RangeInclusive<i64>,

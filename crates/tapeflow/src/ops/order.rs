@@ -57,7 +57,8 @@ fn on_axis(x: Tensor, axis: isize, body: impl FnOnce(Tensor) -> Result<Tensor>) 
     Ok(transpose(body(transpose(x, &order))?, order))
 }
 
-/// The `i32` indices that sort `x` along `axis`. Equal values keep their order, and NaNs come first.
+/// The `i32` indices that sort `x` along `axis`. Equal values keep their order, and NaNs come
+/// first.
 #[track_caller]
 pub fn argsort(x: impl IntoTensor, axis: isize, direction: Direction) -> Tensor {
     compose("Argsort", [x.into_tensor()], |[x]| {
@@ -78,8 +79,8 @@ pub fn sort(x: impl IntoTensor, axis: isize, direction: Direction) -> Tensor {
     })
 }
 
-/// Whether fewer than `k` of each row of `predictions` are above that of the class in `targets`. It is
-/// false for a class that is out of range, and for a row that is not finite.
+/// Whether fewer than `k` of each row of `predictions` are above that of the class in `targets`. It
+/// is false for a class that is out of range, and for a row that is not finite.
 #[track_caller]
 pub fn in_top_k(
     targets: impl IntoTensor,
@@ -108,7 +109,8 @@ pub fn in_top_k(
     )
 }
 
-/// The `i32` place in each row of `sorted`, which ascends, where each of that row's `values` belongs.
+/// The `i32` place in each row of `sorted`, which ascends, where each of that row's `values`
+/// belongs.
 #[track_caller]
 pub fn searchsorted(sorted: impl IntoTensor, values: impl IntoTensor, side: Side) -> Tensor {
     apply_built_in(Search(side), alike(sorted, values))
@@ -245,7 +247,8 @@ impl Op for Search {
     }
 }
 
-/// Gives the index at which each distinct element first occurs, and each element's place among those.
+/// Gives the index at which each distinct element first occurs, and each element's place among
+/// those.
 #[derive(Debug)]
 struct Distinct;
 

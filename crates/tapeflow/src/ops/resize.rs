@@ -95,11 +95,12 @@ pub fn resize_with(
 }
 
 impl ResizeOptions {
-    /// Where each of `new` pixels lies among `old` ones. As in TensorFlow, this is worked out in
-    /// `f32`, whose rounding decides which pixel is the nearest.
-    fn places(&self, old: &Dim, new: &Dim) -> Tensor {
-        let pixels = cast(iota(new), DType::F32);
-        let [old, new] = [old, new].map(|size| size.to_tensor(DType::F32));
+    /// Where each of `new` pixels lies among `old` ones.
+    fn places(&self, old: &Dim, new: &Dim, images: DType) -> Tensor {
+        // TensorFlow works in `f32`, whose rounding decides which pixel or weight is the nearest.
+        let dtype = if self.method == ResizeMethod::Bilinear { images } else { DType::F32 };
+        let pixels = cast(iota(new), dtype);
+        let [old, new] = [old, new].map(|size| size.to_tensor(dtype));
         match (self.sampling, self.method) {
             (Sampling::HalfPixelCenters, ResizeMethod::Nearest) => (pixels + 0.5) * (old / new),
             (Sampling::HalfPixelCenters, _) => (pixels + 0.5) * (old / new) - 0.5,
@@ -111,8 +112,9 @@ impl ResizeOptions {
         }
     }
 
-    /// The weights of the four pixels around each of `places`, by Keys's kernel. TensorFlow 2 leaves
-    /// out the pixels past the edges, where TensorFlow 1 has a sharper kernel and repeats the edge.
+    /// The weights of the four pixels around each of `places`, by Keys's kernel. TensorFlow 2
+    /// leaves out the pixels past the edges, where TensorFlow 1 has a sharper kernel and repeats
+    /// the edge.
     fn cubic_weights(&self, places: &Tensor, last: &Tensor) -> [Tensor; 4] {
         /// TensorFlow looks the weights up in a table of this many places.
         const STEPS: f64 = 1024.0;
@@ -133,7 +135,7 @@ impl ResizeOptions {
     }
 
     fn along(&self, images: Tensor, axis: isize, size: &Dim) -> Result<Tensor> {
-        let places = self.places(&images.dim(axis), size);
+        let places = self.places(&images.dim(axis), size, images.dtype());
         let (before, last) = (floor(&places), images.dim(axis).to_tensor(DType::I64) - 1);
         let pixel = |offset: i64| {
             gather(&images, clip_by_value(cast(&before, DType::I64) + offset, 0, &last), axis)

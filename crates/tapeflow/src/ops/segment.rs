@@ -97,11 +97,18 @@ fn reduce_sorted(reduction: Reduction, data: Tensor, ids: Tensor) -> Result<Tens
 }
 
 macro_rules! segments {
-    ($($what:literal, $reduction:expr, $unsorted:ident $(, $sorted:ident $(, $sparse:ident)?)?;)*) => {$(
-        #[doc = concat!("The ", $what, " of the slices of `data` that have each of the ids below `count`.")]
+    ($(
+        $what:literal, $reduction:expr, $unsorted:ident $(, $sorted:ident $(, $sparse:ident)?)?;
+    )*) => {$(
+        #[doc = concat!("The ", $what,
+            " of the slices of `data` that have each of the ids below `count`.")]
         /// A slice with a negative id is left out.
         #[track_caller]
-        pub fn $unsorted(data: impl IntoTensor, ids: impl IntoTensor, count: impl Into<Dim>) -> Tensor {
+        pub fn $unsorted(
+            data: impl IntoTensor,
+            ids: impl IntoTensor,
+            count: impl Into<Dim>,
+        ) -> Tensor {
             let count = count.into();
             compose("UnsortedSegment", [data.into_tensor(), ids.into_tensor()], |[data, ids]| {
                 reduce($reduction, data, as_ids(ids)?, count, false)
@@ -109,7 +116,8 @@ macro_rules! segments {
         }
 
         $(
-            #[doc = concat!("The ", $what, " of the rows of `data` that have each id, up to the last.")]
+            #[doc = concat!("The ", $what,
+                " of the rows of `data` that have each id, up to the last.")]
             /// The ids must be sorted.
             #[track_caller]
             #[allow(unreachable_pub, reason = "one is only the base of its sparse form")]
@@ -120,7 +128,8 @@ macro_rules! segments {
             }
 
             $(
-                #[doc = concat!("The ", $what, " of the rows of `data` at the `indices` that have each id.")]
+                #[doc = concat!("The ", $what,
+                    " of the rows of `data` at the `indices` that have each id.")]
                 /// The ids must be sorted.
                 #[track_caller]
                 pub fn $sparse(
@@ -145,8 +154,8 @@ segments! {
     "minimum", Reduction::Merge(Merge::Min), unsorted_segment_min, segment_min;
 }
 
-/// How often each whole number from 0 occurs in `values`, as `i32`, or with `weights` the sum of its
-/// weights. There are at least `minlength` bins.
+/// How often each whole number from 0 occurs in `values`, as `i32`, or with `weights` the sum of
+/// its weights. There are at least `minlength` bins.
 #[track_caller]
 pub fn bincount(values: impl IntoTensor, weights: Option<&Tensor>, minlength: usize) -> Tensor {
     compose("Bincount", [values.into_tensor()], |[values]| {

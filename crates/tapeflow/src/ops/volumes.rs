@@ -140,7 +140,8 @@ fn pool_volumes(
 
 macro_rules! pools {
     ($($two:ident, $with:ident: $one:ident, $three:ident;)*) => {$(
-        #[doc = concat!("As [`", stringify!($two), "`](nn::", stringify!($two), "), over `[batch, steps, channels]`.")]
+        #[doc = concat!("As [`", stringify!($two), "`](nn::", stringify!($two),
+            "), over `[batch, steps, channels]`.")]
         #[track_caller]
         pub fn $one(x: impl IntoTensor, window: usize, stride: usize, padding: Padding) -> Tensor {
             let options = Pool2dOptions::new([1, window]).strides([1, stride]).padding(padding);

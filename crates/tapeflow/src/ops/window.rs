@@ -21,7 +21,8 @@ pub enum Padding {
     Valid,
     /// As much as makes the output `ceil(input / stride)` long, with an odd cell going last.
     Same,
-    /// As much as [`Same`](Self::Same) has for a stride of 1, all of it first: no result reads ahead.
+    /// As much as [`Same`](Self::Same) has for a stride of 1, all of it first: no result reads
+    /// ahead.
     Causal,
     /// `[[top, bottom], [left, right]]`.
     Explicit([[usize; 2]; 2]),

@@ -1,7 +1,7 @@
 //! Learning rates that change from step to step, with Keras's formulas.
 //!
-//! A schedule is written in ops on the optimizer's count of steps. So it works inside a traced step,
-//! and goes on where it was when a checkpoint is restored.
+//! A schedule is written in ops on the optimizer's count of steps. So it works inside a traced
+//! step, and goes on where it was when a checkpoint is restored.
 //!
 //! ```
 //! use tapeflow::optimizers::schedules::{CosineDecay, WarmUp};

@@ -27,10 +27,11 @@ pub(crate) mod dropout;
 mod sample;
 mod stream;
 
-pub use choices::{categorical, shuffle};
+pub(crate) use choices::shuffled;
+pub use choices::{categorical, fold_in, shuffle, split, stateless_categorical, stateless_shuffle};
 pub(crate) use sample::{Distribution, draw, standard};
-pub(crate) use stream::Stream;
 pub use stream::{Generator, set_seed};
+pub(crate) use stream::{PHILOX, Stream, key_counter_algorithm};
 
 use crate::{DType, DynamicShape, IntoTensor, Tensor};
 
@@ -74,7 +75,13 @@ macro_rules! distributions {
                 $b: impl IntoTensor,
                 dtype: DType,
             ) -> Tensor {
-                draw(Stream::Of(self.state()), Distribution::$distribution, shape.into(), ($a, $b), dtype)
+                draw(
+                    Stream::Of(self.state()),
+                    Distribution::$distribution,
+                    shape.into(),
+                    ($a, $b),
+                    dtype,
+                )
             }
         }
     )*};

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use tapeflow_kernels::philox::{Philox, Unit, join};
 
-use super::stream::{Stream, decode};
+use super::stream::{Stream, check_place, decode, key_counter_algorithm};
 use crate::error::ensure;
 use crate::interop::Raw;
 use crate::op::{Op, Several, compose};
@@ -17,6 +17,8 @@ pub(crate) enum Distribution {
     Uniform,
     Normal,
     TruncatedNormal,
+    /// Integers from the whole range of their dtype.
+    Bits,
 }
 
 impl Distribution {
@@ -25,6 +27,7 @@ impl Distribution {
             Self::Uniform => "RandomUniform",
             Self::Normal => "RandomNormal",
             Self::TruncatedNormal => "TruncatedNormal",
+            Self::Bits => "RandomBits",
         }
     }
 }
@@ -56,19 +59,22 @@ pub(crate) fn draw(
     })
 }
 
-/// Floats from `[0, 1)` or the standard normal distribution.
+/// Draws with no parameters: from `[0, 1)`, from the standard normal distribution, or bits.
 pub(crate) fn standard(
     stream: Stream,
     distribution: Distribution,
     shape: DynamicShape,
     dtype: DType,
 ) -> Result<Tensor> {
-    dtype.require(DType::is_floating)?;
+    match distribution {
+        Distribution::Bits => dtype.require(|dtype| dtype.is_integer() && dtype.width() >= 4)?,
+        _ => dtype.require(DType::is_floating)?,
+    };
     let place = stream.reserve(&product(&*shape))?;
     Ok(apply_shaped(|shape| Sample { distribution, dtype, shape }, place, shape))
 }
 
-/// Takes a place in a stream and, for integers, their bounds.
+/// Takes a place in a stream and, for uniform integers, their bounds.
 #[derive(Debug)]
 pub(crate) struct Sample {
     distribution: Distribution,
@@ -79,12 +85,10 @@ pub(crate) struct Sample {
 impl Sample {
     fn floats<T: Unit>(&self, place: Philox, out: &mut [T]) {
         match self.distribution {
-            Distribution::Uniform if T::WORDS == 1 => {
-                place.map(out, |bits: [_; 1]| T::from_words(&bits))
-            }
-            Distribution::Uniform => place.map(out, |bits: [_; 2]| T::from_words(&bits)),
             Distribution::Normal => place.normal(out),
             Distribution::TruncatedNormal => place.truncated_normal(out),
+            _ if T::WORDS == 1 => place.map(out, |bits: [_; 1]| T::from_words(&bits)),
+            _ => place.map(out, |bits: [_; 2]| T::from_words(&bits)),
         }
     }
 
@@ -92,9 +96,14 @@ impl Sample {
         let bound = |bound: &Tensor| {
             Ok(bound.widened()?.find_map(|bound| bound.integer()).unwrap_or_default())
         };
-        let (low, high) = (bound(&bounds[0])?, bound(&bounds[1])?);
+        let (low, high) = match self.distribution {
+            Distribution::Bits => (0, 1 << u64::BITS),
+            _ => (bound(&bounds[0])?, bound(&bounds[1])?),
+        };
         ensure!(low < high, InvalidArgument, "no integer is in {low}..{high}");
-        let pick = |bits: u64| (low as u64).wrapping_add(bits % (high - low) as u64);
+        // The span of all 64 bits wraps to 0.
+        let span = (high - low) as u64;
+        let pick = |bits: u64| (low as u64).wrapping_add(bits.checked_rem(span).unwrap_or(bits));
         let mut wide = Tensor::stale(&TensorSpec::of(DType::U64, shape.clone()))?;
         match self.dtype.width() {
             8 => place.map(wide.values_mut()?, |[low, high]| pick(join(low, high))),
@@ -110,9 +119,8 @@ impl Op for Sample {
     }
 
     fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
-        TensorSpec::new(DType::I64, [3])
-            .check_fit(inputs[0].spec()?, "the counter with the key")?;
-        if self.dtype.is_integer() {
+        check_place(&inputs[0])?;
+        if self.dtype.is_integer() && self.distribution == Distribution::Uniform {
             let [_, low, high] = specs(inputs)?;
             let scalar = TensorSpec::of(self.dtype, Shape::SCALAR);
             scalar
@@ -146,10 +154,8 @@ impl Op for Sample {
     }
 
     fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
-        const PHILOX: i32 = 1;
-        let [key, counter] =
-            [2..3, 0..2].map(|words| crate::cast(inputs[0].slice(crate::s![words]), DType::U64));
-        let operands = [self.shape.vector(inputs), key, counter, crate::constant(PHILOX)];
+        let operands =
+            [&[self.shape.vector(inputs)][..], &key_counter_algorithm(&inputs[0])].concat();
         let op = match self.distribution {
             Distribution::Uniform if self.dtype.is_integer() => {
                 let drawn = match self.dtype {
@@ -165,6 +171,7 @@ impl Op for Sample {
             Distribution::Uniform => "StatelessRandomUniformV2",
             Distribution::Normal => "StatelessRandomNormalV2",
             Distribution::TruncatedNormal => "StatelessTruncatedNormalV2",
+            Distribution::Bits => "StatelessRandomUniformFullIntV2",
         };
         Raw::new(op, operands).attr("dtype", self.dtype).gives(outputs)
     }

@@ -13,6 +13,9 @@ use crate::ops::specs;
 use crate::variable::update_and_fetch;
 use crate::{DType, Dim, Module, Result, Tensor, TensorSpec, Variable, cast};
 
+/// TensorFlow's number for the algorithm.
+pub(crate) const PHILOX: i32 = 1;
+
 thread_local! {
     static PLACE: Cell<Philox> =
         Cell::new(Philox::scrambled([0, 1].map(|n| RandomState::new().hash_one(n))));
@@ -94,6 +97,16 @@ fn after(place: Philox, count: i64) -> Philox {
 
 fn encode(Philox { counter, key }: Philox) -> Tensor {
     crate::constant([counter as i64, (counter >> 64) as i64, key as i64])
+}
+
+pub(super) fn check_place(place: &Tensor) -> Result<()> {
+    TensorSpec::new(DType::I64, [3]).check_fit(place.spec()?, "the counter with the key")
+}
+
+/// A place as TensorFlow's stateless ops take it.
+pub(crate) fn key_counter_algorithm(place: &Tensor) -> [Tensor; 3] {
+    let [key, counter] = [2..3, 0..2].map(|words| cast(place.slice(crate::s![words]), DType::U64));
+    [key, counter, crate::constant(PHILOX)]
 }
 
 pub(super) fn decode(place: &Tensor) -> Result<Philox> {

@@ -142,8 +142,8 @@ pub(super) fn destination(path: &Path) -> Result<&Path> {
     blocker.map_or(Ok(path), |file| Err(error!(InvalidArgument, "{file:?} is not a folder")))
 }
 
-/// Writes a model's folder, of which `fill` writes all but the definition. It is given the folder and
-/// the prefix of the checkpoint.
+/// Writes a model's folder, of which `fill` writes all but the definition. It is given the folder
+/// and the prefix of the checkpoint.
 pub(super) fn write(
     path: &Path,
     definition: &[u8],

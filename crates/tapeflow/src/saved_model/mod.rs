@@ -56,8 +56,8 @@ const SERVE: &str = "serve";
 
 /// A model that TensorFlow 1 or 2, Keras or an [`Exporter`] has saved.
 ///
-/// It is a [`Module`], whose variables are named by their keys in its checkpoint. It opens even if it
-/// holds ops that tapeflow lacks: only a call that needs them fails. Threads may share one.
+/// It is a [`Module`], whose variables are named by their keys in its checkpoint. It opens even if
+/// it holds ops that tapeflow lacks: only a call that needs them fails. Threads may share one.
 pub struct SavedModel {
     folder: Folder,
     /// The bytes of `saved_model.pb`.
@@ -181,8 +181,8 @@ impl SavedModel {
         self.contents.signatures.values()
     }
 
-    /// The function at a path of Python attributes, such as `__call__` or `encoder/__call__`. Only a
-    /// model of TensorFlow 2 has any.
+    /// The function at a path of Python attributes, such as `__call__` or `encoder/__call__`. Only
+    /// a model of TensorFlow 2 has any.
     pub fn function(&self, path: &str) -> Result<SavedFunction> {
         let function = self.contents.objects.as_ref().and_then(|objects| objects.function_at(path));
         function.ok_or_else(|| {

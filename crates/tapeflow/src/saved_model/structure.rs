@@ -51,7 +51,8 @@ conversions! {
     Tensor: |tensor| Self::Tensor(tensor);
     &Tensor: |tensor| Self::Tensor(tensor.clone());
     Vec<Structure>: |items| Self::List(items);
-    crate::io::NamedTensors: |all| Self::Map(all.into_iter().map(|(name, x)| (name, x.into())).collect());
+    crate::io::NamedTensors: |all|
+        Self::Map(all.into_iter().map(|(name, x)| (name, x.into())).collect());
 }
 
 impl Structure {
@@ -99,7 +100,8 @@ impl Structure {
             _ => {
                 return Err(error!(
                     Unsupported,
-                    "a function takes or gives a value that is neither a dense tensor nor plain Python"
+                    "a function takes or gives a value that is neither a dense tensor nor plain \
+                     Python"
                 ));
             }
         })

@@ -38,8 +38,8 @@ impl Tree {
 
 impl Module for Tree {
     fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
-        // In TensorFlow 1 a variable's name may lead on to others, as `w` does to `w/Adam`. An object
-        // is a variable or has parts, so then the variable is one of the parts.
+        // In TensorFlow 1 a variable's name may lead on to others, as `w` does to `w/Adam`. An
+        // object is a variable or has parts, so then the variable is one of the parts.
         self.variable
             .iter()
             .filter(|_| !self.children.is_empty())

@@ -74,7 +74,8 @@ impl VariableBuilder {
         Self { value: Some(value), ..self }
     }
 
-    /// The name that errors use, which in a graph gets a suffix if it is taken. At first, `Variable`.
+    /// The name that errors use, which in a graph gets a suffix if it is taken. At first,
+    /// `Variable`.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
     }

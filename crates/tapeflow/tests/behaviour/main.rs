@@ -5,9 +5,11 @@
 #[path = "../common/mod.rs"]
 mod prelude;
 
+mod algebra;
 mod arrays;
 mod custom;
 mod errors;
+mod keras;
 mod kinks;
 mod layers;
 mod life_cycle;

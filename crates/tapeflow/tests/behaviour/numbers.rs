@@ -16,10 +16,14 @@ fn real_functions_match_the_standard_library() {
             assert_is(math::$ours(c([$x; 19])), [$theirs($x); 19]);
         )*};
     }
-    check!(0.75: sin f64::sin, cos f64::cos, tan f64::tan, asin f64::asin, acos f64::acos, atan f64::atan);
-    check!(-0.75: sinh f64::sinh, cosh f64::cosh, tanh f64::tanh, asinh f64::asinh, atanh f64::atanh);
-    check!(2.5: acosh f64::acosh, exp f64::exp, expm1 f64::exp_m1, log f64::ln, log1p f64::ln_1p, sqrt f64::sqrt);
-    check!(-2.5: floor f64::floor, ceil f64::ceil, round f64::round_ties_even, abs f64::abs, reciprocal f64::recip);
+    check!(0.75: sin f64::sin, cos f64::cos, tan f64::tan, asin f64::asin, acos f64::acos,
+        atan f64::atan);
+    check!(-0.75: sinh f64::sinh, cosh f64::cosh, tanh f64::tanh, asinh f64::asinh,
+        atanh f64::atanh);
+    check!(2.5: acosh f64::acosh, exp f64::exp, expm1 f64::exp_m1, log f64::ln, log1p f64::ln_1p,
+        sqrt f64::sqrt);
+    check!(-2.5: floor f64::floor, ceil f64::ceil, round f64::round_ties_even, abs f64::abs,
+        reciprocal f64::recip);
     assert_is(math::rsqrt(4.0), 0.5);
     assert_is(math::erf(0.5) + math::erfc(0.5), 1);
     assert_is(math::erf(0.5), 0.520_499_877_813_046_5);

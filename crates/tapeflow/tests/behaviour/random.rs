@@ -65,3 +65,15 @@ fn dropout_keeps_the_mean_and_its_gradient_reuses_the_mask() -> Result<()> {
     assert_is(tape.gradient(&y, &x)?, y);
     Ok(())
 }
+
+#[test]
+fn stateless_choices_and_new_seeds_are_tensorflows() {
+    assert_is(random::stateless_shuffle([0, 1, 2, 3, 4, 5], [1, 2]), [4, 5, 0, 3, 1, 2]);
+    let logits = [[0.0, 1.0, f32::NEG_INFINITY, 0.5]];
+    assert_is(random::stateless_categorical(logits, 6, [1, 2]), [[3, 3, 0, 3, 1, 1]]);
+    let seeds = [[1_105_988_140, 1_738_052_849], [-335_576_002, 370_444_179]];
+    assert_eq!(random::split([1, 2], 2).to_vec::<i32>().unwrap(), seeds.as_flattened());
+    assert_eq!(random::fold_in([1, 2], 3).to_vec::<i32>().unwrap(), [seeds[0][0], 3]);
+    let nothing = random::categorical([[f32::NAN]], 1);
+    assert_fails(nothing.check(), ErrorKind::InvalidArgument, "no finite logit");
+}

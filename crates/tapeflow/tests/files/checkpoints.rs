@@ -129,7 +129,8 @@ fn training_goes_on_from_tensorflows_checkpoint() -> Result<()> {
     assert!(report.missing.is_empty() && report.unused.is_empty(), "{report:?}");
 
     (0..2).try_for_each(|_| adam.apply(&[2 * &w]))?;
-    assert_is(&w, [0.701_588_63, 1.700_625_7]);
+    // What Keras 3 makes of this state. Keras 2 rounds `1 - beta_2` otherwise.
+    assert_is(&w, [0.701_587_4, 1.700_624_3]);
     assert_is(adam.iterations(), 3);
     assert_is(adam.learning_rate(), 0.1);
     Ok(())

@@ -1,5 +1,5 @@
-//! Whole models are exported, and held against themselves. The tests under `handover` hold TensorFlow
-//! against the same answers.
+//! Whole models are exported, and held against themselves. The tests under `handover` hold
+//! TensorFlow against the same answers.
 
 use tapeflow::io::{self, NamedTensors};
 use tapeflow::layers::{BatchNorm, Conv2D, Dense, Dropout, Embedding, LayerNorm};

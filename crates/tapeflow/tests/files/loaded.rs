@@ -222,7 +222,8 @@ fn no_file_outside_the_folder_is_read() -> Result<()> {
 fn the_page_of_supported_ops_is_that_of_the_import_table() {
     let ops: Vec<_> = supported_ops().collect();
     let mut page = format!(
-        "# Supported ops\n\nThese {} ops of TensorFlow can be imported. A test writes this page from the import table:\n\
+        "# Supported ops\n\nThese {} ops of TensorFlow can be imported. \
+         A test writes this page from the import\ntable: \
          `TAPEFLOW_BLESS=1 cargo test --test files supported_ops`.\n",
         ops.len()
     );

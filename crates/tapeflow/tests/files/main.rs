@@ -1,4 +1,5 @@
-//! TensorFlow's files. Those under `fixtures` were written by TensorFlow, with the script beside them.
+//! TensorFlow's files. Those under `fixtures` were written by TensorFlow, with the script beside
+//! them.
 
 #[path = "../common/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "not every helper is needed here")]

@@ -96,7 +96,11 @@ impl<'a> Call<'a> {
         let input = self.input(index);
         input.check()?;
         input.known_integers()?.ok_or_else(|| {
-            error!(Unsupported, "input {index} is computed as the graph runs, and a traced function must know it before; call the model outside the function, or trace for known sizes")
+            error!(
+                Unsupported,
+                "input {index} is computed as the graph runs, and a traced function must know it \
+                 before; call the model outside the function, or trace for known sizes"
+            )
         })
     }
 
@@ -216,6 +220,8 @@ attributes! {
     Callee: Function(function) => Ok(Callee(function.name.clone()));
     Vec<i64>: List(list) => Ok(list.ints.clone());
     Vec<f32>: List(list) => Ok(list.floats.clone());
-    Vec<usize>: List(list) => Ok(list.ints.iter().map(|&number| number.try_into().ok()).collect::<Option<_>>()?);
-    Vec<Callee>: List(list) => Ok(list.functions.iter().map(|own| Callee(own.name.clone())).collect());
+    Vec<usize>: List(list) =>
+        Ok(list.ints.iter().map(|&number| number.try_into().ok()).collect::<Option<_>>()?);
+    Vec<Callee>: List(list) =>
+        Ok(list.functions.iter().map(|own| Callee(own.name.clone())).collect());
 }

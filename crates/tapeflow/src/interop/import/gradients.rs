@@ -60,7 +60,10 @@ pub(super) fn of(node: &NodeDef, library: &Library, function: Option<&str>) -> O
             || function.is_some()
                 && library.definition(host).is_some_and(|host| has_twin(&host.nodes))
     };
-    let is_at_hand = |capture: &Capture| !matches!(capture, Capture::Tensor { function, .. } if !is_here(function));
+    let is_at_hand = |capture: &Capture| match capture {
+        Capture::Tensor { function, .. } => is_here(function),
+        _ => true,
+    };
     let stored = library.custom_gradients.get().and_then(|all| all.get(&name));
     Some(match stored.filter(|stored| stored.captures.iter().all(is_at_hand)) {
         Some(stored) => Override::Custom(stored.clone()),
@@ -77,7 +80,8 @@ impl Override {
         })
     }
 
-    /// `outputs`, with their gradients sent to `inputs` by this. `read` holds the [`tensors`](Self::tensors).
+    /// `outputs`, with their gradients sent to `inputs` by this. `read` holds the
+    /// [`tensors`](Self::tensors).
     pub(super) fn apply(
         &self,
         library: &Arc<Library>,

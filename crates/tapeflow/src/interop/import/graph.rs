@@ -150,7 +150,8 @@ impl Imported {
                 let name = if is_reference { format!("{name}/value") } else { name.clone() };
                 let tensor = control_dependencies(&waits, || named(&name, value.tensor()));
                 self.tensors().insert(port, tensor.clone());
-                // An alias stays one, unless its users must wait for something. A string stays known.
+                // An alias stays one, unless its users must wait for something. A string stays
+                // known.
                 if tensor.dtype() != DType::String && !(is_reference && waits.is_empty()) {
                     *value = tensor.clone().into();
                 }
@@ -184,7 +185,8 @@ impl Imported {
             (None, None) => {
                 return Err(error!(
                     Unsupported,
-                    "the rank of the placeholder {:?} is unknown, so what depends on it can be fed and fetched, but not built on",
+                    "the rank of the placeholder {:?} is unknown, so what depends on it can be fed \
+                     and fetched, but not built on",
                     node.name
                 ));
             }
@@ -192,7 +194,8 @@ impl Imported {
         tensor.check().map(|()| tensor)
     }
 
-    /// The dtype of a node's first output, from its attributes or else those of a node that takes it.
+    /// The dtype of a node's first output, from its attributes or else those of a node that takes
+    /// it.
     fn dtype(&self, node: &NodeDef) -> Result<DType> {
         let user = self.network.definitions().find(|user| user.inputs.first() == Some(&node.name));
         let of_user = || ["SrcT", "T"].iter().find_map(|name| user?.attr(name));

@@ -178,8 +178,8 @@ impl Library {
         self.resources.lock().unwrap_or_else(PoisonError::into_inner).clear();
     }
 
-    /// Makes the variables of the nodes at the top of a graph, with no values yet, and names each as
-    /// its node is named.
+    /// Makes the variables of the nodes at the top of a graph, with no values yet, and names each
+    /// as its node is named.
     pub(crate) fn declare_variables(
         &self,
         network: &Network,

@@ -106,8 +106,8 @@ impl List {
         }
     }
 
-    /// The shape of an element that has not been written, from all that is said of it. In `hint`, -1
-    /// says nothing.
+    /// The shape of an element that has not been written, from all that is said of it. In `hint`,
+    /// -1 says nothing.
     pub(super) fn element_shape(&self, hint: Option<&DynamicShape>) -> Option<DynamicShape> {
         let told =
             [self.shape.as_ref().map(DynamicShape::from), hint.cloned(), self.written_shape()];

@@ -165,8 +165,8 @@ impl Network {
         })
     }
 
-    /// What a node needs: its inputs, the tensors that its custom gradient reads, and then the nodes
-    /// that must run before it.
+    /// What a node needs: its inputs, the tensors that its custom gradient reads, and then the
+    /// nodes that must run before it.
     pub(super) fn inputs(&self, node: usize) -> Result<Vec<Port>> {
         let Vertex { def, gradient, .. } = &*self.nodes[node];
         let names = def

@@ -22,8 +22,8 @@ pub(super) struct Planner<'a> {
 impl<'a> Planner<'a> {
     /// The plan that takes the values of `given`, and gives those of `fetches`.
     pub(super) fn plan(network: &'a Network, given: &[Port], fetches: &[Port]) -> Result<Plan> {
-        // A value inside a branch may be dead, which no structured branch can say. Then `Switch` and
-        // `Merge` are left to deal in dead values, which they can only outside a trace.
+        // A value inside a branch may be dead, which no structured branch can say. Then `Switch`
+        // and `Merge` are left to deal in dead values, which they can only outside a trace.
         let plan = |finds_branches| {
             Self::new(network, given, fetches, finds_branches)?.finish(given, fetches)
         };
@@ -235,8 +235,8 @@ impl<'a> Planner<'a> {
         Ok(Region { plan, arguments: taken.into_iter().map(argument).collect() })
     }
 
-    /// Takes the predicate first. Gives the outputs of the `Merge`, and then what others need of the
-    /// false and of the true side.
+    /// Takes the predicate first. Gives the outputs of the `Merge`, and then what others need of
+    /// the false and of the true side.
     fn branch_unit(&self, merge: usize, members: &[usize], exports: Vec<Port>) -> Result<Unit> {
         let scope = self.scopes.of_node(merge);
         let mut inputs: Vec<_> = self.edges[&merge][2..].iter().rev().copied().collect();
@@ -306,8 +306,8 @@ impl<'a> Planner<'a> {
     }
 }
 
-/// The nodes of `needs`, each after those that it needs, and otherwise in the file's order. An update
-/// goes as late as it can, so that a read with no order of its own sees the old value.
+/// The nodes of `needs`, each after those that it needs, and otherwise in the file's order. An
+/// update goes as late as it can, so that a read with no order of its own sees the old value.
 fn sorted(network: &Network, needs: HashMap<usize, Vec<usize>>) -> Result<Vec<usize>> {
     let rank = |node: usize| {
         Reverse((network.nodes[node].entry.is_some_and(|entry| entry.is_update), node))

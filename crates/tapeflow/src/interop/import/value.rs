@@ -19,7 +19,8 @@ pub(crate) enum Value {
     /// The values of an optional, which are none if it is empty.
     Optional(Vec<Value>),
     Table(Arc<Table>),
-    /// A stack, or the gradient of a tensor array, which the stored gradients of loops change in place.
+    /// A stack, or the gradient of a tensor array, which the stored gradients of loops change in
+    /// place.
     Shared(Arc<Mutex<Option<List>>>),
     /// The handle of a tensor array: its gradients, by the names of those who asked for them.
     Array(Arc<Mutex<HashMap<String, Value>>>),

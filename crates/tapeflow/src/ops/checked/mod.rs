@@ -6,6 +6,7 @@ mod table;
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::panic::AssertUnwindSafe;
 use std::path::Path;
 
 use crate::debugging::check_both_modes;
@@ -84,6 +85,50 @@ fn every_entry_matches_finite_differences_to_third_order_and_forwards_to_second(
         for seed in 0..2 {
             if let Err(error) = check_both_modes(&entry.function, &entry.inputs(seed), 3, 2) {
                 failures.push(format!("{}: {error}", entry.source));
+            }
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+/// Inputs like `x` that an entry was not written for.
+fn misfits(x: &Tensor) -> Vec<Tensor> {
+    let dims = x.dims().unwrap();
+    let resized = |axis, size| {
+        let dims: Vec<_> =
+            (0..).zip(dims).map(|(own, &n)| if own == axis { size } else { n }).collect();
+        crate::ones(dims, x.dtype())
+    };
+    let sizes = (0..dims.len()).flat_map(|axis| [0, 1, 7].map(|size| resized(axis, size)));
+    let ranks = [crate::reduce_sum(x, ..), crate::reshape(x, [-1]), crate::expand_dims(x, 0)];
+    let dtypes = [DType::Bool, DType::I8, DType::U64, DType::F16, DType::Complex64];
+    let values = [0.0, f64::NAN, f64::INFINITY, 1e300].map(|factor| x * factor);
+    sizes.chain(ranks).chain(dtypes.map(|dtype| crate::cast(x, dtype))).chain(values).collect()
+}
+
+#[test]
+fn no_entry_panics_on_inputs_that_do_not_fit() {
+    let mut failures = Vec::new();
+    for entry in table::entries() {
+        let inputs = entry.inputs(0);
+        let all: Vec<_> = inputs.iter().map(misfits).collect();
+        let with_one = all.iter().enumerate().flat_map(|(index, misfits)| {
+            let inputs = &inputs;
+            misfits
+                .iter()
+                .map(move |x| [&inputs[..index], &[x.clone()], &inputs[index + 1..]].concat())
+        });
+        // The last misfits of each input are of the same kinds.
+        let with_all =
+            (1..=12).map(|back| all.iter().map(|own| own[own.len() - back].clone()).collect());
+        for inputs in with_one.chain(with_all) {
+            let attempt = AssertUnwindSafe(|| {
+                let tape = GradientTape::new();
+                inputs.iter().filter(|x| x.dtype().is_differentiable()).for_each(|x| tape.watch(x));
+                tape.gradient((entry.function)(&inputs)?, or_zeros(&inputs))
+            });
+            if std::panic::catch_unwind(attempt).is_err() {
+                failures.push(format!("{} on {inputs:?}", entry.source));
             }
         }
     }

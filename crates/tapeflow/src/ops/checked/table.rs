@@ -1,6 +1,7 @@
 //! The functions that are checked. A new primitive needs a line here that applies it.
 
 use super::{Entry, Input};
+use crate::bitwise::*;
 use crate::image::*;
 use crate::linalg::*;
 use crate::math::*;
@@ -196,14 +197,16 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
 
         (x: IMAGES, w: of(&[3, 2, 3, 2])) => conv2d(x, w, [2, 1], Padding::Same);
         (x: IMAGES, w: of(&[2, 3, 3, 2])) => conv2d_with(x, w, dilated());
-        (x: of(&[2, 3, 3, 2]), w: of(&[3, 2, 3, 2])) => conv2d_transpose(x, w, [2, 6, 5, 3], [2, 2], Padding::Same);
+        (x: of(&[2, 3, 3, 2]), w: of(&[3, 2, 3, 2])) =>
+            conv2d_transpose(x, w, [2, 6, 5, 3], [2, 2], Padding::Same);
         (x: IMAGES, w: of(&[3, 2, 3, 1])) => depthwise_conv2d(x, w, [2, 2], Padding::Same);
         (x: IMAGES, w: of(&[2, 3, 3, 2])) => depthwise_conv2d_with(x, w, dilated());
         (x: IMAGES) => resize(x, [4, 7], ResizeMethod::Bilinear);
         (x: IMAGES) => resize(x, [7, 3], ResizeMethod::Nearest);
         (x: of(&[1, 4, 2, 2])) => depth_to_space(sin(space_to_depth(x, 2)), 2);
         (x: CUBE) => batch_to_space(space_to_batch(x, &[2], &[[1, 0]]), &[2], &[[0, 1]]);
-        (x: IMAGES, w: ROW) => fused_batch_norm(x, w, w, w, w, BatchNormOptions::default())[0].clone();
+        (x: IMAGES, w: ROW) =>
+            fused_batch_norm(x, w, w, w, w, BatchNormOptions::default())[0].clone();
         (a: CUBE, b: of(&[3, 3, 4])) => einsum("...ik,iik->...kk", [a, b]);
         (x: CUBE) => band_part(x, 1, 0);
         (x: ANY, y: ROW) => bias_add(ensure_shape(x, [2, -1]), y);
@@ -229,10 +232,12 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
         (x: POSITIVE) => igamma(1.5, x) * igammac(2.5, x) + igamma_slope(1.5, x);
         (x: ROW, y: POSITIVE) => xlogy(x, y) + xlog1py(x, y) + xdivy(x, y);
         (x: ROW, y: POSITIVE) => truncatemod(x, y) + truncatediv(x, y) * x;
-        (x: ANY) => x * cast(bitwise::bitwise_xor(bitwise::bitwise_or(whole(x), 2), bitwise::bitwise_and(bitwise::invert(whole(x)), 3)), DType::F64);
-        (x: ANY) => x * cast(bitwise::right_shift(bitwise::left_shift(whole(x), 2), 1), DType::F64);
+        (x: ANY) => x * cast(bitwise_xor(bitwise_or(whole(x), 2), 5), DType::F64);
+        (x: ANY) => x * cast(bitwise_and(invert(whole(x)), 3), DType::F64);
+        (x: ANY) => x * cast(right_shift(left_shift(whole(x), 2), 1), DType::F64);
         (x: ANY) => x * cast(bitcast(whole(x), DType::U8).slice(s![..., 0]), DType::F64);
-        (x: z(CUBE)) => cumsum_with(x, 1, CumulativeOptions::default().exclusive(true).reverse(true));
+        (x: z(CUBE)) =>
+            cumsum_with(x, 1, CumulativeOptions::default().exclusive(true).reverse(true));
         (x: ANY) => cumprod(x * [[1, 0, 1], [1, 1, 1]], -1);
         (x: ANY) => cumulative_logsumexp(x, 1);
         (x: CUBE) => top_k(x, 2)[0].clone();
@@ -240,10 +245,12 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
         (x: ANY) => x * cast(searchsorted([[-1.0, 0.5], [0.0, 1.0]], x, Side::Right), DType::F64);
         (x: SIX) => x * cast(unique(whole(x))[1].clone(), DType::F64);
         (x: CUBE) => boolean_mask(x, [true, false, true], 1);
-        (x: SIX) => dynamic_stitch([constant([3, 0, 1]), constant([2, 5, 4])], dynamic_partition(x, [0, 1, 1, 0, 0, 1], 2));
+        (x: SIX) =>
+            dynamic_stitch([[3, 0, 1], [2, 5, 4]], dynamic_partition(x, [0, 1, 1, 0, 0, 1], 2));
         (x: ANY) => roll(repeat(reverse_sequence(x, [2, 3], 1, 0), [2, 0, 1], 1), -1, 1);
         (x: SIX) => segment_mean(x, [0, 0, 1, 3, 3, 3]) * segment_max(x, [0, 1, 1, 1, 3, 3]);
-        (x: of(&[6, 2])) => unsorted_segment_prod(x * [[1], [0], [1], [0], [1], [1]], [2, 0, 0, 0, -1, 2], 3);
+        (x: of(&[6, 2])) =>
+            unsorted_segment_prod(x * [[1], [0], [1], [0], [1], [1]], [2, 0, 0, 0, -1, 2], 3);
         (x: ANY, y: ANY) => tensor_scatter_nd_min(x, [[1], [1]], y);
         (x: CUBE) => diag(diag_part_with(x, DiagOptions::default().k(-1..=2)));
         (a: ANY, b: CUBE) => tensordot(cross(a, sin(a)), b, [&[1, 0], &[1, 0]]);
@@ -262,13 +269,26 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
         (a: z(SQUARE)) => { let [e, v] = eigh(definite(a) / 4); without_phases(&v, &e, &v) };
         (x: CUBE) => irfft2d(square(rfft2d(x / 4, [2, 5])), [3, 6]);
         (x: CUBE, w: of(&[2, 4, 2])) => conv1d(x, w, 2, Padding::Causal);
-        (x: of(&[1, 4, 3, 4]), w: of(&[2, 2, 2, 4])) => conv2d(x, w, [1, 1], Padding::Same);
-        (x: IMAGES, w: of(&[2, 2, 1, 6])) => conv2d_with(x, w, dilated());
+        (x: of(&[1, 4, 3, 4]), w: of(&[2, 2, 2, 4])) =>
+            conv2d(
+                ensure_shape(x, [-1, -1, -1, 4]),
+                ensure_shape(w, [2, 2, 2, 4]),
+                [1, 1],
+                Padding::Same,
+            );
+        (x: IMAGES, w: of(&[2, 2, 1, 6])) =>
+            conv2d_with(ensure_shape(x, [-1, -1, -1, 3]), ensure_shape(w, [2, 2, 1, 6]), dilated());
+        (x: SIX) => random::stateless_shuffle(x, [1, 2]);
+        (x: ANY) =>
+            x * cast(random::stateless_categorical(x, 3, random::fold_in([1, 2], 3)), DType::F64);
         (x: VOLUMES, w: of(&[2, 2, 2, 2, 2])) => conv3d(x, w, [2, 1, 2], Padding::Same);
-        (x: VOLUMES) => max_pool3d(x, [2; 3], [2; 3], Padding::Same) * avg_pool3d(x, [3; 3], [2; 3], Padding::Same);
+        (x: VOLUMES) => max_pool3d(x, [2; 3], [2; 3], Padding::Same);
+        (x: VOLUMES) => avg_pool3d(x, [3; 3], [2; 3], Padding::Same);
         (x: IMAGES) => extract_patches(x, [2, 2], [2, 3], [2, 1], Padding::Same);
-        (x: IMAGES) => resize(local_response_normalization(x, 1, 1.0, 0.5, 0.75), [4, 8], ResizeMethod::Bicubic);
-        (x: ANY, y: ROW) => clip_by_norm(l2_normalize(x, 0), 1.1, 1) * &clip_by_global_norm([x, y], 1).0[1];
+        (x: IMAGES) => local_response_normalization(x, 1, 1.0, 0.5, 0.75);
+        (x: IMAGES) => resize(x, [4, 8], ResizeMethod::Bicubic);
+        (x: ANY, y: ROW) =>
+            clip_by_norm(l2_normalize(x, 0), 1.1, 1) * &clip_by_global_norm([x, y], 1).0[1];
         (x: ANY) => stateless_dropout(x, 0.4, [1, 2]);
         (mean: ROW, stddev: SCALAR) =>
             random::stateless_normal([2, 3], [1, 2], mean, stddev, DType::F64);
@@ -284,6 +304,7 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
         (x: ANY, y: ROW) =>
             traced(x, |x| cond(less(reduce_sum(&x, ..), 0), || Ok(&x * y), || Ok(sin(&x))))?;
         (x: ANY) =>
-            Variable::new(2.0).and_then(|w| traced(x, |x| Ok(reshape(&x, [x.dim(1), x.dim(0)]) * &w)))?;
+            Variable::new(2.0)
+                .and_then(|w| traced(x, |x| Ok(reshape(&x, [x.dim(1), x.dim(0)]) * &w)))?;
     })
 }

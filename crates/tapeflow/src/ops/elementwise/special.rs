@@ -70,7 +70,8 @@ rows! {
     pub fn bessel_i1e(x) -> y as BesselI1e, cost 64 {
         real => T::of(special::bessel_i1e(x.widened())),
     } gradient {
-        |dy, x, y| dy * select(equal(x, 0), 0.5, bessel_i0e(x) - divide_no_nan(y * (abs(x) + 1), x)),
+        |dy, x, y|
+            dy * select(equal(x, 0), 0.5, bessel_i0e(x) - divide_no_nan(y * (abs(x) + 1), x)),
     }
 
     /// The regularised lower incomplete gamma function. In `a`, it has a first derivative only.

@@ -1,5 +1,5 @@
-//! Factorisations, and what is solved by them. They are computed in double precision, for each matrix
-//! of a batch.
+//! Factorisations, and what is solved by them. They are computed in double precision, for each
+//! matrix of a batch.
 
 mod gradients;
 
@@ -110,15 +110,15 @@ pub fn logdet(a: impl IntoTensor) -> Tensor {
     })
 }
 
-/// The orthonormal `q` and the upper triangular `r` with `q r = a`. With `full_matrices`, `q` is square,
-/// and a tall `a` then has no gradient.
+/// The orthonormal `q` and the upper triangular `r` with `q r = a`. With `full_matrices`, `q` is
+/// square, and a tall `a` then has no gradient.
 #[track_caller]
 pub fn qr(a: impl IntoTensor, full_matrices: bool) -> [Tensor; 2] {
     factor(Task::Qr { is_full: full_matrices }, a.into_tensor())
 }
 
-/// The singular values `s` from the largest, `u` and `v`, with `u diag(s) vᴴ = a`. With `full_matrices`,
-/// `u` and `v` are square, and unless `a` is too they have no gradient.
+/// The singular values `s` from the largest, `u` and `v`, with `u diag(s) vᴴ = a`. With
+/// `full_matrices`, `u` and `v` are square, and unless `a` is too they have no gradient.
 #[track_caller]
 pub fn svd(a: impl IntoTensor, full_matrices: bool) -> [Tensor; 3] {
     factor(Task::Svd { is_full: full_matrices }, a.into_tensor())

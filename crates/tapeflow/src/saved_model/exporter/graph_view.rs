@@ -71,8 +71,8 @@ fn signature(
     })
 }
 
-/// Adds the nodes that save and restore `variables`, each of which has a node's name and a path, and
-/// the collections that list them.
+/// Adds the nodes that save and restore `variables`, each of which has a node's name and a path,
+/// and the collections that list them.
 fn saver(
     writer: &mut Writer,
     variables: &[(&str, &str, &Variable)],

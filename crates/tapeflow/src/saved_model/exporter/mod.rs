@@ -47,8 +47,8 @@ impl Exporter {
         Self { objects, signatures: BTreeMap::new() }
     }
 
-    /// Adds a signature, by tracing `body` now on tensors of the specs of `inputs`, where -1 is a size
-    /// that callers choose. Every variable that it uses must be in the module.
+    /// Adds a signature, by tracing `body` now on tensors of the specs of `inputs`, where -1 is a
+    /// size that callers choose. Every variable that it uses must be in the module.
     pub fn signature<Outputs, Name, Output>(
         mut self,
         name: impl Into<String>,
@@ -127,7 +127,8 @@ impl Exporter {
             Some(object_view::write(objects, &names, &self.signatures, &mut functions)?);
         let info = MetaInfoDef {
             tags: vec![SERVE.into()],
-            tensorflow_version: format!("tapeflow {}", crate::VERSION),
+            // The loader of version 1 parses this, as Python's packages spell their versions.
+            tensorflow_version: format!("2.22.0+tapeflow.{}", crate::VERSION),
             stripped_default_attrs: true,
         };
         let meta =

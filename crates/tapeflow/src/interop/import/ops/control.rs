@@ -11,7 +11,9 @@ use crate::{DType, Result, Shape, Tensor, constant, ensure_shape, stop_gradient}
 table! {
     OPS;
     Const -> output: |c| c.constant()?;
-    Placeholder -> output: |c| Value::Failed(error!(InvalidArgument, "{:?} needs a value", c.node().name));
+    Placeholder -> output: |c| {
+        Value::Failed(error!(InvalidArgument, "{:?} needs a value", c.node().name))
+    };
     Identity | RefIdentity | Snapshot | PlaceholderWithDefault -> output: |c| c.value(0);
     IdentityN -> output: |c| c.take_values(0);
     NoOp | ControlTrigger | DisableCopyOnRead -> (): |_| ();
@@ -32,7 +34,9 @@ table! {
     While | StatelessWhile -> output: |c| functional_loop(c)?;
 
     // The planner has built branches and loops of these, unless something inside one is fetched.
-    Enter | RefEnter | Exit | RefExit | NextIteration | RefNextIteration | LoopCond -> output: |c| c.value(0);
+    Enter | RefEnter | Exit | RefExit | NextIteration | RefNextIteration | LoopCond -> output: |c| {
+        c.value(0)
+    };
     Switch | RefSwitch -> (output_false, output_true): |c| {
         let predicate = c.input(1);
         let is_true = predicate.known_value().unwrap_or(&predicate).scalar()?;

@@ -14,20 +14,26 @@ table! {
         gather_with(c.input(0), c.input(1), options)
     };
     GatherNd -> output: |c| check_policy(c).map(|()| c.binary(gather_nd))?;
-    ScatterNd -> output: |c| check_policy(c).and(c.sizes(2)).map(|shape| scatter_nd(c.input(0), c.input(1), shape))?;
+    ScatterNd -> output: |c| {
+        check_policy(c).and(c.sizes(2)).map(|shape| scatter_nd(c.input(0), c.input(1), shape))?
+    };
     TensorScatterUpdate -> output: |c| scatter(c, tensor_scatter_nd_update)?;
     TensorScatterAdd -> output: |c| scatter(c, tensor_scatter_nd_add)?;
     TensorScatterSub -> output: |c| scatter(c, tensor_scatter_nd_sub)?;
     TensorScatterMax -> output: |c| scatter(c, tensor_scatter_nd_max)?;
     TensorScatterMin -> output: |c| scatter(c, tensor_scatter_nd_min)?;
     Where -> index: |c| c.unary(where_);
-    DynamicPartition -> outputs: |c| dynamic_partition(c.input(0), c.input(1), c.attr("num_partitions")?);
+    DynamicPartition -> outputs: |c| {
+        dynamic_partition(c.input(0), c.input(1), c.attr("num_partitions")?)
+    };
     DynamicStitch | ParallelDynamicStitch -> merged: |c| {
         let all = c.inputs_from(0);
         dynamic_stitch(&all[..all.len() / 2], &all[all.len() / 2..])
     };
     OneHot -> output: |c| {
-        let options = OneHotOptions::default().values(c.input(2), c.input(3)).axis(c.attr_or("axis", -1isize)?);
+        let options = OneHotOptions::default()
+            .values(c.input(2), c.input(3))
+            .axis(c.attr_or("axis", -1isize)?);
         stop_gradient(one_hot_with(c.input(0), c.size(1)?, options))
     };
 
@@ -37,8 +43,15 @@ table! {
         let (mut condition, x, y) = (c.input(0), c.input(1), c.input(2));
         x.spec()?.check_fit(y.spec()?, "the second choice")?;
         let leading: Shape = x.shape()?.iter().take(condition.rank()?).collect();
-        let fits = (condition.rank()? <= 1 || condition.rank()? == x.rank()?) && leading.is_compatible_with(condition.shape()?);
-        ensure!(fits, Shape, "the condition's shape {} does not fit {}", condition.shape()?, x.shape()?);
+        let fits = (condition.rank()? <= 1 || condition.rank()? == x.rank()?)
+            && leading.is_compatible_with(condition.shape()?);
+        ensure!(
+            fits,
+            Shape,
+            "the condition's shape {} does not fit {}",
+            condition.shape()?,
+            x.shape()?
+        );
         while (1..x.rank()?).contains(&condition.rank()?) {
             condition = expand_dims(condition, -1);
         }

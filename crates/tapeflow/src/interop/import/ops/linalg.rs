@@ -12,7 +12,13 @@ table! {
     OPS;
     MatMul -> product: |c| {
         let (a, b) = (c.input(0), c.input(1));
-        ensure!(a.rank()? == 2 && b.rank()? == 2, Shape, "expected two matrices, found {} and {}", a.spec()?, b.spec()?);
+        ensure!(
+            a.rank()? == 2 && b.rank()? == 2,
+            Shape,
+            "expected two matrices, found {} and {}",
+            a.spec()?,
+            b.spec()?
+        );
         let options = MatMulOptions::default().transpose_a(c.flag("transpose_a")?);
         matmul_with(a, b, options.transpose_b(c.flag("transpose_b")?))
     };
@@ -26,11 +32,16 @@ table! {
     MatrixSetDiag -> output: |c| c.binary(set_diag);
     MatrixDiagV2 | MatrixDiagV3 -> output: |c| {
         let mut options = diagonals(c, 1, Some(4))?;
-        options.sides = [c.size(2)?, c.size(3)?].map(|side| (side.known() != Some(-1)).then_some(side));
+        options.sides =
+            [c.size(2)?, c.size(3)?].map(|side| (side.known() != Some(-1)).then_some(side));
         diag_with(c.input(0), options)
     };
-    MatrixDiagPartV2 | MatrixDiagPartV3 -> diagonal: |c| diag_part_with(c.input(0), diagonals(c, 1, Some(2))?);
-    MatrixSetDiagV2 | MatrixSetDiagV3 -> output: |c| set_diag_with(c.input(0), c.input(1), diagonals(c, 2, None)?);
+    MatrixDiagPartV2 | MatrixDiagPartV3 -> diagonal: |c| {
+        diag_part_with(c.input(0), diagonals(c, 1, Some(2))?)
+    };
+    MatrixSetDiagV2 | MatrixSetDiagV3 -> output: |c| {
+        set_diag_with(c.input(0), c.input(1), diagonals(c, 2, None)?)
+    };
     Diag -> output: |c| {
         let shape = c.input(0).dynamic_shape();
         reshape(diag(reshape(c.input(0), [-1])), &[&shape[..], &shape].concat()[..])
@@ -47,7 +58,11 @@ table! {
     MatrixSolve -> output: |c| solve(matrix(c)?, c.input(1));
     MatrixTriangularSolve -> output: |c| {
         let is_lower = c.attr_or::<bool>("lower", true)? != c.flag("adjoint")?;
-        triangular_solve(matrix(c)?, c.input(1), if is_lower { Triangle::Lower } else { Triangle::Upper })
+        triangular_solve(
+            matrix(c)?,
+            c.input(1),
+            if is_lower { Triangle::Lower } else { Triangle::Upper },
+        )
     };
     MatrixDeterminant -> output: |c| c.unary(det);
     LogMatrixDeterminant -> (sign, log_abs_determinant): |c| of_own_dtype(c, slogdet(c.input(0)));
@@ -56,7 +71,9 @@ table! {
         let has_vectors = c.attr_or("compute_uv", true)?;
         with_vectors(c, has_vectors, svd(c.input(0), has_vectors && c.flag("full_matrices")?))
     };
-    SelfAdjointEigV2 -> (e, v): |c| with_vectors(c, c.attr_or("compute_v", true)?, eigh(c.input(0)));
+    SelfAdjointEigV2 -> (e, v): |c| {
+        with_vectors(c, c.attr_or("compute_v", true)?, eigh(c.input(0)))
+    };
 
     FFT -> output: |c| c.unary(fft);
     FFT2D -> output: |c| c.unary(fft2d);

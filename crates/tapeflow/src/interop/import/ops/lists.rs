@@ -15,13 +15,17 @@ table! {
     EmptyTensorList -> handle: |c| new_list(c, 0, 0.into())?;
     TensorListReserve -> handle: |c| new_list(c, 0, c.size(1)?)?;
     TensorListFromTensor -> output_handle: |c| List::of_rows(c.input(0))?;
-    TensorListScatter -> output_handle: |c| new_list(c, 2, 0.into())?.scatter(&c.input(1), c.input(0), true)?;
+    TensorListScatter -> output_handle: |c| {
+        new_list(c, 2, 0.into())?.scatter(&c.input(1), c.input(0), true)?
+    };
     TensorListScatterV2 -> output_handle: |c| {
         let len = c.size(3)?;
         let len = if len.known() == Some(-1) { 0.into() } else { len };
         new_list(c, 2, len)?.scatter(&c.input(1), c.input(0), true)?
     };
-    TensorListSplit -> output_handle: |c| split(new_list(c, 1, 0.into())?, c.input(0), c.sizes(2)?)?;
+    TensorListSplit -> output_handle: |c| {
+        split(new_list(c, 1, 0.into())?, c.input(0), c.sizes(2)?)?
+    };
     TensorListLength -> length: |c| c.take_list(0)?.len().to_tensor(DType::I32);
     TensorListElementShape -> element_shape: |c| {
         let dtype = c.attr("shape_type")?;
@@ -35,7 +39,9 @@ table! {
     TensorListSetItem -> output_handle: |c| {
         c.take_list(0)?.set(&c.input(1), c.value(2), c.flag("resize_if_index_out_of_bounds")?)?
     };
-    TensorListScatterIntoExistingList -> output_handle: |c| c.take_list(0)?.scatter(&c.input(2), c.input(1), true)?;
+    TensorListScatterIntoExistingList -> output_handle: |c| {
+        c.take_list(0)?.scatter(&c.input(2), c.input(1), true)?
+    };
     TensorListResize -> output_handle: |c| c.take_list(0)?.resized(c.size(1)?)?;
     TensorListPushBack -> output_handle: |c| {
         let list = c.take_list(0)?;
@@ -50,7 +56,8 @@ table! {
     };
 
     TensorArrayV3 -> (handle, flow): |c| {
-        let mut list = List::new(Some(c.attr("dtype")?), c.attr_or("element_shape", None)?, c.size(0)?)?;
+        let mut list =
+            List::new(Some(c.attr("dtype")?), c.attr_or("element_shape", None)?, c.size(0)?)?;
         list.grows = c.flag("dynamic_size")?;
         [Value::Array(Arc::default()), list.into()]
     };
@@ -63,19 +70,28 @@ table! {
     TensorArrayConcatV3 -> (value, lengths): |c| joined(&c.take_list(1)?, None)?;
     TensorArrayWriteV3 -> flow_out: |c| match c.value(0) {
         Value::Shared(_) => add_to_gradient(c, vec![c.input(1)], vec![c.input(2)])?,
-        _ => c.take_list(3).and_then(|list @ List { grows, .. }| list.set(&c.input(1), c.value(2), grows))?.into(),
+        _ => c
+            .take_list(3)
+            .and_then(|list @ List { grows, .. }| list.set(&c.input(1), c.value(2), grows))?
+            .into(),
     };
     TensorArrayScatterV3 -> flow_out: |c| match c.value(0) {
         Value::Shared(_) => {
-            let [indices, rows] = [1, 2].map(|input| Ok(crate::unstack(c.input(input), c.ints(1)?.len(), 0)));
+            let [indices, rows] =
+                [1, 2].map(|input| Ok(crate::unstack(c.input(input), c.ints(1)?.len(), 0)));
             add_to_gradient(c, indices?, rows?)?
         }
-        _ => c.take_list(3).and_then(|list @ List { grows, .. }| list.scatter(&c.input(1), c.input(2), grows))?.into(),
+        _ => c
+            .take_list(3)
+            .and_then(|list @ List { grows, .. }| list.scatter(&c.input(1), c.input(2), grows))?
+            .into(),
     };
     TensorArraySplitV3 -> flow_out: |c| split(c.take_list(3)?, c.input(1), c.sizes(2)?)?;
     TensorArrayCloseV3 | StackCloseV2 -> (): |_| ();
     TensorArrayGradV3 -> (grad_handle, flow_out): |c| {
-        let Value::Array(gradients) = c.value(0) else { return Err(c.value(0).instead_of("a tensor array")) };
+        let Value::Array(gradients) = c.value(0) else {
+            return Err(c.value(0).instead_of("a tensor array"));
+        };
         let mut gradients = gradients.lock().unwrap_or_else(PoisonError::into_inner);
         let gradient = gradients.entry(c.attr("source")?).or_insert(shared(None)?).clone();
         // Where the flow is the array itself, it says how long its gradient is.

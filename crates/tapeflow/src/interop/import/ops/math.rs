@@ -129,8 +129,12 @@ table! {
     All -> output: |c| reduce(c, reduce_all)?;
     Any -> output: |c| reduce(c, reduce_any)?;
     EuclideanNorm -> output: |c| reduce(c, |x, axes| cast(crate::norm(&x, axes), x.dtype()))?;
-    ArgMax -> output: |c| cast(argmax(c.input(0), c.int(1)?), c.attr_or("output_type", DType::I64)?);
-    ArgMin -> output: |c| cast(argmin(c.input(0), c.int(1)?), c.attr_or("output_type", DType::I64)?);
+    ArgMax -> output: |c| {
+        cast(argmax(c.input(0), c.int(1)?), c.attr_or("output_type", DType::I64)?)
+    };
+    ArgMin -> output: |c| {
+        cast(argmin(c.input(0), c.int(1)?), c.attr_or("output_type", DType::I64)?)
+    };
 }
 
 /// Shapes that do not broadcast are an error, unless an attribute has them give `otherwise`.

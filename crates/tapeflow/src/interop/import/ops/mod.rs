@@ -106,7 +106,10 @@ impl<V: Into<Value>, const N: usize> Outputs for [V; N] {
 
 /// Defines a table; see the module's documentation.
 macro_rules! table {
-    ($name:ident $(, is_update: $is_update:literal)?; $($($op:ident)|+ -> $outputs:tt: |$call:pat_param| $lowering:expr;)*) => {
+    (
+        $name:ident $(, is_update: $is_update:literal)?;
+        $($($op:ident)|+ -> $outputs:tt: |$call:pat_param| $lowering:expr;)*
+    ) => {
         pub(super) static $name: &[super::Entry] = {
             const IS_UPDATE: bool = false $(|| $is_update)?;
             &[$($(super::Entry {

@@ -25,7 +25,9 @@ table! {
     Softsign -> activations: |c| c.unary(softsign);
     LeakyRelu -> activations: |c| leaky_relu(c.input(0), c.attr_or::<f64>("alpha", 0.2f32)?);
     ReluGrad -> backprops: |c| c.binary(relu_gradient);
-    Relu6Grad -> backprops: |c| c.binary(|dy, x| select(logical_and(greater(&x, 0), less(x, 6)), dy, 0));
+    Relu6Grad -> backprops: |c| {
+        c.binary(|dy, x| select(logical_and(greater(&x, 0), less(x, 6)), dy, 0))
+    };
     SoftplusGrad -> backprops: |c| c.binary(|dy, x| dy * sigmoid(x));
     SoftsignGrad -> backprops: |c| c.binary(|dy, x| dy / square(crate::abs(x) + 1));
     EluGrad -> backprops: |c| c.binary(|dy, y| select(less(&y, 0), (y + 1) * &dy, dy));
@@ -40,27 +42,42 @@ table! {
     Softmax -> softmax: |c| softmax(c.input(0), -1);
     LogSoftmax -> logsoftmax: |c| log_softmax(c.input(0), -1);
     SparseSoftmaxCrossEntropyWithLogits -> (loss, backprop): |c| {
-        crate::op::apply_built_in_many(crate::ops::softmax::SparseCrossEntropy, [c.input(0), c.input(1)])?.to_vec()
+        crate::op::apply_built_in_many(
+            crate::ops::softmax::SparseCrossEntropy,
+            [c.input(0), c.input(1)],
+        )?
+        .to_vec()
     };
     SoftmaxCrossEntropyWithLogits -> (loss, backprop): |c| cross_entropy(c.input(0), c.input(1));
     L2Loss -> output: |c| c.unary(l2_loss);
     LRN -> output: |c| {
         let [bias, alpha] = [c.attr_or("bias", 1.0)?, c.attr_or("alpha", 1.0)?];
-        local_response_normalization(c.input(0), c.attr_or("depth_radius", 5usize)?, bias, alpha, c.attr_or("beta", 0.5)?)
+        local_response_normalization(
+            c.input(0),
+            c.attr_or("depth_radius", 5usize)?,
+            bias,
+            alpha,
+            c.attr_or("beta", 0.5)?,
+        )
     };
 
-    BiasAdd | BiasAddV1 -> output: |c| per_channel(&c.input(1), &c.input(0), Layout::of(c)?.channels())? + c.input(0);
+    BiasAdd | BiasAddV1 -> output: |c| {
+        per_channel(&c.input(1), &c.input(0), Layout::of(c)?.channels())? + c.input(0)
+    };
     BiasAddGrad -> output: |c| {
         let (dy, layout) = (c.input(0), Layout::of(c)?);
         let channels = crate::tensor::resolve_axis(layout.channels(), dy.rank()?)?;
         reduce_sum(&dy, (0..dy.rank()?).filter(|&axis| axis != channels).collect::<Vec<_>>())
     };
     FusedBatchNorm | FusedBatchNormV2 | FusedBatchNormV3 ->
-        (y, batch_mean, batch_variance, reserve_space_1, reserve_space_2, reserve_space_3): |c| batch_norm(c)?;
+        (y, batch_mean, batch_variance, reserve_space_1, reserve_space_2, reserve_space_3): |c|
+            batch_norm(c)?;
     FusedBatchNormGrad | FusedBatchNormGradV2 ->
-        (x_backprop, scale_backprop, offset_backprop, reserve_space_3, reserve_space_4): |c| batch_norm_gradients(c)?;
+        (x_backprop, scale_backprop, offset_backprop, reserve_space_3, reserve_space_4): |c|
+            batch_norm_gradients(c)?;
     FusedBatchNormGradV3 ->
-        (x_backprop, scale_backprop, offset_backprop, reserve_space_4, reserve_space_5): |c| batch_norm_gradients(c)?;
+        (x_backprop, scale_backprop, offset_backprop, reserve_space_4, reserve_space_5): |c|
+            batch_norm_gradients(c)?;
 
     Conv2D -> output: |c| convolution(c, conv2d_with)?;
     DepthwiseConv2dNative -> output: |c| convolution(c, depthwise_conv2d_with)?;
@@ -79,7 +96,8 @@ table! {
     Conv3DBackpropInputV2 -> output: |c| input_gradient(c, conv3d_with)?;
     Conv3DBackpropFilterV2 -> output: |c| filter_gradient(c, conv3d_with)?;
     ExtractImagePatches -> patches: |c| {
-        let [sizes, strides, rates] = ["ksizes", "strides", "rates"].map(|name| spatial(c, name, c.attr(name)?, 1));
+        let [sizes, strides, rates] =
+            ["ksizes", "strides", "rates"].map(|name| spatial(c, name, c.attr(name)?, 1));
         crate::image::extract_patches(c.input(0), sizes?, strides?, rates?, padding(c)?)
     };
     Conv2DBackpropFilter -> output: |c| filter_gradient(c, conv2d_with)?;
@@ -87,8 +105,12 @@ table! {
 
     MaxPool | MaxPoolV2 -> output: |c| pooling(c, max_pool2d_with)?;
     AvgPool -> output: |c| pooling(c, avg_pool2d_with)?;
-    MaxPool3D -> output: |c| Layout::of(c)?.restore(pool_volumes(c, max_pool3d, &Layout::of(c)?.input(c, 0))?);
-    AvgPool3D -> output: |c| Layout::of(c)?.restore(pool_volumes(c, avg_pool3d, &Layout::of(c)?.input(c, 0))?);
+    MaxPool3D -> output: |c| {
+        Layout::of(c)?.restore(pool_volumes(c, max_pool3d, &Layout::of(c)?.input(c, 0))?)
+    };
+    AvgPool3D -> output: |c| {
+        Layout::of(c)?.restore(pool_volumes(c, avg_pool3d, &Layout::of(c)?.input(c, 0))?)
+    };
     MaxPool3DGrad -> output: |c| {
         let layout = Layout::of(c)?;
         let forward = |x: &[Tensor]| Ok(vec![pool_volumes(c, max_pool3d, &x[0])?]);
@@ -101,16 +123,24 @@ table! {
     };
     MaxPoolGrad -> output: |c| {
         let (layout, options) = (Layout::of(c)?, pool_options(c)?);
-        layout.restore(crate::ops::pool::max_pool_gradient(layout.input(c, 0), layout.input(c, 2), options))
+        layout.restore(crate::ops::pool::max_pool_gradient(
+            layout.input(c, 0),
+            layout.input(c, 2),
+            options,
+        ))
     };
     MaxPoolGradGrad -> output: |c| {
         let (layout, options) = (Layout::of(c)?, pool_options(c)?);
-        let spread = |dy: &Tensor| Ok(crate::ops::pool::max_pool_gradient(layout.input(c, 0), dy.clone(), options));
+        let spread = |dy: &Tensor| {
+            Ok(crate::ops::pool::max_pool_gradient(layout.input(c, 0), dy.clone(), options))
+        };
         layout.restore(transposed(layout.input(c, 1).dynamic_shape(), &layout.input(c, 2), spread)?)
     };
     AvgPoolGrad -> output: |c| {
         let (layout, options) = (Layout::of(c)?, pool_options(c)?);
-        layout.restore(transposed(layout.shape(c.sizes(0)?), &layout.input(c, 1), |x| Ok(avg_pool2d_with(x, options)))?)
+        layout.restore(transposed(layout.shape(c.sizes(0)?), &layout.input(c, 1), |x| {
+            Ok(avg_pool2d_with(x, options))
+        })?)
     };
 
     ResizeBilinear -> resized_images: |c| cast(resize(c, ResizeMethod::Bilinear)?, DType::F32);
@@ -127,7 +157,11 @@ table! {
     };
     ResizeNearestNeighborGrad -> output: |c| {
         let dy = c.input(0);
-        resize_gradient(c, [&[dy.dim(0)], &c.sizes(1)?[..], &[dy.dim(3)]].concat()[..].into(), ResizeMethod::Nearest)?
+        resize_gradient(
+            c,
+            [&[dy.dim(0)], &c.sizes(1)?[..], &[dy.dim(3)]].concat()[..].into(),
+            ResizeMethod::Nearest,
+        )?
     };
 }
 

@@ -18,12 +18,17 @@ table! {
         [values, indices_as(c, "index_type", indices)?]
     };
     InTopK | InTopKV2 -> precision: |c| in_top_k(c.input(1), c.input(0), count(c, "k", 2)?);
-    LowerBound -> output: |c| indices_as(c, "out_type", searchsorted(c.input(0), c.input(1), Side::Left))?;
-    UpperBound -> output: |c| indices_as(c, "out_type", searchsorted(c.input(0), c.input(1), Side::Right))?;
+    LowerBound -> output: |c| {
+        indices_as(c, "out_type", searchsorted(c.input(0), c.input(1), Side::Left))?
+    };
+    UpperBound -> output: |c| {
+        indices_as(c, "out_type", searchsorted(c.input(0), c.input(1), Side::Right))?
+    };
     Bucketize -> output: |c| {
         let (x, boundaries) = (c.input(0), constant(c.attr::<Vec<f32>>("boundaries")?));
         let common = if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-        let places = searchsorted(cast(boundaries, common), reshape(cast(&x, common), [-1]), Side::Right);
+        let places =
+            searchsorted(cast(boundaries, common), reshape(cast(&x, common), [-1]), Side::Right);
         reshape(places, x.dynamic_shape())
     };
     Unique | UniqueWithCounts -> (y, idx, count): |c| {
@@ -69,7 +74,8 @@ fn indices_as(c: &Call, attr: &str, indices: Tensor) -> Result<Tensor> {
     Ok(cast(indices, c.attr_or(attr, DType::I32)?))
 }
 
-/// The bins of each row of `values`. Those past the last bin are left out, and no weights mean ones.
+/// The bins of each row of `values`. Those past the last bin are left out, and no weights mean
+/// ones.
 fn bins(c: &Call, values: Tensor) -> Result<Tensor> {
     let (size, weights, is_binary) =
         (c.size(1)?, stop_gradient(c.input(2)), c.flag("binary_output")?);

@@ -3,10 +3,9 @@
 
 use super::super::call::Call;
 use super::table;
-use crate::random::{self, Distribution, Stream, draw, standard};
+use crate::random::{self, Distribution, PHILOX, Stream, draw, key_counter_algorithm, standard};
 use crate::{DType, Result, Tensor, cast, concat, constant, s};
 
-const PHILOX: isize = 1;
 const ANY_ALGORITHM: isize = 3;
 
 table! {
@@ -15,27 +14,36 @@ table! {
     RandomStandardNormal -> output: |c| floats(c, Stream::OfThread, Distribution::Normal)?;
     TruncatedNormal -> output: |c| floats(c, Stream::OfThread, Distribution::TruncatedNormal)?;
     RandomUniformInt -> output: |c| integers(c, Stream::OfThread, 1)?;
-    RandomShuffle -> output: |c| match c.input(0).rank()? {
-        0 => c.input(0),
-        _ => c.unary(random::shuffle),
-    };
+    RandomShuffle -> output: |c| c.unary(random::shuffle);
     Multinomial -> output: |c| {
         cast(random::categorical(c.input(0), c.size(1)?), c.attr_or("output_dtype", DType::I64)?)
     };
 
-    StatelessRandomUniform -> output: |c| floats(c, Stream::Seeded(c.input(1)), Distribution::Uniform)?;
-    StatelessRandomNormal -> output: |c| floats(c, Stream::Seeded(c.input(1)), Distribution::Normal)?;
-    StatelessTruncatedNormal -> output: |c| floats(c, Stream::Seeded(c.input(1)), Distribution::TruncatedNormal)?;
+    StatelessRandomUniform -> output: |c| {
+        floats(c, Stream::Seeded(c.input(1)), Distribution::Uniform)?
+    };
+    StatelessRandomNormal -> output: |c| {
+        floats(c, Stream::Seeded(c.input(1)), Distribution::Normal)?
+    };
+    StatelessTruncatedNormal -> output: |c| {
+        floats(c, Stream::Seeded(c.input(1)), Distribution::TruncatedNormal)?
+    };
     StatelessRandomUniformInt -> output: |c| integers(c, Stream::Seeded(c.input(1)), 2)?;
+    StatelessRandomUniformFullInt -> output: |c| bits(c, Stream::Seeded(c.input(1)))?;
+    StatelessMultinomial -> output: |c| {
+        let classes = random::stateless_categorical(c.input(0), c.size(1)?, c.input(2));
+        cast(classes, c.attr_or("output_dtype", DType::I64)?)
+    };
 
     StatelessRandomUniformV2 -> output: |c| floats(c, keyed(c)?, Distribution::Uniform)?;
     StatelessRandomNormalV2 -> output: |c| floats(c, keyed(c)?, Distribution::Normal)?;
     StatelessTruncatedNormalV2 -> output: |c| floats(c, keyed(c)?, Distribution::TruncatedNormal)?;
     StatelessRandomUniformIntV2 -> output: |c| integers(c, keyed(c)?, 4)?;
-    StatelessRandomGetAlg -> alg: |_| constant(PHILOX as i32);
+    StatelessRandomUniformFullIntV2 -> output: |c| bits(c, keyed(c)?)?;
+    StatelessShuffle -> output: |c| random::shuffled(keyed(c)?, c.input(0));
+    StatelessRandomGetAlg -> alg: |_| constant(PHILOX);
     StatelessRandomGetKeyCounter | StatelessRandomGetKeyCounterAlg -> (key, counter, alg): |c| {
-        let place = cast(Stream::Seeded(c.input(0)).reserve(&0.into())?, DType::U64);
-        [place.slice(s![2..]), place.slice(s![..2]), constant(PHILOX as i32)]
+        key_counter_algorithm(&Stream::Seeded(c.input(0)).reserve(&0.into())?)
     };
     RngReadAndSkip -> value: |c| {
         check_algorithm(c, 1)?;
@@ -47,6 +55,10 @@ fn floats(c: &Call, stream: Stream, distribution: Distribution) -> Result<Tensor
     standard(stream, distribution, c.sizes(0)?, c.attr_or("dtype", DType::F32)?)
 }
 
+fn bits(c: &Call, stream: Stream) -> Result<Tensor> {
+    standard(stream, Distribution::Bits, c.sizes(0)?, c.attr_or("dtype", DType::U64)?)
+}
+
 fn integers(c: &Call, stream: Stream, bounds: usize) -> Result<Tensor> {
     let (low, high) = (c.input(bounds), c.input(bounds + 1));
     let dtype = low.dtype().require(DType::is_integer)?;
@@ -55,12 +67,12 @@ fn integers(c: &Call, stream: Stream, bounds: usize) -> Result<Tensor> {
 
 fn check_algorithm(c: &Call, input: usize) -> Result<()> {
     match c.int(input)? {
-        PHILOX | ANY_ALGORITHM => Ok(()),
+        known if known == PHILOX as isize || known == ANY_ALGORITHM => Ok(()),
         other => Err(c.refuse("alg", other)),
     }
 }
 
-/// The stream at the key and the counter that follow the shape.
+/// The stream at the key and the counter that follow the first input.
 fn keyed(c: &Call) -> Result<Stream<'static>> {
     check_algorithm(c, 3)?;
     Ok(Stream::At(cast(concat([c.input(2).slice(s![..2]), c.input(1)], 0), DType::I64)))

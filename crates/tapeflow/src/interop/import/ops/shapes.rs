@@ -18,7 +18,9 @@ table! {
         let dtype = c.attr_or("out_type", DType::I32)?;
         c.inputs_from(0).iter().map(|x| x.dynamic_shape().to_vector(dtype)).collect::<Vec<_>>()
     };
-    Size -> output: |c| product(&*c.input(0).dynamic_shape()).to_tensor(c.attr_or("out_type", DType::I32)?);
+    Size -> output: |c| {
+        product(&*c.input(0).dynamic_shape()).to_tensor(c.attr_or("out_type", DType::I32)?)
+    };
     Rank -> output: |c| constant(c.input(0).rank()? as i32);
     BroadcastArgs -> r0: |c| c.binary(broadcast_dynamic_shape);
     BroadcastGradientArgs -> (r0, r1): |c| broadcast_axes(c)?;
@@ -29,7 +31,9 @@ table! {
     ZerosLike -> y: |c| c.value(0).zeros_like()?;
     OnesLike -> y: |c| c.unary(ones_like);
     Range -> output: |c| stop_gradient(range(c.input(0), c.input(1), c.input(2)));
-    LinSpace -> output: |c| stop_gradient(linspace(c.input(0), c.input(1), checked_size(c.int(2)? as i64)?));
+    LinSpace -> output: |c| {
+        stop_gradient(linspace(c.input(0), c.input(1), checked_size(c.int(2)? as i64)?))
+    };
 
     Reshape -> output: |c| reshaped(c.input(0), c.sizes(1)?)?;
     ExpandDims -> output: |c| expand_dims(c.input(0), c.int(1)?);
@@ -44,12 +48,20 @@ table! {
     ReverseV2 -> output: |c| reverse(c.input(0), c.ints(1)?);
 
     ReverseSequence -> output: |c| {
-        reverse_sequence(c.input(0), c.input(1), c.attr("seq_dim")?, c.attr_or("batch_dim", 0isize)?)
+        reverse_sequence(
+            c.input(0),
+            c.input(1),
+            c.attr("seq_dim")?,
+            c.attr_or("batch_dim", 0isize)?,
+        )
     };
     Roll -> output: |c| {
         let (shifts, axes) = (c.sizes(1)?, c.ints(2)?);
         ensure!(shifts.len() == axes.len(), Shape, "there is not a shift for each axis");
-        shifts.iter().zip(axes).fold(c.input(0), |x, (shift, axis)| roll(x, shift.clone(), axis as isize))
+        shifts
+            .iter()
+            .zip(axes)
+            .fold(c.input(0), |x, (shift, axis)| roll(x, shift.clone(), axis as isize))
     };
 
     Concat -> output: |c| concat(c.inputs_from(1), c.int(0)?);
@@ -83,13 +95,19 @@ table! {
     MirrorPadGrad -> output: |c| {
         let (dy, paddings) = (c.input(0), c.pairs(1)?);
         let inner = |(size, [before, after]): (&Dim, [Dim; 2])| size.clone() - before - after;
-        transposed(dy.dynamic_shape().iter().zip(paddings).map(inner).collect(), &dy, |x| mirrored(c, x))?
+        transposed(dy.dynamic_shape().iter().zip(paddings).map(inner).collect(), &dy, |x| {
+            mirrored(c, x)
+        })?
     };
 
     SpaceToBatchND -> output: |c| space_to_batch(c.input(0), &naturals(c, 1)?, &c.pairs(2)?);
     BatchToSpaceND -> output: |c| batch_to_space(c.input(0), &naturals(c, 1)?, &c.pairs(2)?);
-    SpaceToBatch -> output: |c| space_to_batch(c.input(0), &[c.attr("block_size")?; 2], &c.pairs(1)?);
-    BatchToSpace -> output: |c| batch_to_space(c.input(0), &[c.attr("block_size")?; 2], &c.pairs(1)?);
+    SpaceToBatch -> output: |c| {
+        space_to_batch(c.input(0), &[c.attr("block_size")?; 2], &c.pairs(1)?)
+    };
+    BatchToSpace -> output: |c| {
+        batch_to_space(c.input(0), &[c.attr("block_size")?; 2], &c.pairs(1)?)
+    };
     SpaceToDepth -> output: |c| blocks(c, nn::space_to_depth)?;
     DepthToSpace -> output: |c| blocks(c, nn::depth_to_space)?;
 }

@@ -24,7 +24,9 @@ table! {
     VarHandleOp -> resource: |c| declared(c)?;
     Variable | VariableV2 -> ref: |c| declared(c)?;
     ReadVariableOp -> value: |c| c.variable(0)?.value();
-    VariableShape -> output: |c| c.variable(0)?.snapshot().dynamic_shape().to_vector(c.attr_or("out_type", DType::I32)?);
+    VariableShape -> output: |c| {
+        c.variable(0)?.snapshot().dynamic_shape().to_vector(c.attr_or("out_type", DType::I32)?)
+    };
     VarIsInitializedOp | IsVariableInitialized -> is_initialized: |c| {
         ensure!(!is_tracing(), Unsupported, "a trace cannot ask whether a variable has a value");
         constant(c.variable(0)?.is_initialized())
@@ -35,7 +37,8 @@ table! {
     };
     ResourceGatherNd -> output: |c| gather_nd(c.variable(0)?, c.input(1));
     RestoreV2 -> tensors: |c| {
-        let stored = |(key, part): (String, String)| Ok(Value::Stored(Stored::new(key, &part)?.into()));
+        let stored =
+            |(key, part): (String, String)| Ok(Value::Stored(Stored::new(key, &part)?.into()));
         c.texts(1)?.into_iter().zip(c.texts(2)?).map(stored).collect::<Result<Vec<_>>>()?
     };
 
@@ -81,18 +84,36 @@ table! {
     };
     StridedSliceAssign | ResourceStridedSliceAssign -> output_ref: |c| changing(c, |v| {
         let (slicing, bounds) = shapes::slicing(c)?;
-        update(std::slice::from_ref(v), SliceUpdate(slicing), [c.input(4)].into_iter().chain(bounds))
+        update(
+            std::slice::from_ref(v),
+            SliceUpdate(slicing),
+            [c.input(4)].into_iter().chain(bounds),
+        )
     })?;
 
-    ApplyGradientDescent | ResourceApplyGradientDescent -> out: |c| apply(c, raw_ops::ApplyGradientDescent, false)?;
-    ApplyMomentum | ResourceApplyMomentum -> out: |c| apply(c, raw_ops::ApplyMomentum, c.flag("use_nesterov")?)?;
-    ResourceApplyKerasMomentum -> out: |c| apply(c, raw_ops::ApplyKerasMomentum, c.flag("use_nesterov")?)?;
-    ApplyAdam | ResourceApplyAdam -> out: |c| apply(c, raw_ops::ApplyAdam, c.flag("use_nesterov")?)?;
+    ApplyGradientDescent | ResourceApplyGradientDescent -> out: |c| {
+        apply(c, raw_ops::ApplyGradientDescent, false)?
+    };
+    ApplyMomentum | ResourceApplyMomentum -> out: |c| {
+        apply(c, raw_ops::ApplyMomentum, c.flag("use_nesterov")?)?
+    };
+    ResourceApplyKerasMomentum -> out: |c| {
+        apply(c, raw_ops::ApplyKerasMomentum, c.flag("use_nesterov")?)?
+    };
+    ApplyAdam | ResourceApplyAdam -> out: |c| {
+        apply(c, raw_ops::ApplyAdam, c.flag("use_nesterov")?)?
+    };
     ResourceApplyAdamWithAmsgrad -> out: |c| apply(c, raw_ops::ApplyAdamWithAmsgrad, false)?;
-    ApplyAdagrad | ResourceApplyAdagrad -> out: |c| apply(c, raw_ops::ApplyAdagrad, c.attr_or("update_slots", true)?)?;
-    ApplyAdagradV2 | ResourceApplyAdagradV2 -> out: |c| apply(c, raw_ops::ApplyAdagradV2, c.attr_or("update_slots", true)?)?;
+    ApplyAdagrad | ResourceApplyAdagrad -> out: |c| {
+        apply(c, raw_ops::ApplyAdagrad, c.attr_or("update_slots", true)?)?
+    };
+    ApplyAdagradV2 | ResourceApplyAdagradV2 -> out: |c| {
+        apply(c, raw_ops::ApplyAdagradV2, c.attr_or("update_slots", true)?)?
+    };
     ApplyRMSProp | ResourceApplyRMSProp -> out: |c| apply(c, raw_ops::ApplyRmsProp, false)?;
-    ApplyCenteredRMSProp | ResourceApplyCenteredRMSProp -> out: |c| apply(c, raw_ops::ApplyCenteredRmsProp, false)?;
+    ApplyCenteredRMSProp | ResourceApplyCenteredRMSProp -> out: |c| {
+        apply(c, raw_ops::ApplyCenteredRmsProp, false)?
+    };
 
     SparseApplyMomentum | ResourceSparseApplyMomentum -> out: |c| {
         apply_to_rows(c, raw_ops::ApplyMomentum, c.flag("use_nesterov")?, 4)?
@@ -108,6 +129,9 @@ table! {
     };
     SparseApplyRMSProp | ResourceSparseApplyRMSProp -> out: |c| {
         apply_to_rows(c, raw_ops::ApplyRmsProp, false, 8)?
+    };
+    SparseApplyCenteredRMSProp | ResourceSparseApplyCenteredRMSProp -> out: |c| {
+        apply_to_rows(c, raw_ops::ApplyCenteredRmsProp, false, 9)?
     };
 }
 
