@@ -26,7 +26,6 @@ MODELS = ["cnn", "transformer", "loops"]
 THEIR_RULE_DIFFERS = {
     "sign": True,  # It gives 0.
     "multiply_no_nan": True,  # It does not conjugate.
-    "det(": True,  # It takes the determinant's phase for a constant.
     "tensor_scatter_nd_update": False,  # It gives a gradient to updates that are overwritten.
     "igamma_slope": False,  # It has none.
 }

@@ -6,6 +6,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial as p
+from math import inf, nan
 from pathlib import Path
 
 import tensorflow as tf
@@ -214,6 +215,19 @@ CASES = [
     op("eigh_c128", lambda x: eigh(x + la.adjoint(x)), normal("b,b", "c128", scale=0.4), tol=1e-9),
     op("eigh_reads_lower_triangle", eigh, given([[4, 99], [2, 5]], "f64"), tol=1e-9),
     op("eigvalsh", la.eigvalsh, definite("2,b,b"), tol=1e-4),
+    op("det_singular", la.det, given([[[1, 2], [2, 4]], [[0, 0], [0, 0]], [[1, 0], [0, 1]]], "f64")),
+    *(op(f"eigvalsh_{scale:g}", lambda x, scale=scale: la.eigvalsh(x * scale), definite("130,130", "f64"), grad=False) for scale in (1e-14, 1e10)),
+    op("solve_one_for_many", la.triangular_solve, definite("1,b,b"), normal("a,d,b,c")),
+    op("unique_nan", tf.unique_with_counts, given([nan, 1, nan, 1]), grad=False),
+    op("segment_max_infinite", tf.math.segment_max, given([-inf, -inf, 2]), given([0, 0, 2], "i32"), of="y0"),
+    op("cumulative_logsumexp_long", tf.math.cumulative_logsumexp, normal("20000"), grad=False),
+    op("igamma_large", tf.math.igamma, uniform("H", 90, 130, "f64"), uniform("H", 90, 130, "f64"), tol=1e-9),
+    op("bessel", lambda x: [tf.math.bessel_i0(x), tf.math.bessel_i1(x)], normal("a,b")),
+    op("empty", lambda x: tf.parallel_stack([x, raw.Empty(shape=[3], dtype=x.dtype, init=True)]), normal("3"), grad=False),
+    op("lrn_slope", derivative(p(nn.lrn, depth_radius=1, alpha=0.3)), normal("2,a,b,5"), grad=False),
+    op("old_max_pool_v2_slope", derivative(lambda x: raw.MaxPoolV2(input=x, ksize=[1, 2, 3, 1], strides=[1, 2, 1, 1], padding="SAME")), normal("2,H,W,c")),
+    *(op(f"sparse_{f.__name__}_{name}", form(p(f, indices=[3, 0, 3, 1], segment_ids=[0, 0, 0, 2], num_segments=4)), normal("5,b"), grad=name == "counted")
+      for f in (tf.sparse.segment_sum, tf.sparse.segment_mean, tf.sparse.segment_sqrt_n) for name, form in (("counted", p), ("slope", derivative))),
     op("pinv", la.pinv, normal("2,5,3", "f64"), tol=1e-9),
     *(op(f"diag_band_{align.lower()}", lambda x, align=align: [
         band := la.diag_part(x, k=(-1, 2), padding_value=9, align=align),

@@ -116,14 +116,26 @@ pub fn arg_best<T: Ordered>(source: &[T], axis: Axis, beats: fn(&T, &T) -> bool,
 }
 
 /// Adds to each element all those before it along the axis.
-pub fn running_sum<T: Number>(Axis { outer, len, inner }: Axis, values: &mut [T]) {
+pub fn running_sum<T: Number>(axis: Axis, values: &mut [T]) {
+    running(axis, 2, values, T::plus);
+}
+
+/// As [`running_sum`], for numbers that are given by their logarithms.
+pub fn running_logsumexp(axis: Axis, values: &mut [f64]) {
+    running(axis, 64, values, |a, b| {
+        let gap = if a == b { 0.0 } else { (a - b).abs() };
+        a.larger(b) + (-gap).exp().ln_1p()
+    });
+}
+
+fn running<T: Number>(axis: Axis, cost: usize, values: &mut [T], join: impl Fn(T, T) -> T + Sync) {
+    let (Axis { outer, len, inner }, work) = (axis, cost * values.len());
     if values.is_empty() {
         return;
     }
-    let work = 2 * values.len();
     for_rows(values, outer, work, |_, values| {
         for sums in values.chunks_exact_mut(len * inner) {
-            (inner..sums.len()).for_each(|at| sums[at] = sums[at].plus(sums[at - inner]));
+            (inner..sums.len()).for_each(|at| sums[at] = join(sums[at], sums[at - inner]));
         }
     });
 }

@@ -18,7 +18,11 @@ pub fn erfinv(y: f64) -> f64 {
 
 /// The logarithmic derivative of the gamma function.
 pub fn digamma(x: f64) -> f64 {
-    if x.is_nan() || x <= 0.0 && x == x.floor() { f64::NAN } else { cephes64::psi(x) }
+    match x {
+        0.0 => f64::NEG_INFINITY,
+        _ if x.is_nan() || x < 0.0 && x == x.floor() => f64::NAN,
+        _ => cephes64::psi(x),
+    }
 }
 
 /// Hurwitz's zeta function, the sum of `(q + n)⁻ˣ`.
@@ -77,15 +81,18 @@ pub fn igamma_slope(a: f64, x: f64) -> f64 {
     if x > LARGE {
         return -(-(x - a).powi(2) / (2.0 * x)).exp() / (std::f64::consts::TAU * x).sqrt();
     }
-    let slope =
-        |s: f64| (s * x.ln() - x - libm::lgamma(s + 1.0)).exp() * (x.ln() - digamma(s + 1.0));
-    let reach = 10.0 * x.sqrt() + 40.0;
-    let steps = (0..reach as usize * 2).map(|step| step as f64);
-    if a >= x || x < 100.0 {
-        steps.map(|step| slope(a + step)).sum()
-    } else {
-        -steps.map(|step| a - 1.0 - step).take_while(|&s| s > 0.0).map(slope).sum::<f64>()
+    let is_upwards = a >= x || x < 100.0;
+    let (mut s, log) = (if is_upwards { a } else { a - 1.0 }, x.ln());
+    let mut term = (s * log - x - libm::lgamma(s + 1.0)).exp();
+    let (mut factor, mut sum, mut total) = (log - digamma(s + 1.0), 0.0, 0.0);
+    while s > 0.0 && term > total * f64::EPSILON / 64.0 {
+        (sum, total) = (sum + term * factor, total + term);
+        (s, term, factor) = match is_upwards {
+            true => (s + 1.0, term * x / (s + 1.0), factor - 1.0 / (s + 1.0)),
+            false => (s - 1.0, term * s / x, factor + 1.0 / s),
+        };
     }
+    if is_upwards { sum } else { -sum }
 }
 
 /// The regularised incomplete beta function.

@@ -162,7 +162,7 @@ pub mod linalg {
     pub use crate::ops::einsum::einsum;
     pub use crate::ops::factor::{
         Triangle, cholesky, cholesky_solve, det, eigh, eigvalsh, inv, logdet, qr, slogdet, solve,
-        svd, triangular_solve,
+        svd, svdvals, triangular_solve,
     };
     pub use crate::ops::formulas::global_norm;
     pub use crate::ops::matmul::{MatMulOptions, matmul, matmul_with};

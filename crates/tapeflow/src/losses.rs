@@ -16,7 +16,8 @@ use std::f64::consts::LN_2;
 
 use crate::math::*;
 use crate::op::compose;
-use crate::{DType, IntoTensor, Tensor, cast, clip_by_value, keep_dims, nn, select};
+use crate::ops::cast::{cast_if_needed, in_full_precision};
+use crate::{DType, IntoTensor, Tensor, clip_by_value, keep_dims, nn, select};
 
 /// How far from 0 and 1 a probability is held.
 const EPSILON: f64 = 1e-7;
@@ -38,9 +39,11 @@ fn compare(
     formula: impl FnOnce(Tensor, Tensor) -> Tensor,
 ) -> Tensor {
     compose(name, [prediction.into_tensor(), truth.into_tensor()], |[prediction, truth]| {
-        let truth = cast(truth, prediction.dtype().require(DType::is_floating)?);
+        let dtype = prediction.dtype().require(DType::is_floating)?;
+        let [truth, prediction] =
+            [truth, prediction].map(|x| cast_if_needed(x, dtype.computed_as()));
         prediction.spec()?.check_fit(truth.spec()?, "the truth")?;
-        Ok(formula(truth, prediction))
+        Ok(cast_if_needed(formula(truth, prediction), dtype))
     })
 }
 
@@ -141,7 +144,10 @@ pub fn sparse_categorical_crossentropy(
         "sparse_categorical_crossentropy",
         [y_pred.into_tensor(), y_true.into_tensor()],
         |[y_pred, y_true]| {
-            let logits = if scores == Scores::Logits { y_pred } else { log(clipped(y_pred)) };
+            let logits = match scores {
+                Scores::Logits => y_pred,
+                Scores::Probabilities => in_full_precision(y_pred, |p| log(clipped(p))),
+            };
             Ok(nn::sparse_softmax_cross_entropy_with_logits(y_true, logits))
         },
     )

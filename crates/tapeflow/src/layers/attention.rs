@@ -61,7 +61,8 @@ impl MultiHeadAttention {
     }
 
     /// Has `query`, of shape `[batch, queries, features]`, attend to `value`, of shape
-    /// `[batch, keys, features]`. A mask of flags broadcasts to `[batch, queries, keys]`.
+    /// `[batch, keys, features]`. A mask of flags has three axes, and broadcasts to
+    /// `[batch, queries, keys]`.
     #[track_caller]
     pub fn call(&self, query: impl IntoTensor, value: impl IntoTensor, mask: Mask) -> Tensor {
         let value = like(value, self.value.kernel.dtype());
@@ -75,7 +76,7 @@ impl MultiHeadAttention {
         query: impl IntoTensor,
         value: impl IntoTensor,
         key: impl IntoTensor,
-        mask: Mask,
+        mut mask: Mask,
     ) -> Tensor {
         let dtype = self.query.kernel.dtype();
         compose(
@@ -85,10 +86,10 @@ impl MultiHeadAttention {
                 let heads = |projection: &Projection, x| {
                     crate::transpose(projection.call("btf,fhd->bthd", x), [0, 2, 1, 3])
                 };
-                let mask = match mask {
-                    Mask::Keep(flags) if flags.rank()? == 3 => Mask::Keep(expand_dims(flags, 1)),
-                    other => other,
-                };
+                if let Mask::Keep(flags) | Mask::CausalKeep(flags) = &mut mask {
+                    flags.shape()?.of_rank::<3>("a mask of shape [batch, queries, keys]")?;
+                    *flags = expand_dims(&*flags, 1);
+                }
                 let mixed = attention(
                     heads(&self.query, query),
                     heads(&self.key, key),

@@ -29,6 +29,8 @@ pub enum Mask {
     /// Those where this boolean tensor, which broadcasts to `[..., queries, keys]`, is true. A
     /// query that sees no key gives zeros.
     Keep(Tensor),
+    /// Those that both [`Causal`](Self::Causal) and [`Keep`](Self::Keep) allow.
+    CausalKeep(Tensor),
 }
 
 /// `softmax(query · keyᵀ / √depth) · value`, over the last two axes.
@@ -49,7 +51,7 @@ pub fn attention(
             Attention { is_causal: matches!(mask, Mask::Causal) },
             [query, key, value],
         ),
-        Mask::Keep(_) => {
+        Mask::Keep(_) | Mask::CausalKeep(_) => {
             compose("Attention", [query, key, value], |inputs| spelled_out(&inputs, &mask))
         }
     }
@@ -65,17 +67,17 @@ fn spelled_out(inputs: &[Tensor], mask: &Mask) -> Result<Tensor> {
         key,
         MatMulOptions::default().transpose_b(true),
     );
+    let earlier = || greater_equal(expand_dims(iota(&scores.dim(-2)), 1), iota(&scores.dim(-1)));
+    let among = |visible: &Tensor| softmax(select(visible, &scores, lowest_score(dtype)), -1);
+    let among_any = |visible: &Tensor| {
+        visible.shape()?.check_broadcasts_to(scores.shape()?)?;
+        Ok(select(visible, among(visible), 0))
+    };
     let weights = match mask {
-        Mask::None => softmax(scores, -1),
-        Mask::Causal => {
-            let visible =
-                greater_equal(expand_dims(iota(&scores.dim(-2)), 1), iota(&scores.dim(-1)));
-            softmax(select(visible, scores, lowest_score(dtype)), -1)
-        }
-        Mask::Keep(visible) => {
-            visible.shape()?.check_broadcasts_to(scores.shape()?)?;
-            select(visible, softmax(select(visible, scores, lowest_score(dtype)), -1), 0)
-        }
+        Mask::None => softmax(&scores, -1),
+        Mask::Causal => among(&earlier()),
+        Mask::Keep(visible) => among_any(visible)?,
+        Mask::CausalKeep(visible) => among_any(&crate::logical_and(visible, earlier()))?,
     };
     Ok(matmul(weights, value))
 }

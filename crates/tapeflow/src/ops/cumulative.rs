@@ -2,14 +2,13 @@
 
 use tapeflow_kernels::reduce::{self, Axis};
 
-use super::cast::in_full_precision;
-use super::recurrence::running_product;
+use super::recurrence::{running_product, weighted_sums_from_the_end};
 use super::specs;
 use crate::interop::Raw;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
 use crate::tensor::{dispatch, like, resolve_axis};
 use crate::{DType, IntoTensor, Result, SliceItem, Tensor, TensorSpec};
-use crate::{fill, reduce_logsumexp, reverse, stack, transpose};
+use crate::{equal, exp, fill, reverse, select};
 
 /// The choices of [`cumsum_with`] and its like. At first, each result takes in its own element and
 /// those before it.
@@ -37,7 +36,7 @@ impl CumulativeOptions {
         x: Tensor,
         axis: isize,
         identity: Tensor,
-        inclusive: fn(Tensor, usize) -> Result<Tensor>,
+        inclusive: fn(Tensor, usize) -> Tensor,
     ) -> Result<Tensor> {
         let axis = resolve_axis(axis, x.rank()?)?;
         let turned = |x| if self.reverse { reverse(x, axis) } else { x };
@@ -47,7 +46,7 @@ impl CumulativeOptions {
             x = fill(x.dynamic_shape(), identity)
                 .with_slice(SliceItem::from(1..).on_axis(axis), earlier);
         }
-        inclusive(x, axis).map(turned)
+        Ok(turned(inclusive(x, axis)))
     }
 }
 
@@ -80,27 +79,12 @@ cumulatives! {
     /// assert_eq!(tapeflow::cumsum([1, 2, 3], 0).to_vec::<i32>()?, [1, 3, 6]);
     /// # Ok::<(), tapeflow::Error>(())
     /// ```
-    cumsum, cumsum_with as "Cumsum" from 0, |x, axis| Ok(apply_built_in(Cumsum(axis), x));
+    cumsum, cumsum_with as "Cumsum" from 0, |x, axis| apply_built_in(Cumsum(axis), x);
     /// The running product along `axis`. Its derivatives are exact at zeros too.
-    cumprod, cumprod_with as "Cumprod" from 1, |x, axis| Ok(running_product(&x, axis));
-    /// The running [`reduce_logsumexp`] along `axis`.
+    cumprod, cumprod_with as "Cumprod" from 1, |x, axis| running_product(&x, axis);
+    /// The running [`reduce_logsumexp`](crate::reduce_logsumexp) along `axis`.
     cumulative_logsumexp, cumulative_logsumexp_with as "CumulativeLogsumexp"
-        from f64::NEG_INFINITY, running_logsumexp;
-}
-
-fn running_logsumexp(x: Tensor, axis: usize) -> Result<Tensor> {
-    let mut order: Vec<usize> = (0..x.rank()?).collect();
-    order.swap(0, axis);
-    Ok(in_full_precision(transpose(x, &order), |x| {
-        let start = fill(&x.dynamic_shape()[1..], like(f64::NEG_INFINITY, x.dtype()));
-        // While nothing has been added, a gradient through the logarithm would be NaN.
-        let step = |total: Tensor, row: Tensor| {
-            let is_nothing = crate::equal(crate::maximum(&total, &row), f64::NEG_INFINITY);
-            let terms = crate::select(&is_nothing, 0, stack([&total, &row], 0));
-            Ok(crate::select(is_nothing, total, reduce_logsumexp(terms, 0)))
-        };
-        transpose(Tensor::or_failed(x.dtype(), crate::scan(step, x, start)), order)
-    }))
+        from f64::NEG_INFINITY, |x, axis| apply_built_in(CumulativeLogsumexp(axis), x);
 }
 
 /// Along this axis.
@@ -142,5 +126,43 @@ impl Op for Cumsum {
 
     fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         Raw::of("Cumsum", [inputs[0].clone(), crate::constant(self.0 as i32)]).gives(outputs)
+    }
+}
+
+/// Along this axis.
+#[derive(Debug)]
+struct CumulativeLogsumexp(usize);
+
+impl Op for CumulativeLogsumexp {
+    fn name(&self) -> &'static str {
+        "CumulativeLogsumexp"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let [x] = specs(inputs)?;
+        x.dtype.require(DType::is_floating).map(|_| x.clone().into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let mut wide = super::convert(&inputs[0], DType::F64)?;
+        reduce::running_logsumexp(Axis::of(wide.dims()?, self.0), wide.values_mut()?);
+        Ok(super::convert(&wide, outputs[0].dtype)?.into())
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        // A part of nothing is no share of it, also while the whole is nothing.
+        let share = |part: Tensor, whole: Tensor| {
+            let is_nothing = equal(&part, f64::NEG_INFINITY);
+            select(&is_nothing, 0, exp(select(&is_nothing, 0, part - whole)))
+        };
+        let y = op.output(0);
+        let [earlier, later] =
+            [SliceItem::from(..-1), (1..).into()].map(|item| y.slice(item.on_axis(self.0)));
+        let of_totals = weighted_sums_from_the_end(share(earlier, later), dy.first(), self.0);
+        Ok(Some(share(op.input(0), y) * of_totals).into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Raw::of(self.name(), [inputs[0].clone(), crate::constant(self.0 as i32)]).gives(outputs)
     }
 }

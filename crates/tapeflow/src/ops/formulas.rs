@@ -123,6 +123,7 @@ pub fn local_response_normalization(
     beta: f64,
 ) -> Tensor {
     compose("LRN", [x.into_tensor()], |[x]| {
+        ensure!(x.rank()? > 0, Shape, "a scalar has no channels");
         let reach =
             x.dim(-1).known().map_or(depth_radius, |channels| depth_radius.min(channels as usize));
         let window = ones([reach.saturating_mul(2).saturating_add(1), 1, 1], x.dtype());

@@ -63,9 +63,21 @@ pub fn dynamic_partition(
             );
             let is_known = logical_and(greater_equal(&partitions, 0), less(&partitions, count));
             let partitions = require(partitions, is_known, "a partition is out of range");
-            Ok((0..count).map(|part| boolean_mask(&data, equal(&partitions, part), 0)).collect())
+            let (rows, partitions) = flat_rows(&data, &partitions)?;
+            let sizes = math::unsorted_segment_sum(ones_like(&partitions), &partitions, count);
+            let sizes: DynamicShape = unstack(sizes, count, 0).into_iter().map(Dim::from).collect();
+            Ok(split_sizes(gather(rows, argsort(partitions, 0, Direction::Ascending), 0), sizes, 0))
         });
     parts.unwrap_or_else(|error| vec![Tensor::failed(dtype, error); count.clamp(1, MOST)])
+}
+
+/// The slices of `data`, which has one for each of `indices`, and those, each along one axis.
+fn flat_rows(data: &Tensor, indices: &Tensor) -> Result<(Tensor, Tensor)> {
+    let leading: Shape = data.shape()?.iter().take(indices.rank()?).collect();
+    leading.merge(indices.shape()?)?;
+    let count = [product(&*indices.dynamic_shape())];
+    let rows = [&count, &data.dynamic_shape()[indices.rank()?..]].concat();
+    Ok((reshape(data, &rows[..]), reshape(indices, count)))
 }
 
 /// Puts the slices of each of `data` at the rows that the one of `indices` beside it names. Of
@@ -84,15 +96,8 @@ pub fn dynamic_stitch(
             indices.len(),
             data.len()
         );
-        let flat = |(indices, data): (&Tensor, &Tensor)| {
-            let leading: Shape = data.shape()?.iter().take(indices.rank()?).collect();
-            leading.merge(indices.shape()?)?;
-            let count = [product(&*indices.dynamic_shape())];
-            let rows = [&count, &data.dynamic_shape()[indices.rank()?..]].concat();
-            Ok((reshape(indices, count), reshape(data, &rows[..])))
-        };
-        let (indices, data): (Vec<_>, Vec<_>) =
-            indices.iter().zip(&*data).map(flat).collect::<Result<_>>()?;
+        let flat = data.iter().zip(&*indices).map(|(data, indices)| flat_rows(data, indices));
+        let (data, indices): (Vec<_>, Vec<_>) = flat.collect::<Result<_>>()?;
         let (indices, data) = (concat(indices, 0), concat(data, 0));
         let mut shape = data.dynamic_shape();
         shape[0] = (maximum(reduce_max(cast(&indices, DType::I64), ..), -1) + 1).into();

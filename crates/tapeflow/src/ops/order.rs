@@ -41,7 +41,8 @@ pub enum Side {
 #[track_caller]
 pub fn top_k(x: impl IntoTensor, k: impl Into<Dim>) -> [Tensor; 2] {
     let x = x.into_tensor();
-    let indices = apply_shaped(Largest, x.clone(), [k.into()].into());
+    let op = |count| Leading { count, direction: Direction::Descending };
+    let indices = apply_shaped(op, x.clone(), [k.into()].into());
     [compose("TopK", [x, indices.clone()], |[x, indices]| along_rows(x, indices)), indices]
 }
 
@@ -57,17 +58,13 @@ fn on_axis(x: Tensor, axis: isize, body: impl FnOnce(Tensor) -> Result<Tensor>) 
     Ok(transpose(body(transpose(x, &order))?, order))
 }
 
-/// The `i32` indices that sort `x` along `axis`. Equal values keep their order, and NaNs come
-/// first.
+/// The `i32` indices that sort `x` along `axis`. Equal values keep their order, and a NaN counts
+/// as the largest.
 #[track_caller]
 pub fn argsort(x: impl IntoTensor, axis: isize, direction: Direction) -> Tensor {
     compose("Argsort", [x.into_tensor()], |[x]| {
-        let keys = match direction {
-            Direction::Descending => x,
-            Direction::Ascending if x.dtype().is_integer() => bitwise::invert(x),
-            Direction::Ascending => -stop_gradient(x),
-        };
-        on_axis(keys, axis, |keys| Ok(apply_shaped(Largest, keys.clone(), [keys.dim(-1)].into())))
+        let op = |count| Leading { count, direction };
+        on_axis(x, axis, |x| Ok(apply_shaped(op, x.clone(), [x.dim(-1)].into())))
     })
 }
 
@@ -139,6 +136,8 @@ pub fn unique_with_counts(x: impl IntoTensor) -> [Tensor; 3] {
     )
 }
 
+const NAN_KEY: u64 = u64::MAX;
+
 /// For each element, a number that is ordered as it is, with NaN last.
 fn keys(x: &Tensor) -> Result<Vec<u64>> {
     const SIGN: u64 = 1 << 63;
@@ -151,7 +150,7 @@ fn keys(x: &Tensor) -> Result<Vec<u64>> {
         Wide::Signed(value) => value as u64 ^ SIGN,
         Wide::Unsigned(value) => value,
         real => match real.real() {
-            value if value.is_nan() => u64::MAX,
+            value if value.is_nan() => NAN_KEY,
             value if value < 0.0 => !value.to_bits(),
             value => value.to_bits() | SIGN,
         },
@@ -168,17 +167,20 @@ fn rows(spec: &TensorSpec) -> Result<(Shape, Option<usize>)> {
     Ok((spec.shape.iter().take(last).collect(), spec.shape.size(last)))
 }
 
-/// Gives the indices of this many of the largest in each row.
+/// Gives the indices of the first few of each row, in sorted order.
 #[derive(Debug)]
-struct Largest(Sizes);
+struct Leading {
+    count: Sizes,
+    direction: Direction,
+}
 
-impl Op for Largest {
+impl Op for Leading {
     fn name(&self) -> &'static str {
         "TopK"
     }
 
     fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
-        let ((batch, len), k) = (rows(inputs[0].spec()?)?, self.0.shape(inputs)?.size(0));
+        let ((batch, len), k) = (rows(inputs[0].spec()?)?, self.count.shape(inputs)?.size(0));
         if let Some((len, k)) = len.zip(k) {
             ensure!(k <= len, Shape, "a row of {len} has no {k} largest");
         }
@@ -188,10 +190,11 @@ impl Op for Largest {
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (keys, mut out) = (keys(&inputs[0])?, Tensor::stale(&outputs[0])?);
         let (len, k) = (super::softmax::row_len(&inputs[0])?, super::softmax::row_len(&out)?);
+        let flip = if self.direction == Direction::Descending { u64::MAX } else { 0 };
         let mut ranked = Vec::new();
         for (row, out) in keys.chunks(len).zip(out.values_mut::<i32>()?.chunks_mut(k)) {
             ranked.clear();
-            ranked.extend(row.iter().map(|key| !key).zip(0..));
+            ranked.extend(row.iter().map(|key| key ^ flip).zip(0..));
             ranked.select_nth_unstable(k - 1).0.sort_unstable();
             out.iter_mut().zip(&ranked).for_each(|(out, (_, index))| *out = *index);
         }
@@ -199,7 +202,12 @@ impl Op for Largest {
     }
 
     fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
-        let (x, k) = (stop_gradient(&inputs[0]), self.0.argument(inputs)[0].to_tensor(DType::I32));
+        let x = match (self.direction, stop_gradient(&inputs[0])) {
+            (Direction::Descending, x) => x,
+            (Direction::Ascending, x) if x.dtype().is_integer() => bitwise::invert(x),
+            (Direction::Ascending, x) => -x,
+        };
+        let k = self.count.argument(inputs)[0].to_tensor(DType::I32);
         let specs = [TensorSpec::of(x.dtype(), outputs[0].shape.clone()), outputs[0].clone()];
         Ok(Raw::of("TopKV2", [x, k]).gives(&specs)?[1].clone().into())
     }
@@ -267,7 +275,9 @@ impl Op for Distinct {
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (mut seen, mut firsts) = (HashMap::new(), Vec::new());
         let place = |(key, index): (u64, i32)| {
-            *seen.entry(key).or_insert_with(|| {
+            // No NaN equals another.
+            let is_nan = key == NAN_KEY && inputs[0].dtype().is_floating();
+            *seen.entry((key, is_nan.then_some(index))).or_insert_with(|| {
                 firsts.push(index);
                 firsts.len() as i32 - 1
             })

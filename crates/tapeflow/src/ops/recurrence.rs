@@ -28,6 +28,11 @@ pub(crate) fn running_product(x: &Tensor, axis: usize) -> Tensor {
     apply_built_in(Recurrence { axis, backwards: false }, [x.slice(rest), terms])
 }
 
+/// `h[t] = links[t] * h[t + 1] + terms[t]` along `axis`.
+pub(crate) fn weighted_sums_from_the_end(links: Tensor, terms: Tensor, axis: usize) -> Tensor {
+    apply_built_in(Recurrence { axis, backwards: true }, [links, terms])
+}
+
 /// For each slice of `x`, the product of the others that have the same one of `indices`.
 pub(crate) fn product_of_others_alike(x: Tensor, indices: &Tensor) -> Result<Tensor> {
     let (shape, count) = (x.dynamic_shape(), super::dims::product(&*indices.dynamic_shape()));

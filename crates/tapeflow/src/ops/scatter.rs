@@ -193,11 +193,10 @@ impl Op for Scatter {
                 let (y, dtype) = (op.output(0), dy.dtype());
                 let x_wins = crate::cast(equal(op.input(0), &y), dtype);
                 let update_wins = crate::cast(equal(op.input(2), gather(y, &indices, 0)), dtype);
-                let share = dy
-                    / apply_built_in(
-                        Self(Merge::Add),
-                        [x_wins.clone(), indices.clone(), update_wins.clone()],
-                    );
+                // Where the result is NaN, nothing has won.
+                let winners = [x_wins.clone(), indices.clone(), update_wins.clone()];
+                let share =
+                    crate::math::divide_no_nan(dy, apply_built_in(Self(Merge::Add), winners));
                 (&share * x_wins, Some(gather(share, indices, 0) * update_wins))
             }
             Merge::Multiply => {

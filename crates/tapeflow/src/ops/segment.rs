@@ -1,6 +1,6 @@
 //! Reductions over groups of rows.
 
-use super::cast::cast_if_needed;
+use super::cast::{cast_if_needed, in_full_precision};
 use super::require::require;
 use super::scatter::{Merge, Scatter};
 use crate::error::ensure;
@@ -16,8 +16,8 @@ enum Reduction {
     SqrtN,
 }
 
-/// Where a reduction starts. That of floats starts from infinity if `is_unbounded`.
-fn start(merge: Merge, dtype: DType, is_unbounded: bool) -> Tensor {
+/// Where a reduction starts, which is what an empty segment gives.
+fn start(merge: Merge, dtype: DType) -> Tensor {
     let nothing = || zeros([0], dtype);
     let largest = match dtype {
         DType::F16 => f16::MAX.into(),
@@ -26,8 +26,8 @@ fn start(merge: Merge, dtype: DType, is_unbounded: bool) -> Tensor {
         _ => f64::MAX,
     };
     match merge {
-        Merge::Max if dtype.is_floating() && !is_unbounded => like(-largest, dtype),
-        Merge::Min if dtype.is_floating() && !is_unbounded => like(largest, dtype),
+        Merge::Max if dtype.is_floating() => like(-largest, dtype),
+        Merge::Min if dtype.is_floating() => like(largest, dtype),
         Merge::Max => reduce_max(nothing(), 0),
         Merge::Min => reduce_min(nothing(), 0),
         _ => like(i32::from(merge == Merge::Multiply), dtype),
@@ -39,13 +39,14 @@ fn as_ids(ids: Tensor) -> Result<Tensor> {
     Ok(cast_if_needed(ids, DType::I64))
 }
 
-/// With `is_sorted`, an empty segment's extreme is 0.
+/// `firsts` marks the first row of each segment, if they are sorted. An empty one's extreme is then
+/// 0.
 fn reduce(
     reduction: Reduction,
     data: Tensor,
     ids: Tensor,
     count: Dim,
-    is_sorted: bool,
+    firsts: Option<Tensor>,
 ) -> Result<Tensor> {
     let leading: Shape = data.shape()?.iter().take(ids.rank()?).collect();
     ensure!(
@@ -61,39 +62,43 @@ fn reduce(
         is_below,
         "an id is not below the number of segments",
     );
+    let shape = |row: &[Dim]| DynamicShape::from(&[&[count.clone() + 1], row].concat()[..]);
     let merged = |merge, values: Tensor, row: &[Dim]| {
-        let start = fill(
-            &[&[count.clone() + 1], row].concat()[..],
-            start(merge, values.dtype(), is_sorted),
-        );
-        apply_built_in(Scatter(merge), [start, ids.clone(), values]).slice(s![..-1])
+        let start = fill(shape(row), start(merge, values.dtype()));
+        apply_built_in(Scatter(merge), [start, ids.clone(), values])
     };
-    let sizes = || merged(Merge::Add, constant(1i64), &vec![1.into(); row.len()]);
-    let divisor = || cast(maximum(sizes(), 1), data.dtype());
-    Ok(match reduction {
-        Reduction::Merge(merge @ (Merge::Max | Merge::Min)) if is_sorted => {
-            select(greater(sizes(), 0), merged(merge, data.clone(), &row), 0)
+    let averaged = |divide: fn(Tensor, Tensor) -> Tensor| {
+        let sizes = maximum(merged(Merge::Add, constant(1i64), &vec![1.into(); row.len()]), 1);
+        in_full_precision(data.clone(), |data| {
+            divide(merged(Merge::Add, data.clone(), &row), cast(sizes, data.dtype()))
+        })
+    };
+    let reduced = match (reduction, firsts) {
+        (Reduction::Merge(merge @ (Merge::Max | Merge::Min)), Some(firsts)) => {
+            let [heads, tails] = [select(&firsts, &ids, &limit), select(firsts, &limit, &ids)];
+            let blank = zeros(shape(&row), data.dtype());
+            let start = apply_built_in(Scatter(Merge::Replace), [blank, heads, data.clone()]);
+            apply_built_in(Scatter(merge), [start, tails, data.clone()])
         }
-        Reduction::Merge(merge) => merged(merge, data.clone(), &row),
-        Reduction::Mean if data.dtype().is_integer() => {
-            truncatediv(merged(Merge::Add, data.clone(), &row), divisor())
-        }
-        Reduction::Mean => merged(Merge::Add, data.clone(), &row) / divisor(),
-        Reduction::SqrtN => merged(Merge::Add, data.clone(), &row) / sqrt(divisor()),
-    })
+        (Reduction::Merge(merge), _) => merged(merge, data.clone(), &row),
+        (Reduction::Mean, _) if data.dtype().is_integer() => averaged(truncatediv),
+        (Reduction::Mean, _) => averaged(divide),
+        (Reduction::SqrtN, _) => averaged(|sums, sizes| sums / sqrt(sizes)),
+    };
+    Ok(reduced.slice(s![..-1]))
 }
 
 fn reduce_sorted(reduction: Reduction, data: Tensor, ids: Tensor) -> Result<Tensor> {
     ids.shape()?.of_rank::<1>("a vector of ids")?;
-    let padded = concat([constant([0i64]), as_ids(ids)?], 0);
+    let padded = concat([constant([-1i64]), as_ids(ids)?], 0);
     let (ids, before) = (padded.slice(s![1..]), padded.slice(s![..-1]));
     let ids = require(
         ids.clone(),
-        greater_equal(ids, before),
+        greater_equal(ids, maximum(&before, 0)),
         "the ids are not sorted, or one is negative",
     );
     let count = maximum(reduce_max(&ids, ..), -1) + 1;
-    reduce(reduction, data, ids, count.into(), true)
+    reduce(reduction, data, ids.clone(), count.into(), Some(greater(ids, before)))
 }
 
 macro_rules! segments {
@@ -111,7 +116,7 @@ macro_rules! segments {
         ) -> Tensor {
             let count = count.into();
             compose("UnsortedSegment", [data.into_tensor(), ids.into_tensor()], |[data, ids]| {
-                reduce($reduction, data, as_ids(ids)?, count, false)
+                reduce($reduction, data, as_ids(ids)?, count, None)
             })
         }
 

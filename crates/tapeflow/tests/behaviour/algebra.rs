@@ -110,3 +110,38 @@ fn a_fourier_transform_is_the_product_with_the_roots_of_unity() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn decompositions_do_not_depend_on_the_scale() -> Result<()> {
+    let half = tf::random::stateless_normal([1, 130, 130], [1, 2], 0, 1, DType::F64);
+    let a = adjoint(&half) + half;
+    for scale in [1e-200, 1e-14, 1e10, 1e160] {
+        let ([values, vectors], [s, u, v]) = (eigh(&a * scale), svd(&a * scale, false));
+        assert_near(matmul(&a, &vectors), &scaled(&vectors, &(values / scale)))?;
+        assert_near(svdvals(&a * scale) / scale, &(&s / scale))?;
+        assert_near(matmul(scaled(&u, &(s / scale)), adjoint(v)), &a)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn qr_keeps_the_small_pivot_of_a_nearly_dependent_column() -> Result<()> {
+    let a =
+        tf::pad([[[1.0, 1.0, 0.0], [0.0, 1e-13, 2.0], [0.0, 0.0, 3.0]]], [[0, 0], [0, 99], [0, 0]]);
+    for a in [a.clone(), tf::cast(a, DType::Complex128) * Complex::new(0.6, 0.8)] {
+        for [q, r] in [false, true].map(|is_full| qr(&a, is_full)) {
+            assert_near(tf::abs(diag_part(&r)) / [1.0, 1e-13, 3.0], &tf::constant(1.0))?;
+            assert_orthonormal(&q).and(assert_near(matmul(q, r), &a))?;
+        }
+    }
+    assert_is(&qr([[f64::NAN, 2.0], [4.0, 5.0]], false)[0], [[f64::NAN; 2]; 2]);
+    Ok(())
+}
+
+#[test]
+fn the_gradient_of_a_singular_matrixs_determinant_is_its_cofactors() {
+    assert_is(d(|a| det(a), &c([[1, 2], [2, 4]])), [[4, -2], [-2, 1]]);
+    let (i, one) = (Complex::new(0.0, 1.0), Complex::new(1.0, 0.0));
+    let slope = d(|a| det(a), &tf::constant([[one, i], [i * 2.0, one * -2.0]]));
+    assert_is(slope, [[one * -2.0, i * 2.0], [i, one]]);
+}

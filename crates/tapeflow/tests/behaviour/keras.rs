@@ -167,6 +167,21 @@ fn a_loss_does_not_broadcast_its_truth() {
 }
 
 #[test]
+fn a_saturated_half_precision_probability_has_a_finite_loss() {
+    let certain = tf::cast([1.0], DType::F16);
+    let loss = losses::binary_crossentropy([0], certain, Scores::Probabilities);
+    assert_is(loss, tf::cast(-f32::EPSILON.ln(), DType::F16));
+}
+
+#[test]
+fn a_mask_with_two_axes_is_not_guessed_at() -> Result<()> {
+    let (layer, x) = (MultiHeadAttention::new(4, 2, 3)?, tf::ones([2, 2, 4], DType::F32));
+    let mask = Mask::Keep(tf::ones([2, 2], DType::Bool));
+    assert_fails(layer.call(&x, &x, mask).check(), ErrorKind::Shape, "[batch, queries, keys]");
+    Ok(())
+}
+
+#[test]
 fn clipping_matches_tensorflow() -> Result<()> {
     check("clip_by_norm", &(), |(), x| Ok(vec![tf::clip_by_norm(&x[0], 1, 1)]))?;
     for (case, limit) in [("clip_by_global_norm", 1), ("within_global_norm", 9)] {

@@ -132,3 +132,19 @@ fn the_side_that_select_does_not_pick_can_poison_the_gradient() {
     assert_is(d(|x| tf::select(ok, tf::log(tf::select(ok, x, 1)), x), &x), [1.0, 0.25]);
     assert_is(d(|x| tf::select(ok, tf::sqrt(x), x), &x), [1.0, 0.25]);
 }
+
+#[test]
+fn an_infinity_shares_a_segments_gradient_and_adds_nothing_to_a_running_logsumexp() {
+    let x = c([f32::NEG_INFINITY, f32::NEG_INFINITY, 1.0]);
+    assert_is(d(|x| tf::math::segment_max(x, [0, 0, 2]), &x), [0.5, 0.5, 1.0]);
+    assert_is(tf::math::cumulative_logsumexp(&x, 0), &x);
+    assert_is(d(|x| tf::math::cumulative_logsumexp(x, 0), &x), [0, 0, 1]);
+}
+
+#[test]
+fn a_nan_is_sorted_as_the_largest_and_equals_no_other() {
+    let x = c([f32::NAN, f32::INFINITY, 1.0, f32::NAN]);
+    assert_is(tf::argsort(&x, 0, tf::Direction::Ascending), [2, 1, 0, 3]);
+    assert_is(tf::argsort(&x, 0, tf::Direction::Descending), [0, 3, 1, 2]);
+    assert_is(&tf::unique(x)[1], [0, 1, 2, 3]);
+}

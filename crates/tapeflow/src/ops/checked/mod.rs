@@ -114,9 +114,9 @@ fn no_entry_panics_on_inputs_that_do_not_fit() {
         let all: Vec<_> = inputs.iter().map(misfits).collect();
         let with_one = all.iter().enumerate().flat_map(|(index, misfits)| {
             let inputs = &inputs;
-            misfits
-                .iter()
-                .map(move |x| [&inputs[..index], &[x.clone()], &inputs[index + 1..]].concat())
+            misfits.iter().map(move |x| {
+                [&inputs[..index], std::slice::from_ref(x), &inputs[index + 1..]].concat()
+            })
         });
         // The last misfits of each input are of the same kinds.
         let with_all =

@@ -228,6 +228,7 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
         (q: ANY, k: ANY) =>
             attention(q, k, k, Mask::Keep(constant([[false, false], [true, true]])));
 
+        (q: ANY, k: ANY) => attention(q, k, k, Mask::CausalKeep(constant([false, true])));
         (x: POSITIVE) => polygamma(2, x + 0.5) + zeta(2.5, x + 0.5) + betainc(1.5, 2.5, x / 2.5);
         (x: POSITIVE) => igamma(1.5, x) * igammac(2.5, x) + igamma_slope(1.5, x);
         (x: ROW, y: POSITIVE) => xlogy(x, y) + xlog1py(x, y) + xdivy(x, y);
@@ -257,6 +258,8 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
         (x: SQUARE) => cholesky(definite(x));
         (x: z(SQUARE)) => cholesky(definite(x));
         (a: z(SQUARE), b: z(of(&[3, 2]))) => solve(regular(a), b);
+        (a: of(&[3, 3]), b: CUBE) => solve(regular(a), b);
+        (a: z(TALL)) => svdvals(a);
         (a: SQUARE, b: CUBE) => triangular_solve(regular(a), b, Triangle::Upper);
         (a: SQUARE) => det(regular(a)) / 10 + trace(inv(regular(a)));
         (a: z(SQUARE)) => det(regular(a)) / 10;

@@ -131,8 +131,10 @@ fn no_rule(like: &Tensor, what: &str) -> Tensor {
     )
 }
 
+/// In double precision, since the terms are large and nearly cancel.
 fn gamma_density(a: &Tensor, x: &Tensor) -> Tensor {
-    exp(xlogy(a - 1, x) - x - lgamma(a))
+    let (dtype, [a, x]) = (x.dtype(), [a, x].map(|operand| cast(operand, DType::F64)));
+    cast(exp(xlogy(&a - 1, &x) - x - lgamma(a)), dtype)
 }
 
 /// The regularised incomplete beta function. Only `x` has a gradient.

@@ -2,11 +2,13 @@
 
 use tapeflow_kernels::factor::Task;
 
-use super::{Triangle, inv, solve, triangular_solve};
+use super::{Triangle, cofactors, cofactors_by_inverse, inv, solve, triangular_solve};
+use crate::autodiff::pull_back;
 use crate::error::ensure;
 use crate::linalg::{adjoint, band_part, diag, diag_part, matmul};
 use crate::math::{conj, divide_no_nan, imag, real, square};
 use crate::op::{Backward, Gradients, Upstream};
+use crate::ops::elementwise::conjugate;
 use crate::{DType, Dim, Result, Tensor, cast, complex, concat, expand_dims, minimum, split_sizes};
 
 pub(super) fn of(task: Task, op: &Backward, dy: Upstream) -> Result<Gradients> {
@@ -30,6 +32,14 @@ pub(super) fn of(task: Task, op: &Backward, dy: Upstream) -> Result<Gradients> {
                 glog
             };
             adjoint(inv(a)) * expand_dims(expand_dims(g, -1), -1)
+        }
+        Task::Determinant => conjugate(cofactors(a)) * expand_dims(expand_dims(dy.first(), -1), -1),
+        Task::Cofactors => {
+            return pull_back([a], dy.connected(), |a| Ok(vec![cofactors_by_inverse(&a[0])]));
+        }
+        Task::SingularValues => {
+            let [s, u, v] = super::svd(&a, false);
+            svd(cast(s, a.dtype()), u, v, &[Some(dy.first()), None, None])
         }
         Task::Qr { is_full } => {
             let is_wide =

@@ -74,6 +74,15 @@ fn solve_by(task: Task, operands: [Tensor; 2]) -> Tensor {
         });
         let both = logical_or(of_a, of_b);
         let batch = both.check().map(|()| both.dynamic_shape())?;
+        if !batch.is_empty() && a.shape()?.iter().rev().skip(2).all(|size| size == Some(1)) {
+            // One matrix meets the columns of the whole batch, and is factored once.
+            let [rows, cols] = own[1].clone();
+            let columns = super::matmul::rows_of(linalg::matrix_transpose(b));
+            let operands = [reshape(a, &own[0][..]), linalg::matrix_transpose(columns)];
+            let columns = linalg::matrix_transpose(apply_built_in(Factor(task), operands));
+            let shape = [&batch[..], &[cols, rows]].concat();
+            return Ok(linalg::matrix_transpose(reshape(columns, &shape[..])));
+        }
         let whole = |x, sides: &[Dim]| broadcast_to(x, &[&batch, sides].concat()[..]);
         Ok(apply_built_in(Factor(task), [whole(a, &own[0]), whole(b, &own[1])]))
     })
@@ -93,13 +102,19 @@ pub fn slogdet(a: impl IntoTensor) -> [Tensor; 2] {
     factor(Task::LogDeterminant, a.into_tensor())
 }
 
-/// The determinant. As in TensorFlow, its gradient at a singular matrix is an error.
+/// The determinant. At a singular matrix it has a first derivative only.
 #[track_caller]
 pub fn det(a: impl IntoTensor) -> Tensor {
-    compose("MatrixDeterminant", [a.into_tensor()], |[a]| {
-        let [sign, log] = slogdet(cast(&a, double(a.dtype().require(DType::is_differentiable)?)));
-        Ok(cast(cast(exp(log), sign.dtype()) * sign, a.dtype()))
-    })
+    apply_built_in(Factor(Task::Determinant), a.into_tensor())
+}
+
+fn cofactors(a: Tensor) -> Tensor {
+    apply_built_in(Factor(Task::Cofactors), a)
+}
+
+/// The [`cofactors`] of a matrix that is not singular.
+fn cofactors_by_inverse(a: &Tensor) -> Tensor {
+    linalg::matrix_transpose(inv(a)) * expand_dims(expand_dims(det(a), -1), -1)
 }
 
 /// The logarithm of the determinant of a Hermitian, positive definite matrix.
@@ -122,6 +137,12 @@ pub fn qr(a: impl IntoTensor, full_matrices: bool) -> [Tensor; 2] {
 #[track_caller]
 pub fn svd(a: impl IntoTensor, full_matrices: bool) -> [Tensor; 3] {
     factor(Task::Svd { is_full: full_matrices }, a.into_tensor())
+}
+
+/// The singular values of [`svd`], which take less time alone.
+#[track_caller]
+pub fn svdvals(a: impl IntoTensor) -> Tensor {
+    apply_built_in(Factor(Task::SingularValues), a.into_tensor())
 }
 
 /// The eigenvalues of a Hermitian matrix from the smallest, which are real, and its eigenvectors as
@@ -177,7 +198,7 @@ impl Factor {
                 })
                 .collect();
             if a.is_empty() {
-                // A sign is 1, and any square factor is the identity.
+                // A sign and a determinant are 1, and any square factor is the identity.
                 let squares =
                     if self.0 == Task::LogDeterminant { &mut parts[..1] } else { &mut parts[..] };
                 squares.iter_mut().for_each(|square| {
@@ -199,8 +220,10 @@ impl Op for Factor {
             Task::Solve => "MatrixSolve",
             Task::SolveTriangular { .. } => "MatrixTriangularSolve",
             Task::LogDeterminant => "LogMatrixDeterminant",
+            Task::Determinant => "MatrixDeterminant",
+            Task::Cofactors => "Cofactors",
             Task::Qr { .. } => "Qr",
-            Task::Svd { .. } => "Svd",
+            Task::Svd { .. } | Task::SingularValues => "Svd",
             Task::Eigen => "SelfAdjointEigV2",
         }
     }
@@ -209,7 +232,8 @@ impl Op for Factor {
         let (a, dtype) = (inputs[0].shape()?, inputs[0].dtype().require(DType::is_differentiable)?);
         ensure!(a.rank() >= 2, Shape, "a matrix has at least two axes");
         let (rows, cols) = (a.size(a.rank() - 2), a.size(a.rank() - 1));
-        let may_be_oblong = matches!(self.0, Task::Qr { .. } | Task::Svd { .. });
+        let may_be_oblong =
+            matches!(self.0, Task::Qr { .. } | Task::Svd { .. } | Task::SingularValues);
         ensure!(may_be_oblong || sizes_agree(rows, cols), Shape, "the matrix is not square");
         let spec = |dtype, own: &[Option<usize>]| {
             TensorSpec::of(dtype, a.iter().take(a.rank() - 2).chain(own.iter().copied()).collect())
@@ -217,7 +241,9 @@ impl Op for Factor {
         let least = rows.zip(cols).map(|(rows, cols)| rows.min(cols));
         let inner = |is_full: bool, size| if is_full { size } else { least };
         Ok(match self.0 {
-            Task::Cholesky => spec(dtype, &[rows, cols]).into(),
+            Task::Cholesky | Task::Cofactors => spec(dtype, &[rows, cols]).into(),
+            Task::Determinant => spec(dtype, &[]).into(),
+            Task::SingularValues => spec(dtype.real(), &[least]).into(),
             Task::Solve | Task::SolveTriangular { .. } => {
                 spec(dtype, &[rows, None]).check_fit(inputs[1].spec()?, "the right-hand side")?;
                 inputs[1].spec()?.clone().into()
@@ -257,6 +283,11 @@ impl Op for Factor {
     }
 
     fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        match self.0 {
+            Task::Cofactors => return Ok(cofactors_by_inverse(&inputs[0]).into()),
+            Task::SingularValues => return Ok(svd(&inputs[0], false)[0].clone().into()),
+            _ => {}
+        }
         let dtype = inputs[0].dtype().computed_as();
         let raw =
             Raw::of(self.name(), inputs.iter().map(|input| cast(input, dtype)).collect::<Vec<_>>());

@@ -24,7 +24,7 @@ table! {
     };
     BatchMatMul | BatchMatMulV2 | BatchMatMulV3 -> output: |c| batched_product(c)?;
     Einsum -> output: |c| einsum(&c.attr::<String>("equation")?, c.inputs_from(0));
-    Cross -> product: |c| c.binary(cross);
+    Cross -> product: |c| c.input(0).shape()?.merge(c.input(1).shape()?).map(|_| c.binary(cross))?;
 
     MatrixBandPart -> band: |c| band_part(c.input(0), c.input(1), c.input(2));
     MatrixDiag -> output: |c| c.unary(diag);
@@ -67,9 +67,9 @@ table! {
     MatrixDeterminant -> output: |c| c.unary(det);
     LogMatrixDeterminant -> (sign, log_abs_determinant): |c| of_own_dtype(c, slogdet(c.input(0)));
     Qr -> (q, r): |c| qr(c.input(0), c.flag("full_matrices")?);
-    Svd -> (s, u, v): |c| {
-        let has_vectors = c.attr_or("compute_uv", true)?;
-        with_vectors(c, has_vectors, svd(c.input(0), has_vectors && c.flag("full_matrices")?))
+    Svd -> (s, u, v): |c| match c.attr_or("compute_uv", true)? {
+        true => with_vectors(c, true, svd(c.input(0), c.flag("full_matrices")?)),
+        false => with_vectors(c, false, [c.unary(svdvals), c.input(0), c.input(0)]),
     };
     SelfAdjointEigV2 -> (e, v): |c| {
         with_vectors(c, c.attr_or("compute_v", true)?, eigh(c.input(0)))

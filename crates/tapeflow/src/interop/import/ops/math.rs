@@ -73,6 +73,8 @@ table! {
     Digamma -> y: |c| c.unary(digamma);
     BesselI0e -> y: |c| c.unary(bessel_i0e);
     BesselI1e -> y: |c| c.unary(bessel_i1e);
+    BesselI0 -> y: |c| c.unary(|x| bessel_i0e(&x) * exp(abs(x)));
+    BesselI1 -> y: |c| c.unary(|x| bessel_i1e(&x) * exp(abs(x)));
     Igamma -> z: |c| c.binary(igamma);
     Igammac -> z: |c| c.binary(igammac);
     IgammaGradA -> z: |c| c.binary(igamma_slope);

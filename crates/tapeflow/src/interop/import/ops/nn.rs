@@ -50,15 +50,10 @@ table! {
     };
     SoftmaxCrossEntropyWithLogits -> (loss, backprop): |c| cross_entropy(c.input(0), c.input(1));
     L2Loss -> output: |c| c.unary(l2_loss);
-    LRN -> output: |c| {
-        let [bias, alpha] = [c.attr_or("bias", 1.0)?, c.attr_or("alpha", 1.0)?];
-        local_response_normalization(
-            c.input(0),
-            c.attr_or("depth_radius", 5usize)?,
-            bias,
-            alpha,
-            c.attr_or("beta", 0.5)?,
-        )
+    LRN -> output: |c| local_response(c, &c.input(0))?;
+    LRNGrad -> output: |c| {
+        let forward = |x: &[Tensor]| Ok(vec![local_response(c, &x[0])?]);
+        pull_back_some(&[c.input(1)], &[0], vec![Some(c.input(0))], forward)?.remove(0)
     };
 
     BiasAdd | BiasAddV1 -> output: |c| {
@@ -121,7 +116,7 @@ table! {
         let (layout, forward) = (Layout::of(c)?, |x: &Tensor| pool_volumes(c, avg_pool3d, x));
         layout.restore(transposed(layout.shape(c.sizes(0)?), &layout.input(c, 1), forward)?)
     };
-    MaxPoolGrad -> output: |c| {
+    MaxPoolGrad | MaxPoolGradV2 -> output: |c| {
         let (layout, options) = (Layout::of(c)?, pool_options(c)?);
         layout.restore(crate::ops::pool::max_pool_gradient(
             layout.input(c, 0),
@@ -129,7 +124,7 @@ table! {
             options,
         ))
     };
-    MaxPoolGradGrad -> output: |c| {
+    MaxPoolGradGrad | MaxPoolGradGradV2 -> output: |c| {
         let (layout, options) = (Layout::of(c)?, pool_options(c)?);
         let spread = |dy: &Tensor| {
             Ok(crate::ops::pool::max_pool_gradient(layout.input(c, 0), dy.clone(), options))
@@ -282,15 +277,16 @@ fn pool_volumes(
 }
 
 fn pool_options(c: &Call) -> Result<Pool2dOptions> {
-    let list = |name, input| {
-        let list = if c.node().op == "MaxPoolV2" {
-            super::shapes::naturals(c, input)?
+    // The later ops take these as their last two inputs.
+    let list = |name, back| {
+        let list = if c.node().op.ends_with("V2") {
+            super::shapes::naturals(c, c.input_count().saturating_sub(back))?
         } else {
             c.attr(name)?
         };
         spatial(c, name, list, 1)
     };
-    Ok(Pool2dOptions::new(list("ksize", 1)?).strides(list("strides", 2)?).padding(padding(c)?))
+    Ok(Pool2dOptions::new(list("ksize", 2)?).strides(list("strides", 1)?).padding(padding(c)?))
 }
 
 fn pooling(c: &Call, op: fn(Tensor, Pool2dOptions) -> Tensor) -> Result<Tensor> {
@@ -306,6 +302,12 @@ fn cross_entropy(logits: Tensor, labels: Tensor) -> [Tensor; 2] {
     let total = crate::reduce_logsumexp(&logits, -1);
     let excess = (1 - reduce_sum(stop_gradient(&labels), -1)) * (&total - stop_gradient(&total));
     [loss + excess, softmax(logits, -1) - stop_gradient(labels)]
+}
+
+fn local_response(c: &Call, x: &Tensor) -> Result<Tensor> {
+    let (radius, bias) = (c.attr_or("depth_radius", 5usize)?, c.attr_or("bias", 1.0)?);
+    let (alpha, beta) = (c.attr_or("alpha", 1.0)?, c.attr_or("beta", 0.5)?);
+    Ok(local_response_normalization(x, radius, bias, alpha, beta))
 }
 
 fn batch_norm_options(c: &Call) -> Result<BatchNormOptions> {

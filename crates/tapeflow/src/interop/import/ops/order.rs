@@ -2,6 +2,8 @@
 
 use super::super::call::Call;
 use super::table;
+use crate::autodiff::transposed;
+use crate::error::ensure;
 use crate::math::*;
 use crate::ops::create::iota;
 use crate::ops::segment::not_negative;
@@ -25,7 +27,8 @@ table! {
         indices_as(c, "out_type", searchsorted(c.input(0), c.input(1), Side::Right))?
     };
     Bucketize -> output: |c| {
-        let (x, boundaries) = (c.input(0), constant(c.attr::<Vec<f32>>("boundaries")?));
+        let (x, boundaries) = (c.input(0), c.attr::<Vec<f32>>("boundaries")?);
+        ensure!(boundaries.is_sorted(), InvalidArgument, "the boundaries are not sorted");
         let common = if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
         let places =
             searchsorted(cast(boundaries, common), reshape(cast(&x, common), [-1]), Side::Right);
@@ -57,6 +60,25 @@ table! {
     SparseSegmentSum -> output: |c| sparse::segment_sum(c.input(0), c.input(1), c.input(2));
     SparseSegmentMean -> output: |c| sparse::segment_mean(c.input(0), c.input(1), c.input(2));
     SparseSegmentSqrtN -> output: |c| sparse::segment_sqrt_n(c.input(0), c.input(1), c.input(2));
+    SparseSegmentSumWithNumSegments -> output: |c| counted(c, unsorted_segment_sum)?;
+    SparseSegmentMeanWithNumSegments -> output: |c| counted(c, unsorted_segment_mean)?;
+    SparseSegmentSqrtNWithNumSegments -> output: |c| counted(c, unsorted_segment_sqrt_n)?;
+    SparseSegmentSumGrad -> output: |c| of_rows(c, unsorted_segment_sum)?;
+    SparseSegmentMeanGrad -> output: |c| of_rows(c, unsorted_segment_mean)?;
+    SparseSegmentSqrtNGrad -> output: |c| of_rows(c, unsorted_segment_sqrt_n)?;
+}
+
+type Segmentation = fn(Tensor, Tensor, Dim) -> Tensor;
+
+fn counted(c: &Call, op: Segmentation) -> Result<Tensor> {
+    Ok(op(gather(c.input(0), c.input(1), 0), c.input(2), c.size(3)?))
+}
+
+/// The gradient of the matrix whose rows were chosen and reduced.
+fn of_rows(c: &Call, op: Segmentation) -> Result<Tensor> {
+    let (dy, rows) = (c.input(0), c.size(3)?);
+    let shape = [rows].into_iter().chain(dy.dynamic_shape().iter().skip(1).cloned()).collect();
+    transposed(shape, &dy, |x| Ok(op(gather(x, c.input(1), 0), c.input(2), dy.dim(0))))
 }
 
 fn cumulative(c: &Call, op: fn(Tensor, isize, CumulativeOptions) -> Tensor) -> Result<Tensor> {

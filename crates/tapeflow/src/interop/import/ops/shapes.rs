@@ -28,6 +28,7 @@ table! {
     InvertPermutation -> y: |c| c.unary(math::invert_permutation);
 
     Fill -> output: |c| fill(c.sizes(0)?, c.input(1));
+    Empty -> output: |c| zeros(c.sizes(0)?, c.attr("dtype")?);
     ZerosLike -> y: |c| c.value(0).zeros_like()?;
     OnesLike -> y: |c| c.unary(ones_like);
     Range -> output: |c| stop_gradient(range(c.input(0), c.input(1), c.input(2)));
@@ -70,6 +71,7 @@ table! {
         parts.pop();
         concat(&parts, c.int(parts.len())?)
     };
+    ParallelConcat -> output: |c| concat(c.inputs_from(0), 0);
     Pack -> output: |c| stack(c.inputs_from(0), c.attr_or("axis", 0isize)?);
     Unpack -> output: |c| unstack(c.input(0), c.attr("num")?, c.attr_or("axis", 0isize)?);
     Split -> output: |c| split(c.input(1), c.attr("num_split")?, c.int(0)?);

@@ -235,11 +235,12 @@ fn fill_from_text(c: &Call) -> Result<()> {
 fn parsed(fields: Vec<Box<[u8]>>, dtype: DType) -> Result<Tensor> {
     fn numbers<T: std::str::FromStr + crate::Element>(fields: &[Box<[u8]>]) -> Result<Tensor> {
         let parse = |field: &[u8]| String::from_utf8_lossy(field).trim().parse::<T>().ok();
-        let number = |(line, field): (usize, &Box<[u8]>)| {
+        let number = |(line, field): (usize, &[u8])| {
             parse(field)
                 .ok_or_else(|| error!(Damaged, "line {line} of a table's file lacks its number"))
         };
-        Tensor::from_vec((1..).zip(fields).map(number).collect::<Result<_>>()?, [fields.len()])
+        let numbers = (1..).zip(fields.iter().map(Box::as_ref)).map(number);
+        Tensor::from_vec(numbers.collect::<Result<_>>()?, [fields.len()])
     }
     match dtype {
         DType::String => Tensor::from_slice(&fields, [fields.len()]),
