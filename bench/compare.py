@@ -9,40 +9,21 @@ import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from pathlib import Path
 
-from peers import PEERS, WORKLOADS
+from peers import HERE, PEERS, WORKLOADS
 
-HERE = Path(__file__).parent
 OURS = ["cargo", "bench", "--quiet", "--package", "tapeflow", "--bench", "workloads"]
 STEPPED = [name for name in WORKLOADS if name != "startup"]
 
-# For each contestant, its median time in each round.
-Times = dict[str, list[float]]
+# For each workload and contestant, its median time in each round.
+Times = dict[str, dict[str, list[float]]]
 
 
 def measure(command: list[str], times: Times) -> None:
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    print(output, end="", file=sys.stderr, flush=True)
     for row in map(json.loads, output.splitlines()):
-        times[row["peer"]].append(row["median_ms"])
-
-
-def compare(workload: str, args: argparse.Namespace, peer_options: list[str]) -> Times:
-    threads = ["--threads", str(args.threads)] if args.threads else []
-    peers = [f"--peer={peer}" for peer in args.peer or PEERS]
-    theirs = [
-        sys.executable,
-        str(HERE / "peers.py"),
-        f"--workload={workload}",
-        *peers,
-        *threads,
-        *peer_options,
-    ]
-    times: Times = defaultdict(list)
-    for _ in range(args.rounds):
-        measure([*OURS, "--", workload, *threads], times)
-        measure(theirs, times)
-    return times
+        times[row["workload"]][row["peer"]].append(row["median_ms"])
 
 
 def speedup(ours: list[float], theirs: list[float]) -> str:
@@ -51,13 +32,13 @@ def speedup(ours: list[float], theirs: list[float]) -> str:
     return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
-def report(workload: str, times: Times) -> str:
-    """One row for each peer."""
+def report(workload: str, times: dict[str, list[float]]) -> str:
+    """One row for each peer, the fastest first."""
     eager, traced = times["tapeflow-eager"], times["tapeflow-traced"]
     rows = []
-    for peer in (name for name in times if name in PEERS):
+    for peer in sorted(times.keys() & PEERS, key=lambda name: statistics.median(times[name])):
         medians = [f"{statistics.median(ms):.3g}" for ms in (times[peer], eager, traced)]
-        ratios = [speedup(eager, times[peer]), speedup(traced, times[peer]), speedup(traced, eager)]
+        ratios = [speedup(eager, times[peer]), speedup(traced, times[peer])]
         rows.append(f"| {' | '.join([workload, peer, *medians, *ratios])} |")
     return "\n".join(rows)
 
@@ -69,14 +50,20 @@ def main() -> None:
     add("--workload", action="append", choices=STEPPED, help="repeatable (default: all)")
     add("--rounds", metavar="N", type=int, default=5, help="runs of each side (default: 5)")
     add("--threads", metavar="N", type=int, help="default: all cores")
-    args, peer_options = parser.parse_known_args()
+    args, options = parser.parse_known_args()
+    threads = ["--threads", str(args.threads)] if args.threads else []
+    theirs = [sys.executable, str(HERE / "peers.py"), *threads, *options]
+    theirs += [f"--peer={peer}" for peer in args.peer or PEERS]
 
     subprocess.run([*OURS, "--no-run"], check=True)
-    speeds = "Eager over peer | Traced over peer | Traced over eager"
-    print(f"| Workload | Peer | Peer, ms | Eager, ms | Traced, ms | {speeds} |")
-    print("|---|---|" + "--:|" * 6)
+    print("| Workload | Peer | Peer, ms | Eager, ms | Traced, ms | Eager speed | Traced speed |")
+    print("|---|---|" + "--:|" * 5)
+    times: Times = defaultdict(lambda: defaultdict(list))
     for workload in args.workload or STEPPED:
-        print(report(workload, compare(workload, args, peer_options)), flush=True)
+        for _ in range(args.rounds):
+            measure([*OURS, "--", workload, *threads], times)
+            measure([*theirs, f"--workload={workload}"], times)
+        print(report(workload, times[workload]), flush=True)
 
 
 if __name__ == "__main__":

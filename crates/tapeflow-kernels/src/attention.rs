@@ -2,16 +2,20 @@
 //!
 //! The scores of those queries never leave the cache, and under a causal mask those of hidden keys
 //! are not computed. The gradient computes the weights again, so nothing of size `queries × keys`
-//! is kept.
+//! is kept. Scores lie with a row for each key and a lane for each query, so that a softmax needs no
+//! sum across a vector.
 
 use std::ops::Range;
 
 use crate::Real;
 use crate::buffer::{Buffer, OutOfMemory};
-use crate::gemm::{Matrix, MatrixMut, Store, gemm, tasks_for, threads_for};
-use crate::parallel::{Rows, try_in_tasks};
-use crate::rows::{softmax_gradient_row, softmax_row};
+use crate::gemm::{Matrix, Store, gemm, tasks_for, threads_for};
+use crate::math::Elementary;
+use crate::parallel::{Rows, runs, try_in_tasks};
 use crate::simd::vectorized_for;
+
+/// Queries in a block.
+const BLOCK: usize = 32;
 
 type Result = std::result::Result<(), OutOfMemory>;
 
@@ -38,18 +42,15 @@ pub type Heads<'a, T> = dyn Fn(usize) -> [&'a [T]; 3] + Sync + 'a;
 impl Attention {
     /// Writes `softmax(q · kᵀ / √depth) · v` for each head.
     pub fn forward<T: Real>(&self, heads: &Heads<T>, out: &mut [T]) -> Result {
+        let features = self.features;
         self.for_heads(out, &|head, work, out| {
             let [q, k, v] = heads(head);
-            work.transpose(k, self.depth, 0);
-            for rows in self.blocks() {
-                let (weights, _) = self.weights(q, rows.clone(), work)?;
-                let out = &mut out[rows.start * self.features..rows.end * self.features];
-                self.multiply(
-                    weights,
-                    Matrix::new(v, weights.cols(), self.features),
-                    out,
-                    Store::Overwrite,
-                )?;
+            for rows in runs(self.queries, BLOCK) {
+                let (seen, shares) = self.weigh(q, k, rows.clone(), work)?;
+                let out = &mut out[rows.start * features..rows.end * features];
+                let weights = by_key(work.weights, seen, rows.len()).transposed();
+                gemm(weights, Matrix::new(v, seen, features), out, Store::Overwrite)?;
+                scale_rows(out, features, &shares);
             }
             Ok(())
         })
@@ -65,42 +66,31 @@ impl Attention {
         let Self { queries, depth, features, .. } = *self;
         self.for_heads((dq, (dk, dv)), &|head, work, (dq, (dk, dv))| {
             let [q, k, v] = heads(head);
-            work.transpose(k, depth, 0);
-            work.transpose(v, features, depth);
             dk.fill(T::ZERO);
             dv.fill(T::ZERO);
-            for rows in self.blocks() {
-                let dy = Matrix::new(
+            for rows in runs(queries, BLOCK) {
+                let ((seen, shares), count) = (self.weigh(q, k, rows.clone(), work)?, rows.len());
+                // Scaling `dy` does what scaling the weights would, in fewer steps.
+                let dy = stage(
+                    work.staged,
                     &dy[(head * queries + rows.start) * features..],
-                    rows.len(),
+                    count,
                     features,
                 );
-                let (weights, Rest { transposed, slopes }) = self.weights(q, rows.clone(), work)?;
-                let seen = weights.cols();
-                self.multiply(
-                    weights.transposed(),
-                    dy,
-                    &mut dv[..seen * features],
-                    Store::Accumulate,
-                )?;
+                scale_rows(dy, features, &shares);
+                let dy = Matrix::new(dy, BLOCK, features);
+                let (weights, dv) = (by_key(work.weights, seen, count), &mut dv[..seen * features]);
+                gemm(weights, dy.block(0..count, 0..features), dv, Store::Accumulate)?;
 
-                let values = Matrix::new(&transposed[depth * self.keys..], features, self.keys);
-                self.multiply(dy, values.block(0..features, 0..seen), slopes, Store::Overwrite)?;
-                vectorized_for::<T, _>(
-                    #[inline(always)]
-                    || {
-                        for (index, slopes) in slopes.chunks_exact_mut(seen.max(1)).enumerate() {
-                            softmax_gradient_row(weights.row(index), self.scale(), slopes);
-                        }
-                    },
-                );
+                let slopes = &mut work.slopes[..seen * BLOCK];
+                gemm(Matrix::new(v, seen, features), dy.transposed(), slopes, Store::Overwrite)?;
+                through_softmax(work.weights, &shares, self.scale(), slopes);
 
-                let slopes = Matrix::new(slopes, rows.len(), seen);
-                let (q, dq) =
-                    (&q[rows.start * depth..], &mut dq[rows.start * depth..rows.end * depth]);
-                self.multiply(slopes, Matrix::new(k, seen, depth), dq, Store::Overwrite)?;
-                let q = Matrix::new(q, rows.len(), depth);
-                self.multiply(slopes.transposed(), q, &mut dk[..seen * depth], Store::Accumulate)?;
+                let slopes = by_key(slopes, seen, count);
+                let dq = &mut dq[rows.start * depth..rows.end * depth];
+                gemm(slopes.transposed(), Matrix::new(k, seen, depth), dq, Store::Overwrite)?;
+                let q = Matrix::new(&q[rows.start * depth..], count, depth);
+                gemm(slopes, q, &mut dk[..seen * depth], Store::Accumulate)?;
             }
             Ok(())
         })
@@ -110,69 +100,40 @@ impl Attention {
         T::of(self.depth.max(1) as f64).sqrt().recip()
     }
 
-    /// Queries in a block. Long rows take more, to repay packing the keys for each block.
-    fn block_rows(&self) -> usize {
-        (self.keys / 192).clamp(1, 4) * 24
-    }
-
-    fn blocks(&self) -> impl Iterator<Item = Range<usize>> {
-        let starts = (0..self.queries).step_by(self.block_rows());
-        starts.map(|start| start..self.queries.min(start + self.block_rows()))
-    }
-
-    /// The weights of the queries `rows` on the keys that any of them sees.
-    fn weights<'w, T: Real>(
+    /// Leaves in `work` the weights of the queries `rows`. Gives how many keys any of them sees, and
+    /// for each the share that makes its weights sum to 1.
+    fn weigh<T: Real>(
         &self,
         q: &[T],
+        k: &[T],
         rows: Range<usize>,
-        work: &'w mut Workspace<T>,
-    ) -> std::result::Result<(Matrix<'w, T>, Rest<'w, T>), OutOfMemory> {
-        let visible =
-            |query: usize| if self.is_causal { self.keys.min(query + 1) } else { self.keys };
-        // Whole vectors of columns cost no more than parts of them.
-        let seen = visible(rows.end - 1).next_multiple_of(16).min(self.keys);
-        let (weights, scores) =
-            (&mut work.weights[..rows.len() * seen], &mut work.scores[..rows.len() * seen]);
-        let queries = Matrix::new(&q[rows.start * self.depth..], rows.len(), self.depth);
-        let keys =
-            Matrix::new(work.transposed, self.depth, self.keys).block(0..self.depth, 0..seen);
-        self.multiply(queries, keys, scores, Store::Overwrite)?;
-        vectorized_for::<T, _>(
-            #[inline(always)]
-            || {
-                let pairs =
-                    scores.chunks_exact_mut(seen.max(1)).zip(weights.chunks_exact_mut(seen.max(1)));
-                for (query, (scores, weights)) in rows.clone().zip(pairs) {
-                    scores[visible(query)..].fill(T::LOWEST);
-                    softmax_row(scores, self.scale(), weights);
-                }
-            },
-        );
-        Ok((
-            Matrix::new(weights, rows.len(), seen),
-            Rest { transposed: work.transposed, slopes: scores },
-        ))
-    }
-
-    /// A lone head shares its products among the threads; several are shared whole.
-    fn multiply<T: Real>(&self, a: Matrix<T>, b: Matrix<T>, c: &mut [T], store: Store) -> Result {
-        if self.heads == 1 {
-            return gemm(a, b, c, store);
+        work: &mut Workspace<T>,
+    ) -> std::result::Result<(usize, [T; BLOCK]), OutOfMemory> {
+        let seen = if self.is_causal { self.keys.min(rows.end) } else { self.keys };
+        let queries = stage(work.staged, &q[rows.start * self.depth..], rows.len(), self.depth);
+        let queries = Matrix::new(queries, BLOCK, self.depth).transposed();
+        let scores = &mut work.weights[..seen * BLOCK];
+        gemm(Matrix::new(k, seen, self.depth), queries, scores, Store::Overwrite)?;
+        let scores = scores.as_chunks_mut::<BLOCK>().0;
+        if self.is_causal {
+            for (earlier, scores) in scores.iter_mut().skip(rows.start).enumerate() {
+                scores[..earlier].fill(T::LOWEST);
+            }
         }
-        T::multiply(a, b, MatrixMut::new(c, a.rows(), b.cols()), store);
-        Ok(())
+        let totals = exponentiate(scores, self.scale());
+        Ok((seen, totals.map(|total| if seen == 0 { T::ZERO } else { total.recip() })))
     }
 
     fn for_heads<T: Real, R: Rows>(&self, out: R, body: &HeadTask<T, R>) -> Result {
-        let (block, width) = (self.block_rows() * self.keys, self.depth + self.features);
+        let (block, width) = (BLOCK.saturating_mul(self.keys), self.depth + self.features);
         let work =
             [self.heads, self.queries, self.keys, width].into_iter().fold(1, usize::saturating_mul);
+        // A lone head shares its products among the threads instead.
         try_in_tasks(out, self.heads, tasks_for(threads_for(work)), &|heads, mut rest| {
-            let mut buffer =
-                Buffer::of::<T>(width.saturating_mul(self.keys).saturating_add(2 * block))?;
-            let (blocks, transposed) = buffer.typed().split_at_mut(2 * block);
-            let (scores, weights) = blocks.split_at_mut(block);
-            let mut workspace = Workspace { keys: self.keys, transposed, scores, weights };
+            let mut buffer = Buffer::of::<T>(2 * block + BLOCK * width)?;
+            let (blocks, staged) = buffer.typed().split_at_mut(2 * block);
+            let (weights, slopes) = blocks.split_at_mut(block);
+            let mut workspace = Workspace { staged, weights, slopes };
             for head in heads.clone() {
                 let out;
                 (out, rest) = rest.split(1, heads.end - head);
@@ -186,27 +147,79 @@ impl Attention {
 type HeadTask<'a, T, R> = dyn Fn(usize, &mut Workspace<T>, R) -> Result + Sync + 'a;
 
 struct Workspace<'a, T> {
-    keys: usize,
-    /// The keys, and then the values, with one column for each.
-    transposed: &'a mut [T],
-    scores: &'a mut [T],
+    /// A whole block of queries, or of their outputs' gradients.
+    staged: &'a mut [T],
     weights: &'a mut [T],
-}
-
-/// What a workspace has left once it holds weights.
-struct Rest<'a, T> {
-    transposed: &'a [T],
     slopes: &'a mut [T],
 }
 
-impl<T: Real> Workspace<'_, T> {
-    /// Stores vectors of length `len` as columns, from row `first` on.
-    fn transpose(&mut self, vectors: &[T], len: usize, first: usize) {
-        let rows = self.transposed[first * self.keys..].chunks_exact_mut(self.keys.max(1));
-        for (index, row) in rows.take(len).enumerate() {
-            for (out, vector) in row.iter_mut().zip(vectors.chunks_exact(len)) {
-                *out = vector[index];
+/// The lanes of the first `queries` of a block, for `keys` keys.
+fn by_key<T: Real>(values: &[T], keys: usize, queries: usize) -> Matrix<'_, T> {
+    Matrix::new(values, keys, BLOCK).block(0..keys, 0..queries)
+}
+
+/// Copies `count` rows of length `len`, and fills the block with zeros.
+fn stage<'a, T: Real>(staged: &'a mut [T], rows: &[T], count: usize, len: usize) -> &'a mut [T] {
+    staged[..count * len].copy_from_slice(&rows[..count * len]);
+    staged[count * len..BLOCK * len].fill(T::ZERO);
+    &mut staged[..BLOCK * len]
+}
+
+fn scale_rows<T: Real>(rows: &mut [T], len: usize, factors: &[T; BLOCK]) {
+    vectorized_for::<T, _>(
+        #[inline(always)]
+        || {
+            for (row, &factor) in rows.chunks_exact_mut(len.max(1)).zip(factors) {
+                row.iter_mut().for_each(|value| *value *= factor);
             }
-        }
-    }
+        },
+    );
+}
+
+/// Replaces each score with `exp((score - max) * sharpness)`, and gives each lane's sum.
+fn exponentiate<T: Real>(scores: &mut [[T; BLOCK]], sharpness: T) -> [T; BLOCK] {
+    /// A long sum is taken in runs, which keeps it accurate.
+    const RUN: usize = 256;
+    vectorized_for::<T, _>(
+        #[inline(always)]
+        || {
+            let (mut max, mut totals) = ([T::LOWEST; BLOCK], [T::ZERO; BLOCK]);
+            for row in &*scores {
+                // A NaN is skipped here, and spoils the sum instead.
+                (0..BLOCK).for_each(|i| max[i] = if row[i] > max[i] { row[i] } else { max[i] });
+            }
+            for run in scores.chunks_mut(RUN) {
+                let mut sums = [T::ZERO; BLOCK];
+                for row in run {
+                    for i in 0..BLOCK {
+                        row[i] = Elementary::exp((row[i] - max[i]) * sharpness);
+                        sums[i] += row[i];
+                    }
+                }
+                (0..BLOCK).for_each(|i| totals[i] += sums[i]);
+            }
+            totals
+        },
+    )
+}
+
+/// Turns the `slopes` of the weights, which are already scaled by `shares`, into those of the
+/// scores.
+fn through_softmax<T: Real>(weights: &[T], shares: &[T; BLOCK], sharpness: T, slopes: &mut [T]) {
+    let (weights, slopes) = (weights.as_chunks::<BLOCK>().0, slopes.as_chunks_mut::<BLOCK>().0);
+    vectorized_for::<T, _>(
+        #[inline(always)]
+        || {
+            let mut expected = [T::ZERO; BLOCK];
+            for (slopes, weights) in slopes.iter().zip(weights) {
+                (0..BLOCK).for_each(|i| expected[i] += slopes[i] * weights[i]);
+            }
+            (0..BLOCK).for_each(|i| expected[i] *= shares[i]);
+            for (slopes, &weights) in slopes.iter_mut().zip(weights) {
+                for i in 0..BLOCK {
+                    slopes[i] = (slopes[i] - expected[i]) * weights[i] * sharpness;
+                }
+            }
+        },
+    );
 }

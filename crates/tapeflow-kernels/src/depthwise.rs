@@ -6,10 +6,12 @@ use std::ops::Range;
 
 use crate::Real;
 use crate::buffer::OutOfMemory;
+use crate::conv::Output;
 use crate::gemm::{Store, sum_of_parts};
 use crate::parallel::{for_rows, part, task_count};
-use crate::simd::vectorized_for;
-use crate::window::Window;
+use crate::pooling::for_output_pixels;
+use crate::simd::{for_groups, group, vectorized_for};
+use crate::window::{Grain, Window};
 
 type Result = std::result::Result<(), OutOfMemory>;
 
@@ -24,15 +26,16 @@ fn for_taps<T: Real>(window: &Window, stops: Range<usize>, mut visit: impl FnMut
     vectorized_for::<T, _>(
         #[inline(always)]
         || {
-            for (stop, patch) in window.patches(stops).enumerate() {
-                window.for_taps(
-                    &patch,
-                    #[inline(always)]
-                    |tap, position| {
-                        visit([position, tap * window.channels, stop * window.channels])
-                    },
-                );
-            }
+            window.for_patches(
+                stops,
+                Grain::Taps,
+                #[inline(always)]
+                |stop, patch| {
+                    for (tap, position) in patch.runs() {
+                        visit([position, tap * window.channels, stop * window.channels]);
+                    }
+                },
+            );
         },
     );
 }
@@ -45,19 +48,24 @@ fn add_products<T: Real>(sums: &mut [T], a: &[T], b: &[T]) {
 }
 
 /// Convolves `images` with `filters`.
-pub fn conv2d<T: Real>(images: &[T], filters: &[T], window: &Window, out: &mut [T]) -> Result {
-    if out.is_empty() {
-        return Ok(());
-    }
-    for_rows(out, window.batch * window.stops(), work(window), |stops, out| {
-        out.fill(T::ZERO);
-        for_taps::<T>(
-            window,
-            stops,
-            #[inline(always)]
-            |[x, w, y]| add_products(&mut out[y..][..window.channels], &images[x..], &filters[w..]),
-        );
-    });
+pub fn conv2d<T: Real>(images: &[T], filters: &[T], window: &Window, out: Output<T>) -> Result {
+    let channels = window.channels;
+    for_output_pixels(
+        window,
+        out,
+        #[inline(always)]
+        |patch, pixel| {
+            for_groups!(channels, [64, 32, 16, 4, 1], |first, N| {
+                let mut sums = [T::ZERO; N];
+                for (tap, position) in patch.runs() {
+                    let values = group::<T, N>(images, position + first);
+                    let weights = group::<T, N>(filters, tap * channels + first);
+                    add_products(&mut sums, &values, &weights);
+                }
+                pixel[first..first + N].copy_from_slice(&sums);
+            });
+        },
+    );
     Ok(())
 }
 

@@ -2,7 +2,8 @@
 //!
 //! An op supplies only a [`Kernel`]: a loop over equally long slices. One driver, [`run`], gives
 //! every kernel broadcasting, threads and in-place operation, by feeding it block after block and
-//! staging in the L1 cache whichever operands are not already laid out as it wants them.
+//! staging in the L1 cache whichever operands are not already laid out as it wants them. It takes a
+//! block through a whole chain of kernels before it turns to the next.
 
 use std::marker::PhantomData;
 
@@ -10,12 +11,14 @@ use bytemuck::{NoUninit, Pod, bytes_of, cast_slice, cast_slice_mut};
 use smallvec::SmallVec;
 
 use crate::buffer::with_scratch;
-use crate::parallel::for_rows;
+use crate::parallel::{for_rows, runs};
 use crate::simd::{vectorized, vectorized_if};
 use crate::strided::{self, View, by_width};
 
 /// Elements in a block.
 const BLOCK: usize = 1024;
+/// The longest run that is staged once and repeated.
+const MOST_PERIOD: usize = 2 * BLOCK;
 
 /// A loop over inputs and an output that have the same number of elements.
 pub trait Kernel: Sync {
@@ -91,8 +94,8 @@ impl Kernel for Select {
 /// An input of [`run`].
 #[derive(Clone, Copy)]
 pub enum Operand<'a> {
-    /// What the output holds before the call.
-    InPlace,
+    /// What the output of this number holds before the call.
+    InPlace(usize),
     /// An array that broadcasts to the output's shape.
     Array {
         /// Its elements.
@@ -102,75 +105,150 @@ pub enum Operand<'a> {
     },
 }
 
-/// How the blocks of one operand reach the kernel.
+/// One kernel of a chain.
+#[derive(Clone)]
+pub struct Link<'k> {
+    /// The loop.
+    pub kernel: &'k dyn Kernel,
+    /// What it reads.
+    pub inputs: SmallVec<[Source; 3]>,
+    /// The bytes in an element of its result.
+    pub width: usize,
+    /// Where its result goes: the output of this number, or past the outputs a block of scratch
+    /// space. None of its inputs may be there.
+    pub slot: usize,
+}
+
+/// An input of a [`Link`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    /// The operand of this number.
+    Operand(usize),
+    /// The result of the earlier link of this number.
+    Link(usize),
+}
+
+/// The outputs of a chain.
+pub type Outputs<'a> = SmallVec<[&'a mut [u8]; 2]>;
+
+/// How the blocks of one operand reach the kernels.
 enum Feed<'a> {
     Direct(&'a [u8]),
-    InPlace,
+    /// Read where it lies, in an output that is written only after the last read.
+    Unwritten(usize),
+    /// Copied out of an output first.
+    InPlace(usize),
     /// Every block is a window on one staged run of repeats: a scalar or a bias, say.
-    Repeating(&'a [u8], View, usize),
+    Repeating(&'a [u8], usize),
     Gathered(&'a [u8], View),
 }
 
 impl<'a> Feed<'a> {
     /// The feed, and the width of its elements.
     fn new(
-        operand: Operand<'a>,
+        (index, &operand): (usize, &Operand<'a>),
         out_dims: &[usize],
         len: usize,
-        out_width: usize,
+        links: &[Link],
     ) -> (Self, usize) {
-        let Operand::Array { bytes, dims } = operand else {
-            return (Self::InPlace, out_width);
-        };
-        let count: usize = dims.iter().product();
-        let feed = if count == len {
-            Self::Direct(bytes)
-        } else {
-            let view = View::broadcast(dims, out_dims);
-            match view.period() {
-                Some(period) if period <= BLOCK && len > BLOCK => {
-                    Self::Repeating(bytes, view, period)
-                }
-                _ => Self::Gathered(bytes, view),
+        let (bytes, dims) = match operand {
+            Operand::Array { bytes, dims } => (bytes, dims),
+            Operand::InPlace(output) => {
+                let mut later = links.iter().skip_while(|link| link.slot != output);
+                let is_overwritten =
+                    later.any(|link| link.inputs.contains(&Source::Operand(index)));
+                let feed =
+                    if is_overwritten { Self::InPlace(output) } else { Self::Unwritten(output) };
+                return (feed, output_width(links, output));
             }
         };
-        (feed, bytes.len() / count)
+        let count: usize = dims.iter().product();
+        let inner = &dims[dims.iter().take_while(|&&size| size == 1).count()..];
+        let feed = if count == len {
+            Self::Direct(bytes)
+        } else if count <= MOST_PERIOD
+            && inner.iter().rev().zip(out_dims.iter().rev()).all(|(a, b)| a == b)
+        {
+            Self::Repeating(bytes, count)
+        } else {
+            Self::Gathered(bytes, View::broadcast(dims, out_dims))
+        };
+        (feed, width_of(bytes, count))
     }
 }
 
-/// Computes `out`, of shape `dims`. `cost` is the kernel's time for an element, where an addition
-/// takes 1.
-pub fn run(kernel: &dyn Kernel, operands: &[Operand], dims: &[usize], cost: usize, out: &mut [u8]) {
-    let len: usize = dims.iter().product();
-    if len == 0 {
+fn output_width(links: &[Link], output: usize) -> usize {
+    links.iter().find(|link| link.slot == output).expect("a link writes each output").width
+}
+
+/// Fills `out` with `pattern`, over and over.
+fn repeat(pattern: &[u8], out: &mut [u8]) {
+    if let (Ok(word), Ok(out)) = (pattern.try_into(), bytemuck::try_cast_slice_mut(out)) {
+        return out.fill(u32::from_ne_bytes(word));
+    }
+    let mut done = pattern.len().min(out.len());
+    out[..done].copy_from_slice(&pattern[..done]);
+    while done < out.len() {
+        let more = done.min(out.len() - done);
+        out.copy_within(..more, done);
+        done += more;
+    }
+}
+
+/// The bytes in each of `count` elements. Being a power of two, it needs no division.
+fn width_of(bytes: &[u8], count: usize) -> usize {
+    1 << (bytes.len().ilog2() - count.ilog2())
+}
+
+/// Computes arrays of shape `dims`, of which `outputs` hold a run from element number `first` on.
+/// `cost` is the links' time for an element, where an addition takes 1.
+pub fn run(
+    links: &[Link],
+    operands: &[Operand],
+    dims: &[usize],
+    cost: usize,
+    (first, outputs): (usize, Outputs),
+) {
+    let (len, count) = (dims.iter().product(), outputs[0].len() >> output_width(links, 0).ilog2());
+    if count == 0 {
         return;
     }
-    let out_width = out.len() / len;
-    let feed = |&operand| Feed::new(operand, dims, len, out_width);
-    let feeds: SmallVec<[_; 3]> = operands.iter().map(feed).collect();
+    let feed = |operand| Feed::new(operand, dims, len, links);
+    let feeds: SmallVec<[_; 4]> = operands.iter().enumerate().map(feed).collect();
+    let widths = feeds.iter().map(|(_, width)| *width).chain(links.iter().map(|link| link.width));
     // Room for a block that starts anywhere in a period, of the widest elements.
-    const STAGE: usize = 2 * BLOCK * 16;
+    let stage_len = (BLOCK + MOST_PERIOD) * widths.max().unwrap_or(1);
+    let slots = links.iter().map(|link| link.slot + 1).max().unwrap_or(0);
+    let stages = feeds.len() + slots.saturating_sub(outputs.len());
 
-    for_rows(out, len, len.saturating_mul(cost), |range, out| {
-        with_scratch(feeds.len() * STAGE, |stages: &mut [u8]| {
-            for ((feed, width), stage) in feeds.iter().zip(stages.chunks_exact_mut(STAGE)) {
-                if let Feed::Repeating(bytes, view, period) = feed {
-                    let staged = (BLOCK + period - 1).min(len);
-                    strided::read_from(bytes, view, *width, 0, &mut stage[..staged * width]);
+    for_rows(outputs, count, count.saturating_mul(cost), |range, mut outputs| {
+        with_scratch(stages * stage_len, |mut scratch: &mut [u8]| {
+            let stage = |_| scratch.split_off_mut(..stage_len).expect("room for each stage");
+            let mut stages: SmallVec<[_; 8]> = (0..stages).map(stage).collect();
+            let (stages, spares) = stages.split_at_mut(feeds.len());
+            for ((feed, width), stage) in feeds.iter().zip(&mut *stages) {
+                if let Feed::Repeating(bytes, period) = feed {
+                    repeat(bytes, &mut stage[..(BLOCK + period - 1).min(len) * width]);
                 }
             }
-            for (start, out) in range.clone().step_by(BLOCK).zip(out.chunks_mut(BLOCK * out_width))
-            {
-                let count = BLOCK.min(range.end - start);
-                let mut blocks = SmallVec::<[&[u8]; 3]>::new();
-                for (&(ref feed, width), stage) in feeds.iter().zip(stages.chunks_exact_mut(STAGE))
-                {
+            for block in runs(range.len(), BLOCK) {
+                let (start, count) = (first + range.start + block.start, block.len());
+                let mut slots = SmallVec::<[&mut [u8]; 8]>::new();
+                for output in &mut outputs {
+                    let width = width_of(output, range.len());
+                    slots.push(&mut output[block.start * width..block.end * width]);
+                }
+                spares.iter_mut().for_each(|spare| slots.push(spare));
+
+                let mut blocks = SmallVec::<[&[u8]; 8]>::new();
+                for (&(ref feed, width), stage) in feeds.iter().zip(&mut *stages) {
                     let size = count * width;
                     blocks.push(match feed {
                         Feed::Direct(bytes) => &bytes[start * width..][..size],
-                        Feed::Repeating(_, _, period) => &stage[start % period * width..][..size],
-                        Feed::InPlace => {
-                            stage[..size].copy_from_slice(out);
+                        Feed::Repeating(_, period) => &stage[start % period * width..][..size],
+                        Feed::Unwritten(_) => &[],
+                        Feed::InPlace(output) => {
+                            stage[..size].copy_from_slice(slots[*output]);
                             &stage[..size]
                         }
                         Feed::Gathered(bytes, view) => {
@@ -179,10 +257,50 @@ pub fn run(kernel: &dyn Kernel, operands: &[Operand], dims: &[usize], cost: usiz
                         }
                     });
                 }
-                kernel.run(&blocks, out);
+                run_block(links, count, &feeds, &blocks, &mut slots);
             }
         });
     });
+}
+
+/// Takes `count` elements through every link.
+fn run_block(
+    links: &[Link],
+    count: usize,
+    feeds: &[(Feed, usize)],
+    blocks: &[&[u8]],
+    slots: &mut [&mut [u8]],
+) {
+    for link in links {
+        let out = std::mem::take(&mut slots[link.slot]);
+        let mut inputs: [&[u8]; 3] = [&[]; 3];
+        for (input, source) in inputs.iter_mut().zip(&link.inputs) {
+            *input = match *source {
+                Source::Operand(index) => match feeds[index].0 {
+                    Feed::Unwritten(output) => slots[output],
+                    _ => blocks[index],
+                },
+                Source::Link(index) => &slots[links[index].slot][..count * links[index].width],
+            };
+        }
+        link.kernel.run(&inputs[..link.inputs.len()], &mut out[..count * link.width]);
+        slots[link.slot] = out;
+    }
+}
+
+/// As [`run`], for one kernel that reads every operand.
+pub fn run_one(
+    kernel: &dyn Kernel,
+    operands: &[Operand],
+    dims: &[usize],
+    cost: usize,
+    out: &mut [u8],
+) {
+    if !out.is_empty() {
+        let inputs = (0..operands.len()).map(Source::Operand).collect();
+        let link = Link { kernel, inputs, width: width_of(out, dims.iter().product()), slot: 0 };
+        run(&[link], operands, dims, cost, (0, smallvec::smallvec![out]));
+    }
 }
 
 /// Replaces `target` with `kernel(target, other)`, on the calling thread.

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use num_complex::Complex;
 use num_traits::{Float, FloatConst, NumAssign};
 
-use crate::gemm::{self, Matrix, MatrixMut, Store};
+use crate::gemm::{self, Matrix, MatrixMut, Right, Store};
 use crate::math::{Elementary, ErrorFunction};
 
 /// An integer, a real or a complex number. Integers wrap.
@@ -22,8 +22,18 @@ pub trait Number: Pod + PartialEq + Send + Sync {
     fn times(self, other: Self) -> Self;
 
     /// The fastest matrix product for this type, on the calling thread alone.
-    fn multiply(a: Matrix<Self>, b: Matrix<Self>, c: MatrixMut<Self>, store: Store) {
+    fn multiply(a: Matrix<Self>, b: Right<Self>, c: MatrixMut<Self>, store: Store) {
         gemm::multiply_plainly(a, b, c, store);
+    }
+
+    /// How many of its `cols` columns a product reads of its right operand at a time.
+    fn panel_width(cols: usize) -> usize {
+        cols.max(1)
+    }
+
+    /// Writes `b` as panels of that width.
+    fn pack(b: Matrix<Self>, out: &mut [Self]) {
+        gemm::pack_plainly(b, out);
     }
 }
 
@@ -111,8 +121,17 @@ macro_rules! reals {
 
             // Not inlined, so that the kernel is compiled here, optimised, and once.
             #[inline(never)]
-            fn multiply(a: Matrix<Self>, b: Matrix<Self>, c: MatrixMut<Self>, store: Store) {
-                gemm::multiply_in_tiles(a, b, c, store);
+            fn multiply(a: Matrix<Self>, b: Right<Self>, c: MatrixMut<Self>, store: Store) {
+                gemm::multiply_in_blocks(a, b, c, store);
+            }
+
+            fn panel_width(cols: usize) -> usize {
+                gemm::panel_width::<Self>(cols)
+            }
+
+            #[inline(never)]
+            fn pack(b: Matrix<Self>, out: &mut [Self]) {
+                gemm::pack_whole(b, out);
             }
         }
 

@@ -33,6 +33,13 @@ pub(crate) fn part(len: usize, unit: usize, index: usize, parts: usize) -> Range
     edge(index)..edge(index + 1)
 }
 
+/// `0..len` in runs of `step`, of which the last may be shorter.
+#[inline(always)]
+pub(crate) fn runs(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
+    let starts = std::iter::successors(Some(0), move |start| Some(start + step));
+    starts.take_while(move |&start| start < len).map(move |start| start..len.min(start + step))
+}
+
 /// Something with rows that can be cut in two: a mutable slice, or several with the same rows.
 pub(crate) trait Rows: Send + Sized {
     /// Splits off the first `taken` of its `rows` rows.
@@ -42,6 +49,12 @@ pub(crate) trait Rows: Send + Sized {
 impl<T: Send> Rows for &mut [T] {
     fn split(self, taken: usize, rows: usize) -> (Self, Self) {
         self.split_at_mut(self.len() / rows * taken)
+    }
+}
+
+impl<T: Send> Rows for SmallVec<[&mut [T]; 2]> {
+    fn split(self, taken: usize, rows: usize) -> (Self, Self) {
+        self.into_iter().map(|each| Rows::split(each, taken, rows)).unzip()
     }
 }
 

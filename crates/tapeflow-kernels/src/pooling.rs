@@ -1,32 +1,41 @@
 //! Maximum and average pooling of NHWC images, and their derivatives. Padding is never read.
 
 use crate::Real;
-use crate::parallel::for_rows;
-use crate::simd::vectorized_for;
-use crate::window::{Patch, Window};
+use crate::conv::Output;
+use crate::parallel::{for_rows, runs};
+use crate::simd::{for_groups, group, vectorized_for};
+use crate::window::{Grain, Patch, Window};
 
-/// Calls `body(patch, pixel)` for each pixel of a pooled output.
+/// Calls `body(patch, pixel)` for each pixel of an output that has the input's channels.
 #[inline(always)]
-fn for_output_pixels<T: Real>(
+pub(crate) fn for_output_pixels<T: Real>(
     window: &Window,
-    out: &mut [T],
-    body: impl Fn(&Patch, &mut [T]) + Sync,
+    Output { values, finish }: Output<T>,
+    body: impl Fn(Patch, &mut [T]) + Sync,
 ) {
-    if out.is_empty() {
+    /// The elements that are finished at once.
+    const RUN: usize = 16 << 10;
+    if values.is_empty() {
         return;
     }
-    let stops = window.batch * window.stops();
-    for_rows(out, stops, stops.saturating_mul(window.patch_len()), |stops, out| {
-        vectorized_for::<T, _>(
-            #[inline(always)]
-            || {
-                for (patch, pixel) in
-                    window.patches(stops).zip(out.chunks_exact_mut(window.channels))
-                {
-                    body(&patch, pixel);
-                }
-            },
-        );
+    let (stops, channels) = (window.batch * window.stops(), window.channels);
+    for_rows(values, stops, stops.saturating_mul(window.patch_len()), |stops, out| {
+        for run in runs(stops.len(), RUN.div_ceil(channels)) {
+            let out = &mut out[run.start * channels..run.end * channels];
+            let run = stops.start + run.start..stops.start + run.end;
+            vectorized_for::<T, _>(
+                #[inline(always)]
+                || {
+                    window.for_patches(
+                        run.clone(),
+                        Grain::Taps,
+                        #[inline(always)]
+                        |index, patch| body(patch, &mut out[index * channels..][..channels]),
+                    );
+                },
+            );
+            finish.inspect(|finish| finish(run.start * channels, out));
+        }
     });
 }
 
@@ -37,7 +46,7 @@ fn spread<T: Real>(
     dy: &[T],
     window: &Window,
     out: &mut [T],
-    body: impl Fn(usize, &Patch, &[T], &mut [T]) + Sync,
+    body: impl Fn(usize, Patch, &[T], &mut [T]) + Sync,
 ) {
     if dy.is_empty() || out.is_empty() {
         return out.fill(T::ZERO);
@@ -49,56 +58,40 @@ fn spread<T: Real>(
             || {
                 for (index, image) in images.zip(out.chunks_exact_mut(window.image_len())) {
                     image.fill(T::ZERO);
-                    let pixels = dy[index * window.stops() * channels..].chunks_exact(channels);
-                    for (patch, dy) in window.patches(0..window.stops()).zip(pixels) {
-                        body(index * window.image_len(), &patch, dy, image);
-                    }
+                    let dy = &dy[index * window.stops() * channels..];
+                    window.for_patches(
+                        0..window.stops(),
+                        Grain::Taps,
+                        #[inline(always)]
+                        |stop, patch| {
+                            body(
+                                index * window.image_len(),
+                                patch,
+                                &dy[stop * channels..][..channels],
+                                image,
+                            );
+                        },
+                    );
                 }
             },
         );
     });
 }
 
-/// Calls `$body` with `$first` at each group of channels, and `$n` its constant size: as many as
-/// fill a few registers, then one register, then the rest one by one.
-macro_rules! for_groups {
-    ($channels:expr, |$first:ident, $n:ident| $body:block) => {{
-        let mut $first = 0;
-        for_groups!(@sizes $channels, $first, $n, $body, 32 8 1);
-    }};
-    (@sizes $channels:expr, $first:ident, $n:ident, $body:block, $($size:literal)*) => {$(
-        while $channels - $first >= $size {
-            const $n: usize = $size;
-            $body
-            $first += $size;
-        }
-    )*};
-}
-
-#[inline(always)]
-fn group<T: Copy, const N: usize>(values: &[T], at: usize) -> [T; N] {
-    *values[at..].first_chunk().expect("a whole group of channels")
-}
-
 /// For each of the first `N` channels of `images`, the first tap with the patch's maximum, or with
 /// a NaN. Taps are numbered in `T`, to share its vectors.
 #[inline(always)]
-fn winners<T: Real, const N: usize>(images: &[T], window: &Window, patch: &Patch) -> [T; N] {
+fn winners<T: Real, const N: usize>(images: &[T], patch: Patch) -> [T; N] {
     let (mut best, mut winners, mut tap) = ([T::LOWEST; N], [T::ZERO; N], T::ZERO);
-    window.for_taps(
-        patch,
-        #[inline(always)]
-        |_, position| {
-            let values = group::<T, N>(images, position);
-            for i in 0..N {
-                let wins =
-                    (values[i] > best[i]) | values[i].is_unordered() & !best[i].is_unordered();
-                best[i] = if wins { values[i] } else { best[i] };
-                winners[i] = if wins { tap } else { winners[i] };
-            }
-            tap += T::ONE;
-        },
-    );
+    for (_, position) in patch.runs() {
+        let values = group::<T, N>(images, position);
+        for i in 0..N {
+            let wins = (values[i] > best[i]) | values[i].is_unordered() & !best[i].is_unordered();
+            best[i] = if wins { values[i] } else { best[i] };
+            winners[i] = if wins { tap } else { winners[i] };
+        }
+        tap += T::ONE;
+    }
     winners
 }
 
@@ -109,21 +102,17 @@ pub const MOST_TAPS: usize = 1 << 24;
 pub fn max<T: Real>(images: &[T], window: &Window, out: &mut [T]) {
     for_output_pixels(
         window,
-        out,
+        out.into(),
         #[inline(always)]
         |patch, pixel| {
-            for_groups!(window.channels, |first, N| {
+            for_groups!(window.channels, [32, 16, 4, 1], |first, N| {
                 let mut best = [T::LOWEST; N];
-                window.for_taps(
-                    patch,
-                    #[inline(always)]
-                    |_, position| {
-                        let values = group::<T, N>(images, position + first);
-                        for i in 0..N {
-                            best[i] = best[i].larger(values[i]);
-                        }
-                    },
-                );
+                for (_, position) in patch.runs() {
+                    let values = group::<T, N>(images, position + first);
+                    for i in 0..N {
+                        best[i] = best[i].larger(values[i]);
+                    }
+                }
                 pixel[first..first + N].copy_from_slice(&best);
             });
         },
@@ -138,21 +127,17 @@ pub fn max_gradient<T: Real>(images: &[T], dy: &[T], window: &Window, out: &mut 
         out,
         #[inline(always)]
         |start, patch, dy, out| {
-            for_groups!(window.channels, |first, N| {
-                let winners = winners::<T, N>(&images[start + first..], window, patch);
+            for_groups!(window.channels, [32, 16, 4, 1], |first, N| {
+                let winners = winners::<T, N>(&images[start + first..], patch);
                 let (dy, mut tap) = (group::<T, N>(dy, first), T::ZERO);
-                window.for_taps(
-                    patch,
-                    #[inline(always)]
-                    |_, position| {
-                        let mut totals = group::<T, N>(out, position + first);
-                        for i in 0..N {
-                            totals[i] += if winners[i] == tap { dy[i] } else { T::ZERO };
-                        }
-                        out[position + first..][..N].copy_from_slice(&totals);
-                        tap += T::ONE;
-                    },
-                );
+                for (_, position) in patch.runs() {
+                    let mut totals = group::<T, N>(out, position + first);
+                    for i in 0..N {
+                        totals[i] += if winners[i] == tap { dy[i] } else { T::ZERO };
+                    }
+                    out[position + first..][..N].copy_from_slice(&totals);
+                    tap += T::ONE;
+                }
             });
         },
     );
@@ -163,19 +148,19 @@ pub fn max_gradient<T: Real>(images: &[T], dy: &[T], window: &Window, out: &mut 
 pub fn pick_at_max<T: Real>(images: &[T], values: &[T], window: &Window, out: &mut [T]) {
     for_output_pixels(
         window,
-        out,
+        out.into(),
         #[inline(always)]
         |patch, pixel| {
             for (channel, picked) in pixel.iter_mut().enumerate() {
                 *picked = T::ZERO;
                 let rest = images.get(channel..).unwrap_or_default();
-                let ([winner], mut tap) = (winners::<T, 1>(rest, window, patch), T::ZERO);
-                window.for_taps(patch, |_, position| {
+                let ([winner], mut tap) = (winners::<T, 1>(rest, patch), T::ZERO);
+                for (_, position) in patch.runs() {
                     if tap == winner {
                         *picked = values[position + channel];
                     }
                     tap += T::ONE;
-                });
+                }
             }
         },
     );
@@ -185,19 +170,15 @@ pub fn pick_at_max<T: Real>(images: &[T], values: &[T], window: &Window, out: &m
 pub fn average<T: Real>(images: &[T], window: &Window, out: &mut [T]) {
     for_output_pixels(
         window,
-        out,
+        out.into(),
         #[inline(always)]
         |patch, pixel| {
             pixel.fill(T::ZERO);
-            window.for_taps(
-                patch,
-                #[inline(always)]
-                |_, position| {
-                    for (total, &term) in pixel.iter_mut().zip(&images[position..]) {
-                        *total += term;
-                    }
-                },
-            );
+            for (_, position) in patch.runs() {
+                for (total, &term) in pixel.iter_mut().zip(&images[position..]) {
+                    *total += term;
+                }
+            }
             let count = T::of(patch.taps() as f64);
             pixel.iter_mut().for_each(|total| *total /= count);
         },
@@ -213,15 +194,11 @@ pub fn average_gradient<T: Real>(dy: &[T], window: &Window, out: &mut [T]) {
         #[inline(always)]
         |_, patch, dy, out| {
             let share = T::of(patch.taps() as f64).recip();
-            window.for_taps(
-                patch,
-                #[inline(always)]
-                |_, position| {
-                    for (total, &dy) in out[position..].iter_mut().zip(dy) {
-                        *total += dy * share;
-                    }
-                },
-            );
+            for (_, position) in patch.runs() {
+                for (total, &dy) in out[position..].iter_mut().zip(dy) {
+                    *total += dy * share;
+                }
+            }
         },
     );
 }

@@ -40,31 +40,15 @@ fn sum<T: Real>(values: &[T]) -> T {
     sum_of(values, values, |value, _| value)
 }
 
-/// Writes `exp((x - max(x)) * sharpness)` to `out`, and returns the maximum and the sum of `out`.
+/// Writes `exp(x - max(x))` to `out`, and returns the maximum and the sum of `out`.
 #[inline(always)]
-fn shifted_exp<T: Real>(x: &[T], sharpness: T, out: &mut [T]) -> (T, T) {
+fn shifted_exp<T: Real>(x: &[T], out: &mut [T]) -> (T, T) {
     // A NaN is skipped here, and spoils the sum instead.
     let max = crate::simd::fold(x, T::LOWEST, |a, b| if b > a { b } else { a });
     for (out, &x) in out.iter_mut().zip(x) {
-        *out = Elementary::exp((x - max) * sharpness);
+        *out = Elementary::exp(x - max);
     }
     (max, sum(out))
-}
-
-/// The softmax of one row times a positive `sharpness`.
-#[inline(always)]
-pub(crate) fn softmax_row<T: Real>(x: &[T], sharpness: T, out: &mut [T]) {
-    let (_, total) = shifted_exp(x, sharpness, out);
-    scale(out, total.recip());
-}
-
-/// Replaces `dy` with the gradient of the [`softmax_row`] whose result was `y`.
-#[inline(always)]
-pub(crate) fn softmax_gradient_row<T: Real>(y: &[T], sharpness: T, dy: &mut [T]) {
-    let expected = sum_of(dy, y, T::times);
-    for (dy, &y) in dy.iter_mut().zip(y) {
-        *dy = (*dy - expected) * y * sharpness;
-    }
 }
 
 #[inline(always)]
@@ -82,7 +66,8 @@ pub fn softmax<T: Real>(x: &[T], len: usize, out: &mut [T]) {
         6 * x.len(),
         #[inline(always)]
         |row, out: &mut [T]| {
-            softmax_row(&x[row * len..][..len], T::ONE, out);
+            let (_, total) = shifted_exp(&x[row * len..][..len], out);
+            scale(out, total.recip());
         },
     );
 }
@@ -96,7 +81,7 @@ pub fn log_softmax<T: Real>(x: &[T], len: usize, out: &mut [T]) {
         #[inline(always)]
         |row, out: &mut [T]| {
             let x = &x[row * len..][..len];
-            let (max, total) = shifted_exp(x, T::ONE, out);
+            let (max, total) = shifted_exp(x, out);
             let log_total = total.ln();
             for (out, &x) in out.iter_mut().zip(x) {
                 *out = x - max - log_total;
@@ -113,7 +98,11 @@ pub fn softmax_gradient<T: Real>(y: &[T], len: usize, dy: &mut [T]) {
         2 * y.len(),
         #[inline(always)]
         |row, dy: &mut [T]| {
-            softmax_gradient_row(&y[row * len..][..len], T::ONE, dy);
+            let y = &y[row * len..][..len];
+            let expected = sum_of(dy, y, T::times);
+            for (dy, &y) in dy.iter_mut().zip(y) {
+                *dy = (*dy - expected) * y;
+            }
         },
     );
 }
@@ -129,7 +118,7 @@ pub fn cross_entropy<T: Real>(logits: &[T], labels: &[usize], losses: &mut [T], 
         #[inline(always)]
         |row, (loss, slope)| {
             let (logits, label) = (&logits[row * len..][..len], labels[row]);
-            let (max, total) = shifted_exp(logits, T::ONE, slope);
+            let (max, total) = shifted_exp(logits, slope);
             loss[0] = total.ln() - (logits[label] - max);
             scale(slope, total.recip());
             slope[label] -= T::ONE;

@@ -70,15 +70,6 @@ impl View {
         matches!(self.axes[..], [(_, 1)]).then_some(self.offset)
     }
 
-    /// The length of the contiguous run that the view repeats, if that is all it does.
-    pub(crate) fn period(&self) -> Option<usize> {
-        match self.axes[..] {
-            [(_, 0)] => Some(1),
-            [(_, 0), (period, 1)] => Some(period),
-            _ => None,
-        }
-    }
-
     /// The position in the flat array of the view's element number `index`.
     pub fn position(&self, mut index: usize) -> usize {
         let mut position = self.offset as isize;
@@ -176,6 +167,15 @@ pub fn write(source: &[u8], view: &View, width: usize, out: &mut [u8]) {
 /// Joins arrays of `rows` rows each, side by side.
 pub fn concat(parts: &[&[u8]], rows: usize, out: &mut [u8]) {
     let (len, work) = (out.len(), out.len() / size_of::<f32>());
+    if len > 0 && parts.iter().all(|part| part.len() == rows * size_of::<f32>()) {
+        // Columns, for whose elements a call to `memcpy` each would be slow.
+        return for_rows(out, rows, 2 * work, |rows, out| {
+            for (index, part) in parts.iter().enumerate() {
+                let places = out.as_chunks_mut::<4>().0[index..].iter_mut().step_by(parts.len());
+                places.zip(&part.as_chunks().0[rows.clone()]).for_each(|(to, from)| *to = *from);
+            }
+        });
+    }
     for_rows(out, len, work, |range, mut out| {
         let row_len = len / rows;
         let lens: SmallVec<[usize; 4]> = parts.iter().map(|part| part.len() / rows).collect();

@@ -58,12 +58,16 @@ pub fn set_count(threads: usize) {
     THREAD_COUNT.store(threads.clamp(1, MOST_THREADS), Relaxed);
 }
 
-/// Calls `task` once with each of `0..tasks`, and returns when all calls have.
-pub(crate) fn run(tasks: usize, task: &(dyn Fn(usize) + Sync)) {
-    let threads = count().min(tasks);
-    if threads <= 1 {
-        return (0..tasks).for_each(task);
+/// Calls `task` once with each of `0..tasks`, and returns when all calls have. Within one of several
+/// tasks, [`count`] is 1.
+pub fn run(tasks: usize, task: &(dyn Fn(usize) + Sync)) {
+    match count().min(tasks) {
+        0 | 1 => (0..tasks).for_each(task),
+        threads => with_count(Some(1), || share(tasks, threads, task)),
     }
+}
+
+fn share(tasks: usize, threads: usize, task: &(dyn Fn(usize) + Sync)) {
     let mut workers = match WORKERS.try_lock() {
         Ok(workers) => workers,
         Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
@@ -172,6 +176,7 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
 
 fn serve(seat: usize) {
     let _flush = FlushDenormals::begin();
+    OWN_COUNT.set(Some(1));
     let mut last_job = 0;
     let mut idle_since = Instant::now();
     loop {

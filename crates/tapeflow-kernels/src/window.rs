@@ -20,6 +20,11 @@ pub struct Slide {
 }
 
 impl Slide {
+    /// The cells from the first tap to the last.
+    fn reach(&self) -> usize {
+        (self.taps - 1) * self.dilation + 1
+    }
+
     /// The taps that fall inside the input at `stop`, and the cell of the first of them.
     #[inline(always)]
     pub(crate) fn taps_inside(&self, stop: usize) -> (Range<usize>, usize) {
@@ -69,93 +74,87 @@ impl Window {
         self.down.taps * self.across.taps * self.channels
     }
 
-    /// The window at each of `stops`, which are numbered through the whole batch.
+    /// Calls `visit(index, patch)` for each of `stops`, which are numbered through the whole batch.
+    /// `index` counts from the first of them.
     #[inline(always)]
-    pub(crate) fn patches(&self, stops: Range<usize>) -> Patches<'_> {
-        let (image, within) = (stops.start / self.stops(), stops.start % self.stops());
-        let (y, x) = (within / self.across.output, within % self.across.output);
-        Patches { window: self, left: stops.len(), image, y, x }
+    pub(crate) fn for_patches(
+        &self,
+        stops: Range<usize>,
+        grain: Grain,
+        mut visit: impl FnMut(usize, Patch),
+    ) {
+        let (mut index, mut runs) = (0, Runs::new());
+        while index < stops.len() {
+            let (start, count, run_len) =
+                self.stretch(stops.start + index..stops.end, grain, &mut runs);
+            let (runs, step) = (&runs[..], self.across.stride * self.channels);
+            for i in 0..count {
+                visit(index + i, Patch { runs, run_len, start: start + i * step });
+            }
+            index += count;
+        }
     }
 
-    /// Calls `visit(tap, position, taps)` for each run of neighbouring taps of `patch`. `tap`
-    /// numbers the first within the window, and `position` is that of its first channel in the
-    /// input.
-    #[inline(always)]
-    pub(crate) fn for_runs(&self, patch: &Patch, mut visit: impl FnMut(usize, usize, usize)) {
-        if self.across.dilation != 1 {
-            return self.for_taps(
-                patch,
-                #[inline(always)]
-                |tap, position| visit(tap, position, 1),
-            );
-        }
-        if !patch.cols.is_empty() {
-            let mut position = patch.start;
-            for row in patch.rows.clone() {
-                visit(row * self.across.taps + patch.cols.start, position, patch.cols.len());
-                position += self.row_step();
+    /// Describes in `runs` the patch at the first of `stops`. Gives where it starts, how many stops
+    /// of its row have one like it, and the taps in a run.
+    fn stretch(&self, stops: Range<usize>, grain: Grain, runs: &mut Runs) -> (usize, usize, usize) {
+        let Self { down, across, channels, .. } = *self;
+        let (line, x) = (stops.start / across.output, stops.start % across.output);
+        let (image, y) = (line / down.output, line % down.output);
+        let ((rows, top), (cols, left)) = (down.taps_inside(y), across.taps_inside(x));
+        let count = match cols.len() == across.taps {
+            true => (across.input - left - across.reach()) / across.stride + 1,
+            false => 1,
+        };
+        let run_len =
+            if grain == Grain::Rows && across.dilation == 1 { cols.len().max(1) } else { 1 };
+        runs.clear();
+        for (i, row) in rows.enumerate() {
+            let mut col = cols.start;
+            while col < cols.end {
+                let cell = i * down.dilation * across.input + (col - cols.start) * across.dilation;
+                runs.push((row * across.taps + col, cell * channels));
+                col += run_len;
             }
         }
-    }
-
-    /// Calls `visit(tap, position)` for each tap of `patch`, in row-major order.
-    #[inline(always)]
-    pub(crate) fn for_taps(&self, patch: &Patch, mut visit: impl FnMut(usize, usize)) {
-        for (i, row) in patch.rows.clone().enumerate() {
-            let mut position = patch.start + i * self.row_step();
-            for col in patch.cols.clone() {
-                visit(row * self.across.taps + col, position);
-                position += self.across.dilation * self.channels;
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn row_step(&self) -> usize {
-        self.down.dilation * self.across.input * self.channels
+        let start = ((image * down.input + top) * across.input + left) * channels;
+        (start, count.min(across.output - x).min(stops.len()), run_len)
     }
 }
 
-pub(crate) struct Patches<'a> {
-    window: &'a Window,
-    left: usize,
-    image: usize,
-    y: usize,
-    x: usize,
+/// How a [`Patch`] gives its taps.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Grain {
+    /// One at a time.
+    Taps,
+    /// Together, where they are neighbours in the input.
+    Rows,
 }
 
-impl Iterator for Patches<'_> {
-    type Item = Patch;
-
-    #[inline(always)]
-    fn next(&mut self) -> Option<Patch> {
-        self.left = self.left.checked_sub(1)?;
-        let Window { down, across, channels, .. } = self.window;
-        let ((rows, top), (cols, left)) = (down.taps_inside(self.y), across.taps_inside(self.x));
-        let corner = (self.image * down.input + top) * across.input + left;
-        self.x += 1;
-        if self.x == across.output {
-            (self.y, self.x) = (self.y + 1, 0);
-            if self.y == down.output {
-                (self.image, self.y) = (self.image + 1, 0);
-            }
-        }
-        Some(Patch { rows, cols, start: corner * channels })
-    }
-}
+/// For each run, the number of its first tap within the window, and its offset in the input.
+type Runs = smallvec::SmallVec<[(usize, usize); 16]>;
 
 /// The taps of the window that fall inside the input at one stop.
-pub(crate) struct Patch {
-    rows: Range<usize>,
-    cols: Range<usize>,
-    /// The position in the input of the first of them.
+#[derive(Clone, Copy)]
+pub(crate) struct Patch<'a> {
+    runs: &'a [(usize, usize)],
+    /// The taps in each run.
+    pub(crate) run_len: usize,
     start: usize,
 }
 
-impl Patch {
+impl Patch<'_> {
     /// How many they are.
     #[inline(always)]
     pub(crate) fn taps(&self) -> usize {
-        self.rows.len() * self.cols.len()
+        self.runs.len() * self.run_len
+    }
+
+    /// For each run in row-major order, the number of its first tap within the window, and the
+    /// position of its first channel in the input.
+    #[inline(always)]
+    pub(crate) fn runs(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> {
+        let start = self.start;
+        self.runs.iter().map(move |&(tap, offset)| (tap, start + offset))
     }
 }

@@ -238,3 +238,26 @@ fn a_model_is_opened_in_little_more_than_its_weights() {
     );
     assert!((16 * MB..20 * MB).contains(&rise), "{rise}");
 }
+
+#[test]
+fn compiling_a_long_function_does_not_keep_every_step_alive() {
+    let noise =
+        |step: usize| tf::random::stateless_normal([MB / 64, 16], [step, 0], 0, 1, DType::F32);
+    let ones = |cols: usize| tf::ones([16, cols], DType::F32);
+    let noisy_steps = || {
+        let mut means = Vec::new();
+        let last = (1..100).fold(noise(0), |h, step| {
+            means.push(tf::reduce_mean(&h, ..));
+            tf::tanh(tf::matmul(h, ones(16)) + noise(step))
+        });
+        tf::add_n(means) + last
+    };
+    let late_sum = || {
+        let term = |step| tf::matmul(tf::nn::softmax(noise(step), -1), ones(1));
+        (0..100).map(term).collect::<Vec<_>>().into_iter().reduce(|sum, term| sum + term).unwrap()
+    };
+    for program in [&noisy_steps as &(dyn Fn() -> Tensor + Sync), &late_sum] {
+        let bytes = growth(|| Ok(tf::function(|()| Ok(program()))), |f| f.call(()).map(drop));
+        assert!(bytes < 60 * MB, "{} MB for 100 steps of one", bytes / MB);
+    }
+}

@@ -1,11 +1,14 @@
 //! Matrix products.
 
+mod blocks;
 mod matrix;
 mod pack;
+mod right;
 mod tiles;
 
+pub(crate) use blocks::{multiply_in_blocks, pack_whole, panel_width};
 pub use matrix::{Matrix, MatrixMut};
-pub(crate) use tiles::multiply_in_tiles;
+pub use right::{Packed, Right, with_packed};
 
 use crate::buffer::{Buffer, OutOfMemory};
 use crate::parallel::{TASKS_PER_THREAD, for_rows, part, try_in_tasks};
@@ -42,13 +45,28 @@ pub(crate) fn tasks_for(threads: usize) -> usize {
 }
 
 /// Multiplies `a` by `b` into the contiguous matrix `c`.
-pub fn gemm<T: Number>(
+pub fn gemm<'b, T: Number>(
     a: Matrix<T>,
-    b: Matrix<T>,
+    b: impl Into<Right<'b, T>>,
     c: &mut [T],
     store: Store,
 ) -> Result<(), OutOfMemory> {
-    let (m, depth, n) = (a.rows(), a.cols(), b.cols());
+    share(a, b.into(), c, store)
+}
+
+fn share<T: Number>(
+    a: Matrix<T>,
+    b: Right<T>,
+    c: &mut [T],
+    store: Store,
+) -> Result<(), OutOfMemory> {
+    let (m, (depth, n)) = (a.rows(), b.shape());
+    if let Right::Plain(b) = b
+        && (n == 1 && m > 1 && a.col_stride != 1)
+    {
+        // A column fills one lane of each vector. Its transpose is a row, and lies the same.
+        return share(b.transposed(), a.transposed().into(), c, store);
+    }
     // Narrow operands cost as much as a whole vector of columns.
     let threads = threads_for((m * n.max(8)).saturating_mul(depth));
     if threads == 1 {
@@ -68,7 +86,7 @@ pub fn gemm<T: Number>(
         let down = down * (m / down / LEAST_BLOCK.0).clamp(1, TASKS_PER_THREAD);
         let across = across * (n / across / LEAST_BLOCK.1).clamp(1, TASKS_PER_THREAD);
         let rows = |index| part(m, 2, index, down);
-        let cols = |index| part(n, 16, index, across);
+        let cols = |index| part(n, b.column_unit(), index, across);
         MatrixMut::new(c, m, n).for_blocks((down, &rows), (across, &cols), &|rows, cols, c| {
             T::multiply(a.block(rows, 0..depth), b.block(0..depth, cols), c, store);
         });
@@ -95,6 +113,9 @@ pub(crate) fn sum_of_parts<T: Number>(
     store: Store,
     compute: &Part<T>,
 ) -> Result<(), OutOfMemory> {
+    if parts == 1 && store == Store::Overwrite {
+        return compute(0, out);
+    }
     let mut buffer = Buffer::of::<T>(out.len().saturating_mul(parts))?;
     let partials = buffer.typed::<T>();
     try_in_tasks(&mut *partials, parts, parts, &|range, partial| compute(range.start, partial))?;
@@ -128,11 +149,7 @@ pub fn batched<'a, T: Number>(
     try_in_tasks(c, count, if whole { tasks_for(threads) } else { 1 }, &|range, c| {
         for (index, c) in range.zip(c.chunks_exact_mut(size)) {
             let (a, b) = operands(index);
-            if whole {
-                T::multiply(a, b, MatrixMut::new(c, a.rows(), b.cols()), Store::Overwrite);
-            } else {
-                gemm(a, b, c, Store::Overwrite)?;
-            }
+            gemm(a, b, c, Store::Overwrite)?;
         }
         Ok(())
     })
@@ -141,7 +158,7 @@ pub fn batched<'a, T: Number>(
 /// The product for integers and complex numbers.
 pub(crate) fn multiply_plainly<T: Number>(
     a: Matrix<T>,
-    b: Matrix<T>,
+    b: Right<T>,
     mut c: MatrixMut<T>,
     store: Store,
 ) {
@@ -156,5 +173,12 @@ pub(crate) fn multiply_plainly<T: Number>(
                 *total = total.plus(factor.times(b.at(k, j)));
             }
         }
+    }
+}
+
+/// Packs `b` for [`multiply_plainly`], as one panel.
+pub(crate) fn pack_plainly<T: Number>(b: Matrix<T>, out: &mut [T]) {
+    for (index, out) in out.iter_mut().enumerate() {
+        *out = b.at(index / b.cols(), index % b.cols());
     }
 }

@@ -3,43 +3,56 @@
 use fearless_simd::{Simd, SimdBase};
 
 use super::Matrix;
-use super::tiles::Lanes;
-use crate::simd::prefetch;
+use crate::parallel::runs;
+use crate::simd::{Isa, Lanes, prefetch};
 
 const ROWS_AHEAD: usize = 6;
 
-/// Lays `source` out as panels of `width` columns, each row-major, padding the last with zeros.
-///
-/// `V` is a vector whose length divides `width`.
+/// Lays `source` out as panels of `width` columns, each row-major. `width` is whole vectors, and
+/// the last vector that holds anything is padded with zeros.
+#[inline(never)]
+pub(super) fn panels<I: Isa, T: Lanes>(isa: I, source: Matrix<T>, width: usize, out: &mut [T]) {
+    isa.enable(
+        #[inline(always)]
+        || match source.col_stride {
+            1 => copy_rows::<I, T, T::Vector<I>>(isa, source, width, out),
+            _ => {
+                let (rows, cols) = (source.rows(), source.cols());
+                for (cols, panel) in runs(cols, width).zip(out.chunks_exact_mut(rows * width)) {
+                    if cols.len() < width {
+                        panel.fill(T::ZERO);
+                    }
+                    let columns = source.block(0..rows, cols);
+                    transpose::<_, T, T::Short<_>>(isa.subset(), columns, width, panel);
+                }
+            }
+        },
+    );
+}
+
 #[inline(always)]
-pub(super) fn panels<S: Simd, T: Lanes, V: SimdBase<S, Element = T>>(
-    simd: S,
+fn copy_rows<I: Isa, T: Lanes, V: crate::simd::Vector<I, T>>(
+    isa: I,
     source: Matrix<T>,
     width: usize,
     out: &mut [T],
 ) {
     let (rows, cols) = (source.rows(), source.cols());
-    let whole = cols / width;
-    if cols % width != 0 {
-        out[whole * rows * width..][..rows * width].fill(T::ZERO);
-    }
-    if source.col_stride == 1 {
-        for row in 0..rows {
-            let values = &source.data[row * source.row_stride..][..cols];
-            // Rows that lie far apart are more than the processor's own prefetcher follows.
-            prefetch(values.as_ptr().wrapping_add(ROWS_AHEAD * source.row_stride), cols);
-            let mut pieces = values.chunks_exact(width);
-            for (panel, piece) in (&mut pieces).enumerate() {
-                out[(panel * rows + row) * width..][..width].copy_from_slice(piece);
-            }
-            if let rest @ [_, ..] = pieces.remainder() {
-                out[(whole * rows + row) * width..][..rest.len()].copy_from_slice(rest);
+    let (whole, vectors) = (cols / width, width / V::LEN);
+    for row in 0..rows {
+        let values = source.row(row);
+        for panel in 0..whole {
+            let from = &values[panel * width..][..vectors * V::LEN];
+            let to = &mut out[(panel * rows + row) * width..][..vectors * V::LEN];
+            for (from, to) in from.chunks_exact(V::LEN).zip(to.chunks_exact_mut(V::LEN)) {
+                // Rows that lie far apart are more than the processor's own prefetcher follows.
+                prefetch(from.as_ptr().wrapping_add(ROWS_AHEAD * source.row_stride), 1);
+                V::load(isa, from).store(to);
             }
         }
-    } else {
-        for (first, panel) in (0..cols).step_by(width).zip(out.chunks_exact_mut(rows * width)) {
-            let columns = source.block(0..rows, first..cols.min(first + width));
-            transpose::<S, T, V::Block>(simd, columns, width, panel);
+        let to = out.get_mut((whole * rows + row) * width..).unwrap_or_default();
+        for (from, to) in values[whole * width..].chunks(V::LEN).zip(to.chunks_exact_mut(V::LEN)) {
+            V::load_first(isa, from).store(to);
         }
     }
 }

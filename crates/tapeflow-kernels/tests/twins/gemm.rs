@@ -1,6 +1,7 @@
 use num_complex::Complex;
 use tapeflow_kernels::Number;
-use tapeflow_kernels::gemm::{Matrix, Store, batched, gemm};
+use tapeflow_kernels::buffer::Buffer;
+use tapeflow_kernels::gemm::{Matrix, Store, batched, gemm, with_packed};
 
 use crate::{Dice, stale, use_three_threads};
 
@@ -21,10 +22,15 @@ fn check<T: Number + std::fmt::Debug>(dice: &mut Dice, [m, k, n]: [usize; 3], li
             true => Matrix::new(data, cols, rows).transposed(),
             false => Matrix::new(data, rows, cols),
         };
-        let mut found = start.clone();
-        gemm(view(&a, m, k, flip_a), view(&b, k, n, flip_b), &mut found, store).unwrap();
         let expected: Vec<T> = (0..m * n).map(element).collect();
-        assert!(found == expected, "{m} x {k} x {n}, {flip_a}, {flip_b}, {store:?}");
+        // The second round finds `b` in the memo, and packs it ahead.
+        let (a, b, owner) =
+            (view(&a, m, k, flip_a), view(&b, k, n, flip_b), Buffer::new(0).unwrap());
+        for _ in 0..2 {
+            let mut found = start.clone();
+            with_packed(b, Some(owner.memo()), m, |b| gemm(a, b, &mut found, store)).unwrap();
+            assert!(found == expected, "{m} x {k} x {n}, {flip_a}, {flip_b}, {store:?}");
+        }
     }
 }
 

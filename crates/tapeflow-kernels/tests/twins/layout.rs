@@ -38,16 +38,17 @@ fn element_wise_kernels_broadcast_and_work_in_place() {
 
         let expected: Vec<f32> = wide_a.iter().zip(&wide_b).map(|(a, b)| a - 9.0 * b).collect();
         let kernel = Map::<_, _, true, _>::new(|[a, b]: [f32; 2]| a - 9.0 * b);
-        for (left, mut found) in [(left, stale(expected.len())), (Operand::InPlace, wide_a.clone())]
+        for (left, mut found) in
+            [(left, stale(expected.len())), (Operand::InPlace(0), wide_a.clone())]
         {
-            map::run(&kernel, &[left, right], &dims, 1, cast_slice_mut(&mut found));
+            map::run_one(&kernel, &[left, right], &dims, 1, cast_slice_mut(&mut found));
             assert!(found == expected, "{a_dims:?} with {b_dims:?}");
         }
 
         let flags: Vec<u8> = a.iter().map(|&a| u8::from(a > 0.0)).collect();
         let flags = Operand::Array { bytes: &flags, dims: &a_dims };
         let mut found = stale(expected.len());
-        map::run(&Select, &[flags, left, right], &dims, 1, cast_slice_mut(&mut found));
+        map::run_one(&Select, &[flags, left, right], &dims, 1, cast_slice_mut(&mut found));
         assert!(found.into_iter().eq(wide_a.iter().zip(&wide_b).map(|(&a, &b)| if a > 0.0 {
             a
         } else {

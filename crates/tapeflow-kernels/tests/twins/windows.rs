@@ -1,3 +1,5 @@
+use tapeflow_kernels::buffer::Buffer;
+use tapeflow_kernels::conv::Output;
 use tapeflow_kernels::window::{Slide, Window};
 use tapeflow_kernels::{conv, depthwise, pooling};
 
@@ -43,17 +45,39 @@ fn patches(window: &Window) -> Vec<Vec<(usize, usize)>> {
     (0..batch * down.output * across.output).map(patch).collect()
 }
 
+/// Shows whether each element is finished once, and knows its place.
+fn add_positions(first: usize, run: &mut [f32]) {
+    run.iter_mut().zip(first..).for_each(|(value, position)| *value += position as f32);
+}
+
 fn input_len(window: &Window) -> usize {
     window.batch * window.down.input * window.across.input * window.channels
+}
+
+/// The windows that have methods of their own: 3×3 and 1×1, with a stride of 1.
+fn common_windows(dice: &mut Dice) -> Vec<Window> {
+    let window = |index: usize| {
+        let taps = [3, 3, 3, 1][index % 4];
+        let [down, across] = [0; 2].map(|_| {
+            let (input, padding, after) =
+                (dice.pick(&[11, 12, 17]), dice.below(taps), dice.below(taps));
+            let output = input + padding + after + 1 - taps;
+            Slide { input, output, taps, stride: 1, dilation: 1, padding }
+        });
+        Window { batch: dice.pick(&[1, 2, 7]), down, across, channels: dice.pick(&[16, 21, 70]) }
+    };
+    (0..24).map(window).collect()
 }
 
 #[test]
 fn convolution_and_both_its_gradients_are_exact() {
     use_three_threads();
     let mut dice = Dice(10);
-    for window in windows(&mut dice) {
+    let any = windows(&mut dice).into_iter().map(|window| (window, [1, 7, 35]));
+    let common = common_windows(&mut dice).into_iter().map(|window| (window, [16, 35, 67]));
+    for (window, features) in any.chain(common) {
         let (patches, channels, features) =
-            (patches(&window), window.channels, dice.pick(&[1, 7, 35]));
+            (patches(&window), window.channels, dice.pick(&features));
         let images = dice.whole(input_len(&window));
         let filters = dice.whole(window.down.taps * window.across.taps * channels * features);
         let dy = dice.whole(patches.len() * features);
@@ -73,11 +97,19 @@ fn convolution_and_both_its_gradients_are_exact() {
             }
         }
 
-        let mut found = [dy.len(), images.len(), filters.len()].map(stale);
-        conv::conv2d(&images, &filters, &window, &mut found[0]).unwrap();
-        conv::input_gradient(&dy, &filters, &window, &mut found[1]).unwrap();
-        conv::filter_gradient(&images, &dy, &window, &mut found[2]).unwrap();
-        assert!(found == expected, "{window:?}");
+        add_positions(0, &mut expected[0]);
+
+        // The first round leaves a note in the memo, the second fills it, and the third reads it.
+        let owner = Buffer::new(0).unwrap();
+        for _ in 0..3 {
+            let mut found = [dy.len(), images.len(), filters.len()].map(stale);
+            let filters = (&filters[..], Some(owner.memo()));
+            let out = Output { values: &mut found[0], finish: Some(&add_positions) };
+            conv::conv2d(&images, filters, &window, out).unwrap();
+            conv::input_gradient(&dy, filters, &window, &mut found[1]).unwrap();
+            conv::filter_gradient(&images, &dy, &window, &mut found[2]).unwrap();
+            assert!(found == expected, "{window:?}");
+        }
     }
 }
 
@@ -143,7 +175,9 @@ fn depthwise_convolution_and_both_its_gradients_are_exact() {
             }
         }
         let mut found = [dy.len(), images.len(), filters.len()].map(stale);
-        depthwise::conv2d(&images, &filters, &window, &mut found[0]).unwrap();
+        add_positions(0, &mut expected[0]);
+        let out = Output { values: &mut found[0], finish: Some(&add_positions) };
+        depthwise::conv2d(&images, &filters, &window, out).unwrap();
         depthwise::input_gradient(&dy, &filters, &window, &mut found[1]).unwrap();
         depthwise::filter_gradient(&images, &dy, &window, &mut found[2]).unwrap();
         assert_eq!(found, expected, "{window:?}");

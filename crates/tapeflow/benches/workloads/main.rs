@@ -23,6 +23,9 @@ struct Options {
     /// The least time to measure for
     #[arg(long, default_value_t = 1500)]
     milliseconds: u64,
+    /// Time only the traced step
+    #[arg(long)]
+    traced: bool,
     /// Passed by `cargo bench`. Without it, the values are checked and nothing is timed.
     #[arg(long)]
     bench: bool,
@@ -35,6 +38,8 @@ struct Contestant {
     step: Step,
     /// The milliseconds of each step.
     times: Vec<f64>,
+    /// Those of the first, which traces and compiles.
+    first: f64,
 }
 
 impl Contestant {
@@ -43,9 +48,11 @@ impl Contestant {
     }
 
     /// The first three values, if they are the reference's.
-    fn check(&self, workload: Workload) -> Result<[f32; 3], Box<dyn Error>> {
+    fn check(&mut self, workload: Workload) -> Result<[f32; 3], Box<dyn Error>> {
+        let (start, value) = (Instant::now(), self.run()?);
+        self.first = start.elapsed().as_secs_f64() * 1e3;
         let (values, Workload { name, reference, .. }) =
-            ([self.run()?, self.run()?, self.run()?], workload);
+            ([value, self.run()?, self.run()?], workload);
         let is_close =
             |(value, reference): (&f32, f32)| (value - reference).abs() <= 1e-3 * reference.abs();
         if !values.iter().zip(reference).all(is_close) {
@@ -71,10 +78,10 @@ impl Contestant {
 }
 
 /// Gives each contestant `time`, in short turns, so that both meet the same noise.
-fn race(contestants: &mut [Contestant; 2], time: Duration) -> tf::Result<()> {
+fn race(contestants: &mut [Contestant], time: Duration) -> tf::Result<()> {
     contestants.iter_mut().for_each(|contestant| contestant.times.clear());
     let start = Instant::now();
-    while contestants[0].times.len() < 5 || start.elapsed() < 2 * time {
+    while contestants[0].times.len() < 5 || start.elapsed() < contestants.len() as u32 * time {
         contestants
             .iter_mut()
             .try_for_each(|contestant| contestant.time(Duration::from_millis(50)))?;
@@ -84,23 +91,33 @@ fn race(contestants: &mut [Contestant; 2], time: Duration) -> tf::Result<()> {
 
 fn measure(workload: Workload, options: &Options) -> Result<(), Box<dyn Error>> {
     let contestant = |peer, is_eager| {
-        (workload.build)().map(|step| Contestant { peer, is_eager, step, times: Vec::new() })
+        (workload.build)().map(|step| Contestant {
+            peer,
+            is_eager,
+            step,
+            times: Vec::new(),
+            first: 0.0,
+        })
     };
-    let mut contestants =
-        [contestant("tapeflow-eager", true)?, contestant("tapeflow-traced", false)?];
-    let values = [contestants[0].check(workload)?, contestants[1].check(workload)?];
+    let mut contestants = Vec::new();
+    if !options.traced {
+        contestants.push(contestant("tapeflow-eager", true)?);
+    }
+    contestants.push(contestant("tapeflow-traced", false)?);
+    let values = contestants.iter_mut().map(|contestant| contestant.check(workload));
+    let values = values.collect::<Result<Vec<_>, _>>()?;
     if options.bench {
         race(&mut contestants, Duration::from_millis(300))?;
         race(&mut contestants, Duration::from_millis(options.milliseconds))?;
     }
-    for (Contestant { peer, mut times, .. }, values) in contestants.into_iter().zip(values) {
+    for (Contestant { peer, mut times, first, .. }, values) in contestants.into_iter().zip(values) {
         times.sort_by(f64::total_cmp);
         let fields = match (times.first(), times.len()) {
             (None, _) => format!(r#""values": {values:?}"#),
             (Some(least), steps) => {
+                let median = format!(r#""median_ms": {:.4}"#, times[steps / 2]);
                 format!(
-                    r#""median_ms": {:.4}, "min_ms": {least:.4}, "steps": {steps}"#,
-                    times[steps / 2]
+                    r#"{median}, "min_ms": {least:.4}, "first_ms": {first:.1}, "steps": {steps}"#
                 )
             }
         };

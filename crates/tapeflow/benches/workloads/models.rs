@@ -35,15 +35,28 @@ pub(crate) struct Workload {
     pub(crate) reference: [f32; 3],
 }
 
-pub(crate) const WORKLOADS: [Workload; 8] = [
-    Workload { name: "scalar", build: scalar, reference: [10.6098; 3] },
-    Workload { name: "tiny", build: tiny, reference: [0.598945, 0.566652, 0.536161] },
-    Workload { name: "mlp", build: mlp, reference: [2.30169, 1.80597, 1.40643] },
-    Workload { name: "cnn", build: cnn, reference: [2.42747, 3.39975, 2.70092] },
-    Workload { name: "lstm", build: lstm, reference: [0.381868, 0.35753, 0.334402] },
-    Workload { name: "gpt", build: gpt, reference: [6.10797, 5.6107, 5.23849] },
-    Workload { name: "pinn", build: pinn, reference: [0.0659447, 0.0203146, 0.0413953] },
-    Workload { name: "matmul", build: matmul, reference: [-16.027; 3] },
+const fn workload(
+    name: &'static str,
+    build: fn() -> Result<Step>,
+    reference: [f32; 3],
+) -> Workload {
+    Workload { name, build, reference }
+}
+
+pub(crate) const WORKLOADS: [Workload; 13] = [
+    workload("scalar", scalar, [10.6098; 3]),
+    workload("tiny", tiny, [0.598945, 0.566652, 0.536161]),
+    workload("mlp", || mlp(128, 512), [2.30169, 1.80597, 1.40643]),
+    workload("cnn", || cnn(128, [32, 64], 128), [2.42747, 3.39975, 2.70092]),
+    workload("lstm", || lstm(32, 128), [0.381868, 0.35753, 0.334402]),
+    workload("gpt", || gpt(8, 128, 128), [6.10797, 5.6107, 5.23849]),
+    workload("pinn", || pinn(2048, 64), [0.0659447, 0.0203146, 0.0413953]),
+    workload("matmul", matmul, [-16.027; 3]),
+    workload("mlp-awkward", || mlp(100, 200), [2.3582, 2.0647, 1.81444]),
+    workload("cnn-awkward", || cnn(100, [20, 50], 200), [2.4091, 2.65412, 2.30886]),
+    workload("lstm-awkward", || lstm(100, 200), [0.368112, 0.35206, 0.336853]),
+    workload("gpt-awkward", || gpt(7, 100, 200), [6.05554, 5.32908, 4.71752]),
+    workload("pinn-awkward", || pinn(100, 200), [0.0502956, 1.83367, 0.133669]),
 ];
 
 /// The step that lowers `loss` by Adam, always on the same two inputs.
@@ -97,33 +110,33 @@ fn tiny() -> Result<Step> {
     training(source, inputs, move |[x, y]| mean_square(stack(x, &layers, tf::tanh) - y))
 }
 
-fn mlp() -> Result<Step> {
+fn mlp(batch: usize, width: usize) -> Result<Step> {
     let mut source = Source::default();
-    let layers = source.stack(&[784, 512, 512, 10])?;
-    let inputs = [source.uniform(&[128, 784])?, source.integers(10, &[128])?];
+    let layers = source.stack(&[784, width, width, 10])?;
+    let inputs = [source.uniform(&[batch, 784])?, source.integers(10, &[batch])?];
     training(source, inputs, move |[x, labels]| cross_entropy(labels, stack(x, &layers, nn::relu)))
 }
 
-fn cnn() -> Result<Step> {
+fn cnn(batch: usize, [first, second]: [usize; 2], width: usize) -> Result<Step> {
     let mut source = Source::default();
-    let convolutions = [source.layer(&[3, 3, 1, 32])?, source.layer(&[3, 3, 32, 64])?];
-    let head = source.stack(&[3136, 128, 10])?;
-    let inputs = [source.uniform(&[128, 28, 28, 1])?, source.integers(10, &[128])?];
+    let convolutions = [source.layer(&[3, 3, 1, first])?, source.layer(&[3, 3, first, second])?];
+    let head = source.stack(&[7 * 7 * second, width, 10])?;
+    let inputs = [source.uniform(&[batch, 28, 28, 1])?, source.integers(10, &[batch])?];
     training(source, inputs, move |[mut x, labels]| {
         for layer in &convolutions {
             let maps = nn::relu(nn::conv2d(x, &layer.weight, [1, 1], Padding::Same) + &layer.bias);
             x = nn::max_pool2d(maps, [2, 2], [2, 2], Padding::Valid);
         }
-        cross_entropy(labels, stack(tf::reshape(x, [128, -1]), &head, nn::relu))
+        cross_entropy(labels, stack(tf::reshape(x, [batch, 7 * 7 * second]), &head, nn::relu))
     })
 }
 
-fn lstm() -> Result<Step> {
+fn lstm(batch: usize, width: usize) -> Result<Step> {
     let mut source = Source::default();
-    let (cell, head) = (source.layer(&[160, 512])?, source.layer(&[128, 1])?);
-    let inputs = [source.uniform(&[64, 32, 32])?, source.uniform(&[32, 1])?];
+    let (cell, head) = (source.layer(&[32 + width, 4 * width])?, source.layer(&[width, 1])?);
+    let inputs = [source.uniform(&[64, batch, 32])?, source.uniform(&[batch, 1])?];
     training(source, inputs, move |[xs, y]| {
-        let mut h = tf::zeros([32, 128], DType::F32);
+        let mut h = tf::zeros([batch, width], DType::F32);
         let mut c = h.clone();
         for x in tf::unstack(xs, 64, 0) {
             let gates = tf::split(dense(tf::concat([x, h], 1), &cell), 4, 1);
@@ -134,7 +147,7 @@ fn lstm() -> Result<Step> {
     })
 }
 
-fn gpt() -> Result<Step> {
+fn gpt(batch: usize, length: usize, width: usize) -> Result<Step> {
     struct Block {
         attention_norm: Affine,
         qkv: Affine,
@@ -145,39 +158,39 @@ fn gpt() -> Result<Step> {
     let norm = |x: &Tensor, layer: &Affine| nn::layer_norm(x, &layer.weight, &layer.bias, 1e-5);
 
     let mut source = Source::default();
-    let (embedding, position) = (source.table(&[256, 128])?, source.table(&[128, 128])?);
+    let (embedding, position) = (source.table(&[256, width])?, source.table(&[length, width])?);
     let block = |_| {
         Ok(Block {
-            attention_norm: source.norm(128)?,
-            qkv: source.layer(&[128, 384])?,
-            mix: source.layer(&[128, 128])?,
-            mlp_norm: source.norm(128)?,
-            mlp: source.stack(&[128, 512, 128])?,
+            attention_norm: source.norm(width)?,
+            qkv: source.layer(&[width, 3 * width])?,
+            mix: source.layer(&[width, width])?,
+            mlp_norm: source.norm(width)?,
+            mlp: source.stack(&[width, 4 * width, width])?,
         })
     };
     let blocks = (0..4).map(block).collect::<Result<Vec<_>>>()?;
-    let (last_norm, head) = (source.norm(128)?, source.layer(&[128, 256])?);
-    let inputs = [source.integers(256, &[8, 128])?, source.integers(256, &[8, 128])?];
+    let (last_norm, head) = (source.norm(width)?, source.layer(&[width, 256])?);
+    let inputs = [source.integers(256, &[batch, length])?, source.integers(256, &[batch, length])?];
 
     training(source, inputs, move |[tokens, targets]| {
         let mut x = tf::gather(&embedding, tokens, 0) + &position;
         for block in &blocks {
-            let qkv =
-                tf::reshape(dense(norm(&x, &block.attention_norm), &block.qkv), [8, 128, 3, 4, 32]);
+            let qkv = dense(norm(&x, &block.attention_norm), &block.qkv);
+            let qkv = tf::reshape(qkv, [batch, length, 3, 4, width / 4]);
             let qkv = tf::unstack(tf::transpose(qkv, [2, 0, 3, 1, 4]), 3, 0);
             let heads = nn::attention(&qkv[0], &qkv[1], &qkv[2], Mask::Causal);
-            x = dense(tf::reshape(tf::transpose(heads, [0, 2, 1, 3]), [8, 128, 128]), &block.mix)
-                + x;
+            let heads = tf::reshape(tf::transpose(heads, [0, 2, 1, 3]), [batch, length, width]);
+            x = dense(heads, &block.mix) + x;
             x = stack(norm(&x, &block.mlp_norm), &block.mlp, nn::gelu) + x;
         }
         cross_entropy(targets, dense(norm(&x, &last_norm), &head))
     })
 }
 
-fn pinn() -> Result<Step> {
+fn pinn(batch: usize, width: usize) -> Result<Step> {
     let mut source = Source::default();
-    let layers = source.stack(&[2, 64, 64, 64, 1])?;
-    let inputs = [source.uniform(&[2048, 1])?, source.uniform(&[2048, 1])?];
+    let layers = source.stack(&[2, width, width, width, 1])?;
+    let inputs = [source.uniform(&[batch, 1])?, source.uniform(&[batch, 1])?];
     training(source, inputs, move |[x, t]| {
         let [outer, inner] = [(); 2].map(|()| GradientTape::new().watch_accessed_variables(false));
         outer.watch(&x);

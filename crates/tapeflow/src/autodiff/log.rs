@@ -42,6 +42,10 @@ impl Log {
         })
     }
 
+    pub(super) fn alias(&mut self, id: Id, node: Node) {
+        self.nodes.insert(id, node);
+    }
+
     pub(super) fn watch_variable(&mut self, variable: &Variable) -> Node {
         let known = self.node_count();
         let node = self.watch(variable.id());

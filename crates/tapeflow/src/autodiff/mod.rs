@@ -24,8 +24,8 @@ pub use overrides::override_gradient;
 pub(crate) use overrides::{is_overriding, overridden};
 pub use recompute::recompute_grad;
 pub(crate) use recorder::{
-    Pending, any_tape_follows, is_recording, note_access, note_read, shutting_out_tapes,
-    without_recording,
+    Pending, any_tape_follows, is_recording, note_access, note_alias, note_read,
+    shutting_out_tapes, without_recording,
 };
 pub(crate) use reroute::{Reroute, Rule};
 pub use sources::{OrNone, OrZeros, Sources, or_none, or_zeros};

@@ -153,6 +153,16 @@ pub(crate) fn note_read(variable: &Variable, value: &Tensor, origin: Origin) {
     });
 }
 
+/// Has the tapes take `value` for `variable`.
+pub(crate) fn note_alias(variable: &Variable, value: &Tensor) {
+    for_each_recording(|recorder| {
+        if let Some(node) = recorder.access(variable).filter(|_| value.dtype().is_differentiable())
+        {
+            recorder.log.borrow_mut().alias(value.id(), node);
+        }
+    });
+}
+
 /// Tells the tapes that `variable` is being updated, which watches it as a read does.
 pub(crate) fn note_access(variable: &Variable) {
     for_each_recording(|recorder| _ = recorder.access(variable));

@@ -45,10 +45,15 @@ impl Drop for CheckNumerics {
     }
 }
 
+#[inline]
+pub(crate) fn is_checking_numerics() -> bool {
+    CHECKS.get() > 0
+}
+
 /// Fails if the checks are on and one of an op's `outputs` is not finite.
 #[inline]
 pub(crate) fn inspect(outputs: &[Tensor]) -> Result<()> {
-    if CHECKS.get() == 0 { Ok(()) } else { check_finite(outputs) }
+    if is_checking_numerics() { check_finite(outputs) } else { Ok(()) }
 }
 
 #[cold]

@@ -2,14 +2,14 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::passes;
+use super::passes::{self, Effort};
 use super::program::Program;
 use super::recent::Recent;
 use super::trace::{Trace, check_visible};
 use crate::autodiff::shutting_out_tapes;
 use crate::op::{OpRef, Origin, Purity, Several};
 use crate::tensor::{IdSet, owned_specs};
-use crate::{Result, Tensor, TensorSpec};
+use crate::{DType, Result, Tensor, TensorSpec};
 
 /// One op of a graph. An input that no node makes is a parameter, or else was captured.
 #[derive(Clone)]
@@ -35,6 +35,15 @@ impl Node {
         Self { op, origin, inputs, outputs, after: Vec::new(), name: None, is_checked: false }
     }
 
+    /// Whether this is a pure op of known shapes, on elements that its kernel takes as they are.
+    pub(super) fn is_plain(&self) -> bool {
+        let is_plain =
+            |x: &Tensor| !(x.dtype().is_half() || x.dtype() == DType::String || x.is_opaque());
+        self.is_checked
+            && self.op.is_transparent()
+            && self.inputs.iter().chain(&*self.outputs).all(is_plain)
+    }
+
     fn needs(&self) -> impl Iterator<Item = &Tensor> {
         self.inputs.iter().chain(&self.after)
     }
@@ -46,7 +55,7 @@ pub(crate) struct Body {
     pub(crate) nodes: Vec<Node>,
     pub(crate) results: Vec<Tensor>,
     as_traced: OnceLock<Program>,
-    specialized: Recent<(Vec<TensorSpec>, Program)>,
+    specialized: Recent<(Vec<TensorSpec>, Effort, Program)>,
 }
 
 impl Body {
@@ -129,14 +138,21 @@ impl Body {
 
     /// Computes the results as fast as it can, unseen by any tape.
     pub(crate) fn run(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let effort = Effort::now();
+        if effort == Effort::None {
+            return self.as_traced().execute(arguments);
+        }
         let specs = || arguments.iter().map(Tensor::spec_unchecked);
-        let compiled =
-            self.specialized.find(|(own, _)| own.iter().eq(specs())).unwrap_or_else(|| {
-                let specs: Vec<_> = specs().cloned().collect();
-                let program = Program::schedule(&passes::specialize(self, &specs));
-                self.specialized.insert((specs, program))
-            });
-        compiled.1.execute(arguments)
+        let found = self.specialized.find(|own| own.1 == effort && own.0.iter().eq(specs()));
+        let compiled = found.unwrap_or_else(|| {
+            let specs: Vec<_> = specs().cloned().collect();
+            let mut body = passes::specialize(self, &specs);
+            if let Effort::Full { threads } = effort {
+                body = passes::optimize(body, threads);
+            }
+            self.specialized.insert((specs, effort, Program::schedule(&body)))
+        });
+        compiled.2.execute(arguments)
     }
 
     /// What is known of the results for `arguments`, without running anything.
@@ -147,7 +163,11 @@ impl Body {
 
     /// Applies the ops again, so that tapes record them and a trace takes them in.
     pub(crate) fn replay(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        self.as_traced.get_or_init(|| Program::schedule(self)).replay(arguments)
+        self.as_traced().replay(arguments)
+    }
+
+    fn as_traced(&self) -> &Program {
+        self.as_traced.get_or_init(|| Program::schedule(self))
     }
 }
 

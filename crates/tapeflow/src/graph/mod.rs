@@ -25,6 +25,7 @@ pub(crate) use effects::{gather, initializing, require_group, token, with_effect
 pub use files::ImportedNode;
 pub(crate) use function::runs_eagerly;
 pub use function::{Function, executing_eagerly, function, run_functions_eagerly};
+pub use passes::without_passes;
 pub(crate) use recent::Recent;
 pub use session::{Session, SessionOptions};
 pub(crate) use session::{check_deadline, session_variable};

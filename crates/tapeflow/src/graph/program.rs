@@ -13,6 +13,7 @@ pub(super) struct Program {
     steps: Vec<Step>,
     results: Vec<Source>,
     slots: usize,
+    most_inputs: usize,
 }
 
 struct Step {
@@ -23,6 +24,8 @@ struct Step {
     outputs: Several<Option<usize>>,
     /// The outputs' specs, if the shape rule need not run again.
     specs: Option<Several<TensorSpec>>,
+    /// Whether the kernel needs nothing done for it, before or after.
+    is_plain: bool,
 }
 
 enum Source {
@@ -42,6 +45,10 @@ impl Source {
         };
         value.expect("a slot is filled before its uses")
     }
+}
+
+fn inspected(outputs: Result<Several<Tensor>>) -> Result<Several<Tensor>> {
+    outputs.and_then(|outputs| debugging::inspect(&outputs).map(|()| outputs))
 }
 
 impl Program {
@@ -81,6 +88,7 @@ impl Program {
             steps.push(Step {
                 op: node.op.clone(),
                 origin: node.origin,
+                is_plain: node.is_plain(),
                 outputs: node.outputs.iter().map(slot).collect(),
                 inputs: sources(&mut slots, &node.inputs),
                 specs: node
@@ -91,25 +99,21 @@ impl Program {
         steps.reverse();
         let parameters =
             body.parameters.iter().map(|parameter| slots.get(&parameter.id()).copied()).collect();
-        Self { parameters, steps, results, slots: slots.len() }
+        let most_inputs = steps.iter().map(|step| step.inputs.len()).max().unwrap_or(0);
+        Self { parameters, steps, results, slots: slots.len(), most_inputs }
     }
 
     /// Runs the kernels.
     pub(super) fn execute(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let _flush = FlushDenormals::begin();
-        let mut results = self.walk(arguments, |step, inputs| {
-            let outputs = match (step.op.shortcut(inputs), &step.specs) {
-                (Some(output), _) => Ok(output.into()),
-                (None, Some(specs)) => run_checked(&*step.op, inputs, specs),
-                (None, None) => evaluate(&*step.op, inputs),
-            };
-            let checked = outputs
-                .as_ref()
-                .map_err(Clone::clone)
-                .and_then(|outputs| debugging::inspect(outputs));
-            checked.map_err(|error| locate(error, &*step.op, inputs, step.origin))?;
-            outputs
-        })?;
+        let is_checking = debugging::is_checking_numerics();
+        let mut results =
+            self.walk(arguments, |step, inputs| match (step.op.shortcut(inputs), &step.specs) {
+                (Some(output), _) => inspected(Ok(output.into())),
+                (None, Some(specs)) if step.is_plain && !is_checking => step.op.run(inputs, specs),
+                (None, Some(specs)) => inspected(run_checked(&*step.op, inputs, specs)),
+                (None, None) => inspected(evaluate(&*step.op, inputs)),
+            })?;
         results.iter_mut().for_each(Tensor::renew_id);
         Ok(results)
     }
@@ -131,15 +135,21 @@ impl Program {
     ) -> Result<Vec<Tensor>> {
         let mut slots = vec![None; self.slots];
         for (slot, argument) in self.parameters.iter().zip(arguments) {
-            slot.iter().for_each(|&slot| slots[slot] = Some(argument.clone()));
+            if let Some(slot) = *slot {
+                slots[slot] = Some(argument);
+            }
         }
-        let mut inputs = Vec::new();
+        let mut inputs = Vec::with_capacity(self.most_inputs);
         for step in &self.steps {
             check_deadline().map_err(|error| error.at(step.op.name(), [], step.origin))?;
             step.inputs.iter().for_each(|source| inputs.push(source.fetch(&mut slots)));
-            for (slot, output) in step.outputs.iter().zip(perform(step, &mut inputs)?) {
-                if let Some(slot) = *slot {
-                    slots[slot] = Some(output);
+            let mut outputs = perform(step, &mut inputs);
+            let outputs = outputs
+                .as_mut()
+                .map_err(|error| locate(error.clone(), &*step.op, &inputs, step.origin))?;
+            for slot in step.outputs.iter().rev() {
+                if let (output, Some(slot)) = (outputs.pop(), slot) {
+                    slots[*slot] = output;
                 }
             }
             inputs.clear();

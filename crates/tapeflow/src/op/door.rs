@@ -129,7 +129,7 @@ fn recorded<Outputs: AsMut<[Tensor]>>(
     perform: impl FnOnce(&mut [Tensor]) -> Result<Outputs>,
 ) -> Result<Outputs> {
     #[cfg(test)]
-    crate::ops::checked::note(&**op);
+    crate::ops::checked::note(op, inputs);
     // Tapes take what they will need first, so that the kernel does not overwrite it.
     let mut pending = Pending::default();
     if !op.blocks_gradients() {

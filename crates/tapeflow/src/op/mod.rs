@@ -39,6 +39,7 @@
 //! ```
 
 mod backward;
+mod cut;
 mod door;
 mod node_name;
 mod origin;
@@ -51,6 +52,7 @@ use std::sync::Arc;
 
 pub(crate) use backward::Saved;
 pub use backward::{Backward, Gradients, Keep, Upstream};
+pub(crate) use cut::Cut;
 pub(crate) use door::{OpRef, apply_built_in, apply_built_in_many, apply_static, enter};
 pub use door::{apply, apply_many};
 pub(crate) use door::{evaluate, evaluate_one, locate, run_checked};
@@ -114,6 +116,12 @@ pub trait Op: Any + Debug + Send + Sync {
     #[doc(hidden)]
     fn for_used_outputs(&self, _used: &[bool]) -> Option<Arc<dyn Op>> {
         None
+    }
+
+    /// The ways to compute the op in parts, outermost first. Every size is known.
+    #[doc(hidden)]
+    fn cuts(&self, _inputs: &[Tensor], _outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        Ok(Vec::new())
     }
 
     /// Whether tapes take the outputs for constants.

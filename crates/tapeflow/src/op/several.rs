@@ -21,6 +21,11 @@ impl<T> Several<T> {
         self.0.push(item);
     }
 
+    #[inline]
+    pub(crate) fn pop(&mut self) -> Option<T> {
+        self.0.pop()
+    }
+
     /// The first item, for an op that has only one.
     #[inline]
     pub(crate) fn into_only(mut self) -> Option<T> {
@@ -60,8 +65,9 @@ impl<T> FromIterator<T> for Several<T> {
     #[inline]
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
         // For one or two items, this beats the vector's own `extend`.
-        let mut several = Items::new();
-        items.into_iter().for_each(|item| several.push(item));
+        let items = items.into_iter();
+        let mut several = Items::with_capacity(items.size_hint().0);
+        items.for_each(|item| several.push(item));
         Self(several)
     }
 }
@@ -113,3 +119,5 @@ impl<T> Iterator for IntoIter<T> {
         self.0.size_hint()
     }
 }
+
+impl<T> ExactSizeIterator for IntoIter<T> {}

@@ -11,7 +11,8 @@ use super::specs;
 use crate::autodiff::pull_back;
 use crate::error::{ensure, out_of_memory};
 use crate::op::{
-    Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, apply_built_in_many, compose,
+    Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in, apply_built_in_many,
+    compose,
 };
 use crate::tensor::{dispatch, like, sizes_agree};
 use crate::{DType, IntoTensor, Result, Shape, Tensor, TensorSpec};
@@ -176,6 +177,10 @@ impl Op for Attention {
         Ok(out.into())
     }
 
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        Cut::outer(inputs, outputs, 2)
+    }
+
     fn computes_halves_in_f32(&self) -> bool {
         true
     }
@@ -229,6 +234,10 @@ impl Op for AttentionGrad {
             sizes.backward(heads, dy.values()?, gradients).map_err(out_of_memory)
         })?);
         Ok([dq, dk, dv].into())
+    }
+
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        Cut::outer(inputs, outputs, 2)
     }
 
     fn computes_halves_in_f32(&self) -> bool {

@@ -8,7 +8,7 @@ use super::reshape::read_view;
 use super::specs;
 use crate::error::ensure;
 use crate::interop::Raw;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, compose};
+use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, compose};
 use crate::{DynamicShape, IntoTensor, Result, Tensor, TensorSpec, reshape};
 
 /// Stretches `x` to `shape`, by NumPy's rules.
@@ -62,6 +62,10 @@ impl Op for BroadcastTo {
         Ok(stretch(&inputs[0], &outputs[0])?.into())
     }
 
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        Cut::outer(inputs, outputs, 0)
+    }
+
     fn keeps_values(&self) -> bool {
         true
     }
@@ -98,6 +102,15 @@ impl Op for SumTo {
         let added = x.rank()? - to.len();
         let is_summed = |axis: usize| axis < added || to[axis - added] == 1;
         Ok(fold_axes(Reduction::Sum, x, is_summed, &outputs[0])?.into())
+    }
+
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        let (from, to) = (inputs[0].dims()?, outputs[0].shape.dims()?);
+        let along = |axis: usize| {
+            let kept = (axis + to.len()).checked_sub(from.len()).filter(|&own| to[own] != 1);
+            Cut::new(inputs, [Some(axis)], kept)
+        };
+        Ok((0..from.len()).map(along).collect())
     }
 
     fn computes_halves_in_f32(&self) -> bool {

@@ -9,7 +9,7 @@ use super::elementwise::run_kernel;
 use super::specs;
 use crate::error::ensure;
 use crate::interop::Raw;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in};
+use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in};
 use crate::tensor::{Plain, dispatch};
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
 
@@ -90,6 +90,10 @@ impl Op for Cast {
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         Ok(convert(&inputs[0], self.0)?.into())
+    }
+
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        Cut::outer(inputs, outputs, 0)
     }
 
     fn keeps_values(&self) -> bool {

@@ -10,7 +10,7 @@ use super::specs;
 use crate::error::{ensure, error};
 use crate::interop::Raw;
 use crate::op::{
-    Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, apply_built_in_many,
+    Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in, apply_built_in_many,
 };
 use crate::tensor::{adapt, resolve_axis};
 use crate::{DynamicShape, IntoTensor, Result, Tensor, TensorSpec, expand_dims, squeeze};
@@ -90,6 +90,27 @@ fn apply_split(op: Split, inputs: Several<Tensor>, count: usize) -> Vec<Tensor> 
     }
 }
 
+/// The kernel of [`concat`].
+pub(crate) fn joined(parts: &[Tensor], axis: usize, spec: &TensorSpec) -> Result<Tensor> {
+    let rows = Axis::of(spec.shape.dims()?, axis).outer;
+    let parts = parts.iter().map(Tensor::bytes).collect::<Result<SmallVec<[_; 4]>>>()?;
+    let mut out = Tensor::stale(spec)?;
+    strided::concat(&parts, rows, out.bytes_mut()?);
+    Ok(out)
+}
+
+/// The part of `x` that has `spec`, and begins at `start` along `axis`.
+pub(crate) fn read_part(
+    x: &Tensor,
+    axis: usize,
+    start: usize,
+    spec: &TensorSpec,
+) -> Result<Tensor> {
+    let Axis { outer, len, inner } = Axis::of(x.dims()?, axis);
+    let run = spec.shape.dims()?[axis] * inner;
+    read_view(x, &View::new(start * inner, [(outer, (len * inner) as isize), (run, 1)]), spec)
+}
+
 #[derive(Debug)]
 pub(crate) struct Concat {
     axis: isize,
@@ -117,12 +138,11 @@ impl Op for Concat {
     }
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
-        let dims = outputs[0].shape.dims()?;
-        let rows = Axis::of(dims, resolve_axis(self.axis, dims.len())?).outer;
-        let parts = inputs.iter().map(Tensor::bytes).collect::<Result<SmallVec<[_; 4]>>>()?;
-        let mut out = Tensor::stale(&outputs[0])?;
-        strided::concat(&parts, rows, out.bytes_mut()?);
-        Ok(out.into())
+        Ok(joined(inputs, resolve_axis(self.axis, inputs[0].rank()?)?, &outputs[0])?.into())
+    }
+
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        Cut::besides(inputs, outputs, resolve_axis(self.axis, inputs[0].rank()?)?)
     }
 
     fn keeps(&self, _: usize) -> Keep {
@@ -218,15 +238,17 @@ impl Op for Split {
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let x = &inputs[0];
         let axis = resolve_axis(self.axis, x.rank()?)?;
-        let Axis { outer, len, inner } = Axis::of(x.dims()?, axis);
         let mut start = 0;
         let part = |spec: &TensorSpec| {
-            let run = spec.shape.dims()?[axis] * inner;
-            let view = View::new(start, [(outer, (len * inner) as isize), (run, 1)]);
-            start += run;
-            read_view(x, &view, spec)
+            let part = read_part(x, axis, start, spec);
+            start += spec.shape.dims()?[axis];
+            part
         };
         outputs.iter().map(part).collect()
+    }
+
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        Cut::besides(inputs, outputs, resolve_axis(self.axis, inputs[0].rank()?)?)
     }
 
     fn keeps(&self, _: usize) -> Keep {

@@ -9,7 +9,7 @@ use super::elementwise::conjugate;
 use super::specs;
 use crate::error::{ensure, out_of_memory};
 use crate::interop::Raw;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_static};
+use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_static};
 use crate::tensor::{alike, dispatch, sizes_agree};
 use crate::{DType, IntoTensor, Result, Shape, Tensor, TensorSpec, reshape};
 
@@ -63,48 +63,53 @@ fn product_of(mut operands: [Tensor; 2], transpose: [bool; 2]) -> Tensor {
 
 /// Holds whether each operand is transposed.
 #[derive(Debug)]
-pub(crate) struct MatMul([bool; 2]);
+pub(crate) struct MatMul(pub(crate) [bool; 2]);
 
 impl MatMul {
+    /// Whether this is one product: every matrix of `a` meets the same `b`, so they are its rows.
+    pub(crate) fn is_single(&self, a: &Tensor, b: &Tensor) -> bool {
+        let [a, b] = [a, b].map(|operand| operand.spec_unchecked().shape.rank());
+        b == 2 && (a == 2 || !self.0[0])
+    }
+
+    /// Only a single product can accumulate.
     fn multiply<T: Number>(
         &self,
         a: &Tensor,
         b: &Tensor,
-        out_dims: &[usize],
-        out: &mut [T],
+        (out_dims, out): (&[usize], &mut [T]),
+        store: Store,
     ) -> Result<()> {
         fn matrix<'a, T: Number>(
             values: &'a [T],
             dims: &[usize],
-            index: usize,
             transpose: bool,
         ) -> Matrix<'a, T> {
-            let (rows, cols) = (dims[dims.len() - 2], dims[dims.len() - 1]);
-            let matrix = Matrix::new(&values[index * rows * cols..], rows, cols);
+            let (&cols, rows) = dims.split_last().expect("a matrix has axes");
+            let matrix = Matrix::new(values, rows.iter().product(), cols);
             if transpose { matrix.transposed() } else { matrix }
         }
-        fn batch(dims: &[usize]) -> &[usize] {
-            &dims[..dims.len() - 2]
-        }
 
-        let (a, a_dims, b, b_dims) = (a.values()?, a.dims()?, b.values()?, b.dims()?);
-        let done = if b_dims.len() == 2 && !self.0[0] {
-            // Every matrix of the batch meets the same `b`, so they are the rows of one.
-            let (&depth, rows) = a_dims.split_last().expect("a matrix has axes");
-            let a = Matrix::new(a, rows.iter().product(), depth);
-            gemm::gemm(a, matrix(b, b_dims, 0, self.0[1]), out, Store::Overwrite)
-        } else {
-            let [a_at, b_at] =
-                [a_dims, b_dims].map(|dims| View::broadcast(batch(dims), batch(out_dims)));
-            let operands = |i| {
-                (
-                    matrix(a, a_dims, a_at.position(i), self.0[0]),
-                    matrix(b, b_dims, b_at.position(i), self.0[1]),
-                )
-            };
-            gemm::batched(batch(out_dims).iter().product(), &operands, out)
+        let (values, dims) = ([a.values::<T>()?, b.values()?], [a.dims()?, b.dims()?]);
+        if self.is_single(a, b) {
+            // What meets a transpose is mostly the gradient of a batch, and is not met again.
+            let memo = b.memo().filter(|_| !self.0[0]);
+            let [a, b] = [0, 1].map(|i| matrix(values[i], dims[i], self.0[i]));
+            let done = gemm::with_packed(b, memo, a.rows(), |b| gemm::gemm(a, b, out, store));
+            return done.map_err(out_of_memory);
+        }
+        let batch = &out_dims[..out_dims.len() - 2];
+        let count = batch.iter().product();
+        let parts = dims.map(|dims| {
+            let (own, last) = dims.split_at(dims.len() - 2);
+            (View::broadcast(own, batch), last)
+        });
+        let operand = |side: usize, index| {
+            let (view, dims) = &parts[side];
+            matrix(&values[side][view.position(index) * dims[0] * dims[1]..], dims, self.0[side])
         };
-        done.map_err(out_of_memory)
+        gemm::batched(count, &|index| (operand(0, index), operand(1, index)), out)
+            .map_err(out_of_memory)
     }
 }
 
@@ -132,11 +137,25 @@ impl Op for MatMul {
     }
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
-        let (mut out, dims) = (Tensor::stale(&outputs[0])?, outputs[0].shape.dims()?);
-        dispatch!(number, out.dtype(), T => {
-            self.multiply::<T>(&inputs[0], &inputs[1], dims, out.values_mut()?)?;
-        });
+        let (spec, dims) = (&outputs[0], outputs[0].shape.dims()?);
+        let out = dispatch!(number, spec.dtype, T => Tensor::build_as::<T>(spec, |out| {
+            self.multiply(&inputs[0], &inputs[1], (dims, out), Store::Overwrite)
+        })?);
         Ok(out.into())
+    }
+
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        let ([a, b], rank) = ([inputs[0].rank()?, inputs[1].rank()?], outputs[0].shape.rank());
+        let axes = |rank: usize, transpose: bool| match transpose {
+            false => [Some(rank - 2), Some(rank - 1)],
+            true => [Some(rank - 1), Some(rank - 2)],
+        };
+        let ([rows, a_terms], [b_terms, cols]) = (axes(a, self.0[0]), axes(b, self.0[1]));
+        let mut cuts = Cut::outer(inputs, outputs, 2)?;
+        cuts.push(Cut::new(inputs, [rows, None], Some(rank - 2)));
+        cuts.push(Cut::new(inputs, [None, cols], Some(rank - 1)));
+        cuts.push(Cut::new(inputs, [a_terms, b_terms], None));
+        Ok(cuts)
     }
 
     fn computes_halves_in_f32(&self) -> bool {
@@ -187,6 +206,29 @@ impl Op for MatMul {
             .attr("adj_x", transpose_a)
             .attr("adj_y", transpose_b)
             .gives(outputs)
+    }
+}
+
+/// Takes the operands of a single product, and a tensor like its result to add it to.
+#[derive(Debug)]
+pub(crate) struct AddProduct(pub(crate) MatMul);
+
+impl Op for AddProduct {
+    fn name(&self) -> &'static str {
+        "AddProduct"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        self.0.infer(inputs)
+    }
+
+    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let [a, b, sum] = inputs else { unreachable!("two operands and a sum") };
+        dispatch!(number, sum.dtype(), T => {
+            let out = (outputs[0].shape.dims()?, sum.values_mut::<T>()?);
+            self.0.multiply(a, b, out, Store::Accumulate)?;
+        });
+        Ok(sum.clone().into())
     }
 }
 

@@ -9,7 +9,8 @@ use super::specs;
 use crate::error::ensure;
 use crate::op::try_compose;
 use crate::op::{
-    Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in_many, apply_static, compose,
+    Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in_many, apply_static,
+    compose,
 };
 use crate::tensor::{dispatch, like, resolve_axis, sizes_agree};
 use crate::{IntoTensor, Result, Tensor, TensorSpec};
@@ -93,6 +94,10 @@ impl Op for Standardize {
         Ok([y, factors].into())
     }
 
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        Cut::outer(inputs, outputs, 1)
+    }
+
     fn computes_halves_in_f32(&self) -> bool {
         true
     }
@@ -145,6 +150,10 @@ impl Op for StandardizeGrad {
             });
         }
         Ok(inputs[0].clone().into())
+    }
+
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        Cut::outer(inputs, outputs, 1)
     }
 
     fn computes_halves_in_f32(&self) -> bool {

@@ -9,7 +9,7 @@ use super::window::{IMAGES, Padding, Sliding, per_axis};
 use crate::autodiff::transposed;
 use crate::error::ensure;
 use crate::interop::Raw;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in};
+use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in};
 use crate::tensor::dispatch;
 use crate::{
     DType, Dim, IntoTensor, Result, Shape, Tensor, TensorSpec, reduce_sum, reshape, select,
@@ -169,6 +169,10 @@ impl Op for Pool2d {
             }
         });
         Ok(out.into())
+    }
+
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        Cut::outer(inputs, outputs, 3)
     }
 
     fn computes_halves_in_f32(&self) -> bool {

@@ -13,7 +13,9 @@ use super::recurrence::product_of_others;
 use super::specs;
 use crate::error::{ensure, out_of_memory};
 use crate::interop::Raw;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, evaluate_one};
+use crate::op::{
+    Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in, evaluate_one,
+};
 use crate::tensor::{dispatch, resolve_axis};
 use crate::{DType, DynamicShape, Integer, IntoTensor, Result, Shape, Tensor, TensorSpec};
 use crate::{broadcast_to, cast, equal, reshape};
@@ -174,8 +176,12 @@ pub(crate) fn fold_axes(
     }
     let mut dims: SmallVec<[usize; 4]> = groups.iter().map(|group| group.0).collect();
     let mut folded = x.clone();
-    for group in (0..groups.len()).filter(|&group| groups[group].1) {
+    let mut remaining = (0..groups.len()).filter(|&group| groups[group].1).peekable();
+    while let Some(group) = remaining.next() {
         let axis = Axis::of(&dims, group);
+        if remaining.peek().is_none() {
+            return fold_axis(reduction, &folded, axis, spec);
+        }
         dims[group] = 1;
         folded = fold_axis(reduction, &folded, axis, &TensorSpec::new(spec.dtype, &dims[..]))?;
     }
@@ -264,6 +270,17 @@ impl Op for Reduce {
             Reduction::Mean => Self::mean(x, axes, spec)?.into(),
             reduction => fold_axes(reduction, x, |axis| axes.contains(axis), spec)?.into(),
         })
+    }
+
+    fn cuts(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Vec<Cut>> {
+        let folded = self.axes.resolve(inputs[0].rank()?)?;
+        let along = |axis: usize| {
+            let stays = |&before: &usize| self.axes.keep_dims || !folded.contains(before);
+            let kept = (!folded.contains(axis)).then(|| (0..axis).filter(stays).count());
+            (kept.is_some() || self.reduction == Reduction::Sum)
+                .then(|| Cut::new(inputs, [Some(axis)], kept))
+        };
+        Ok((0..inputs[0].rank()?).filter_map(along).collect())
     }
 
     fn computes_halves_in_f32(&self) -> bool {

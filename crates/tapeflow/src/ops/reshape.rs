@@ -8,7 +8,7 @@ use super::reduce::Axes;
 use super::specs;
 use crate::error::ensure;
 use crate::interop::Raw;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
+use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
 use crate::tensor::resolve_axis;
 use crate::{DynamicShape, Integers, IntoTensor, Result, Shape, Tensor, TensorSpec};
 
@@ -118,6 +118,17 @@ impl Op for Reshape {
         Ok(inputs[0].view(0, &outputs[0])?.into())
     }
 
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        let (from, to) = (inputs[0].dims()?, outputs[0].shape.dims()?);
+        // Two axes run alike if as many elements lie outside each.
+        let outside = |dims: &[usize], axis: usize| dims[..axis].iter().product::<usize>();
+        let along = |axis: usize| {
+            let twin = (0..to.len()).rfind(|&twin| outside(to, twin) == outside(from, axis))?;
+            Some(Cut::new(inputs, [Some(axis)], Some(twin)))
+        };
+        Ok((0..from.len()).filter_map(along).collect())
+    }
+
     fn keeps_values(&self) -> bool {
         true
     }
@@ -156,6 +167,11 @@ impl Op for Transpose {
         let strides = strided::strides(dims);
         let view = View::new(0, self.0.iter().map(|&axis| (dims[axis], strides[axis])));
         Ok(read_view(&inputs[0], &view, &outputs[0])?.into())
+    }
+
+    fn cuts(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Vec<Cut>> {
+        let along = |(to, &from)| Cut::new(inputs, [Some(from)], Some(to));
+        Ok(self.0.iter().enumerate().map(along).collect())
     }
 
     fn keeps(&self, _: usize) -> Keep {

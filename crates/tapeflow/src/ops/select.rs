@@ -6,7 +6,7 @@ use super::elementwise::run_kernel;
 use super::specs;
 use crate::error::ensure;
 use crate::interop::Raw;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_static};
+use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_static};
 use crate::tensor::alike;
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
 
@@ -40,6 +40,10 @@ impl Op for Select {
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         Ok(run_kernel(&map::Select, 1, inputs, &outputs[0])?.into())
+    }
+
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        Cut::outer(inputs, outputs, 0)
     }
 
     fn keeps(&self, _: usize) -> Keep {

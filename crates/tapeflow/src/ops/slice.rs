@@ -8,7 +8,7 @@ use super::reshape::read_view;
 use super::slicing::{SliceItem, Slicing};
 use super::specs;
 use crate::error::ensure;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
+use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
 use crate::tensor::like;
 use crate::{DType, Dim, DynamicShape, IntoTensor, Result, Tensor, TensorSpec, less, select};
 
@@ -119,6 +119,11 @@ impl Op for Slice {
         Ok(read_view(&inputs[0], &view, &outputs[0])?.into())
     }
 
+    fn cuts(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Vec<Cut>> {
+        let along = |[axis, own]: [usize; 2]| Cut::new(inputs, [Some(axis)], Some(own));
+        Ok(self.0.whole_axes(inputs[0].dims()?)?.map(along).collect())
+    }
+
     fn keeps(&self, _: usize) -> Keep {
         Keep::inputs_from(1)
     }
@@ -154,6 +159,12 @@ impl Op for SliceUpdate {
         let view = slicing.view(shape.dims()?)?;
         strided::write(values.bytes()?, &view, dtype.width(), inputs[0].bytes_mut()?);
         Ok(inputs[0].clone().into())
+    }
+
+    fn cuts(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Vec<Cut>> {
+        let fills_the_slice = self.0.shape(inputs[0].shape()?)? == *inputs[1].shape()?;
+        let along = |[axis, own]: [usize; 2]| Cut::new(inputs, [Some(axis), Some(own)], Some(axis));
+        Ok(self.0.whole_axes(inputs[0].dims()?)?.filter(|_| fills_the_slice).map(along).collect())
     }
 
     fn keeps(&self, _: usize) -> Keep {

@@ -177,8 +177,11 @@ pub(crate) struct Slicing {
     is_computed: bool,
 }
 
+/// An axis, and the cells of it that are left out before and after a run.
+pub(crate) type Run = (usize, [usize; 2]);
+
 /// What a slice does to one axis.
-enum Cut {
+enum Choice {
     Pick { axis: usize, index: i64 },
     Keep { axis: usize, span: Span },
     Insert,
@@ -261,7 +264,7 @@ impl Slicing {
             .attr("shrink_axis_mask", mask(|item, _| matches!(item, Item::Index(_))))
     }
 
-    fn cuts(&self, rank: usize) -> Result<SmallVec<[Cut; 4]>> {
+    fn choices(&self, rank: usize) -> Result<SmallVec<[Choice; 4]>> {
         let count = |is_counted: fn(&Item) -> bool| {
             self.items.iter().filter(|item| is_counted(&item.0)).count()
         };
@@ -270,62 +273,84 @@ impl Slicing {
         ensure!(named <= rank, Shape, "the slice names {named} axes, of {rank}");
         ensure!(ellipses <= 1, InvalidArgument, "a slice has at most one ellipsis");
 
-        let (mut cuts, mut axes) = (SmallVec::new(), 0..rank);
-        let whole = |axis| Cut::Keep { axis, span: Span::WHOLE };
+        let (mut choices, mut axes) = (SmallVec::new(), 0..rank);
+        let whole = |axis| Choice::Keep { axis, span: Span::WHOLE };
         for item in &self.items {
             match item.0 {
                 Item::Index(index) => {
-                    cuts.extend(axes.next().map(|axis| Cut::Pick { axis, index }))
+                    choices.extend(axes.next().map(|axis| Choice::Pick { axis, index }))
                 }
                 Item::Span(span) => {
                     ensure!(span.step != 0, InvalidArgument, "a slice's step cannot be 0");
-                    cuts.extend(axes.next().map(|axis| Cut::Keep { axis, span }));
+                    choices.extend(axes.next().map(|axis| Choice::Keep { axis, span }));
                 }
-                Item::NewAxis => cuts.push(Cut::Insert),
-                Item::Ellipsis => cuts.extend(axes.by_ref().take(rank - named).map(whole)),
+                Item::NewAxis => choices.push(Choice::Insert),
+                Item::Ellipsis => choices.extend(axes.by_ref().take(rank - named).map(whole)),
             }
         }
-        cuts.extend(axes.map(whole));
-        Ok(cuts)
+        choices.extend(axes.map(whole));
+        Ok(choices)
     }
 
     /// The shape of this slice of a tensor of shape `input`.
     pub(crate) fn shape(&self, input: &Shape) -> Result<Shape> {
         let mut sizes = SmallVec::<[_; 4]>::new();
-        for cut in self.cuts(input.rank())? {
-            match cut {
-                Cut::Pick { .. } if self.is_computed => {}
-                Cut::Keep { span, .. } if self.is_computed && span.start.or(span.end).is_some() => {
+        for choice in self.choices(input.rank())? {
+            match choice {
+                Choice::Pick { .. } if self.is_computed => {}
+                Choice::Keep { span, .. }
+                    if self.is_computed && span.start.or(span.end).is_some() =>
+                {
                     sizes.push(None)
                 }
-                Cut::Pick { axis, index } => {
+                Choice::Pick { axis, index } => {
                     _ = input.size(axis).map(|size| place(index, size)).transpose()?
                 }
-                Cut::Keep { axis, span } => {
+                Choice::Keep { axis, span } => {
                     sizes.push(input.size(axis).map(|size| span.cut(size).1))
                 }
-                Cut::Insert => sizes.push(Some(1)),
+                Choice::Insert => sizes.push(Some(1)),
             }
         }
         Ok(sizes.into_iter().collect())
+    }
+
+    /// For each axis of the slice, the run of an axis of `dims` that it is, if it is one.
+    pub(crate) fn margins(&self, dims: &[usize]) -> Result<Vec<Option<Run>>> {
+        let margins = |choice| match choice {
+            Choice::Pick { .. } => None,
+            Choice::Keep { axis, span } if span.step == 1 && !self.is_computed => {
+                let (start, len) = span.cut(dims[axis]);
+                Some(Some((axis, [start, dims[axis] - start - len])))
+            }
+            Choice::Keep { .. } | Choice::Insert => Some(None),
+        };
+        Ok(self.choices(dims.len())?.into_iter().filter_map(margins).collect())
+    }
+
+    /// The axes of `dims` that are kept whole, each with its number in the slice.
+    pub(crate) fn whole_axes(&self, dims: &[usize]) -> Result<impl Iterator<Item = [usize; 2]>> {
+        let margins = self.margins(dims)?.into_iter().enumerate();
+        Ok(margins
+            .filter_map(|(own, run)| run.filter(|run| run.1 == [0, 0]).map(|run| [run.0, own])))
     }
 
     /// The elements of this slice of an array of shape `dims`.
     pub(crate) fn view(&self, dims: &[usize]) -> Result<View> {
         let strides = strided::strides(dims);
         let (mut offset, mut axes) = (0, SmallVec::<[_; 4]>::new());
-        for cut in self.cuts(dims.len())? {
-            match cut {
-                Cut::Pick { axis, index } => {
+        for choice in self.choices(dims.len())? {
+            match choice {
+                Choice::Pick { axis, index } => {
                     offset += place(index, dims[axis])? * strides[axis] as usize
                 }
-                Cut::Keep { axis, span } => {
+                Choice::Keep { axis, span } => {
                     let (start, len) = span.cut(dims[axis]);
                     offset += start * strides[axis] as usize;
                     // A step that is never taken may be too large to multiply.
                     axes.push((len, strides[axis] * if len > 1 { span.step as isize } else { 1 }));
                 }
-                Cut::Insert => {}
+                Choice::Insert => {}
             }
         }
         Ok(View::new(offset, axes))

@@ -8,7 +8,8 @@ use super::specs;
 use crate::error::{ensure, error};
 use crate::interop::Raw;
 use crate::op::{
-    Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in_many, apply_static, compose,
+    Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in_many, apply_static,
+    compose,
 };
 use crate::tensor::{alike, dispatch, resolve_axis};
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
@@ -124,6 +125,10 @@ impl Op for Softmax {
         Ok(out.into())
     }
 
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        Cut::outer(inputs, outputs, 1)
+    }
+
     fn computes_halves_in_f32(&self) -> bool {
         true
     }
@@ -173,6 +178,10 @@ impl Op for SoftmaxGrad {
         Ok(inputs[0].clone().into())
     }
 
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        Cut::outer(inputs, outputs, 1)
+    }
+
     fn computes_halves_in_f32(&self) -> bool {
         true
     }
@@ -219,6 +228,11 @@ impl Op for SparseCrossEntropy {
             rows::cross_entropy::<T>(logits.values()?, &labels, losses, slopes);
         });
         Ok([losses, slopes].into())
+    }
+
+    fn cuts(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Vec<Cut>> {
+        let along = |axis| Cut { inputs: [Some(axis); 2].into(), outputs: [Some(axis); 2].into() };
+        Ok((0..inputs[1].rank()?).map(along).collect())
     }
 
     fn computes_halves_in_f32(&self) -> bool {

@@ -11,7 +11,9 @@ use super::join::tensors;
 use super::scatter::{Merge, sum_rows};
 use super::specs;
 use crate::interop::Raw;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_static, evaluate_one};
+use crate::op::{
+    Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_static, evaluate_one,
+};
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
 
 /// Rows, which may repeat and are then added.
@@ -187,6 +189,10 @@ impl Op for AddN {
             sum = add_pair(&mut [sum, term.clone()])?;
         }
         Ok(sum.into())
+    }
+
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        Cut::outer(inputs, outputs, 0)
     }
 
     fn shortcut(&self, inputs: &mut [Tensor]) -> Option<Tensor> {

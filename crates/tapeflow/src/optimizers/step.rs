@@ -7,7 +7,7 @@ use super::state::slot_names;
 use crate::error::ensure;
 use crate::op::{Op, Several};
 use crate::ops::convert;
-use crate::tensor::{dispatch, owned_specs};
+use crate::tensor::dispatch;
 use crate::{DType, Result, Tensor, TensorSpec};
 
 #[derive(Debug, Clone, Copy)]
@@ -155,14 +155,17 @@ impl Op for Step {
                 ensure!(fits, Shape, "a variable has changed shape since its optimizer was made");
             }
         }
-        owned_specs(&inputs[..updated])
+        Ok(inputs[..updated].iter().map(|input| input.spec_unchecked().clone()).collect())
     }
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (group, updated) = self.layout(inputs.len());
         let (state, operands) = inputs.split_at_mut(updated);
         let (rate, gradients) = operands.split_last().expect("the learning rate comes last");
-        let learning_rate = convert(rate, DType::F64)?.scalar::<f64>()?;
+        let learning_rate = match rate.as_scalar::<f32>().map(f64::from).or(rate.as_scalar()) {
+            Some(rate) => rate,
+            None => convert(rate, DType::F64)?.scalar()?,
+        };
         ensure!(
             (0.0..f64::INFINITY).contains(&learning_rate),
             InvalidArgument,
@@ -186,7 +189,8 @@ impl Op for Step {
             gradients.iter().map(|gradient| Gradient::new(gradient, step.leaves_idle_weights()));
         let gradients = gradients.collect::<Result<Vec<_>>>()?;
         let scales = self.scales(&gradients)?;
-        state.iter_mut().try_for_each(|tensor| tensor.bytes_mut().map(drop))?;
+        let mut shared = state.iter_mut().filter(|tensor| !tensor.is_unshared());
+        shared.try_for_each(|tensor| tensor.bytes_mut().map(drop))?;
 
         for ((group, gradient), scale) in state[1..].chunks_mut(group).zip(&gradients).zip(scales) {
             step.gradient_scale = scale;

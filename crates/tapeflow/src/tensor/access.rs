@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use tapeflow_kernels::buffer::Memo;
 
 use super::{Inner, Plain, Storage, Value, Wide, dispatch};
 use crate::error::{ensure, try_with_capacity};
@@ -29,9 +30,7 @@ impl Tensor {
         spec: &TensorSpec,
         fill: impl FnOnce(&mut [T]) -> Result<()>,
     ) -> Result<Self> {
-        let mut tensor = Self::stale(spec)?;
-        fill(tensor.values_mut()?)?;
-        Ok(tensor)
+        Self::build(spec, |bytes| fill(bytemuck::cast_slice_mut(bytes)))
     }
 
     /// A tensor of arbitrary values, for a kernel to fill through [`values_mut`](Self::values_mut).
@@ -71,6 +70,11 @@ impl Tensor {
         Ok(self.storage()?.bytes())
     }
 
+    /// Where kernels may keep what they make of these elements.
+    pub(crate) fn memo(&self) -> Option<&Memo> {
+        self.storage().ok()?.memo()
+    }
+
     /// The elements, as the type that stores this dtype.
     pub(crate) fn values<T: Pod>(&self) -> Result<&[T]> {
         Ok(bytemuck::cast_slice(self.bytes()?))
@@ -103,6 +107,14 @@ impl Tensor {
             TensorSpec::of(T::DTYPE, Shape::SCALAR),
             Value::Dense(Storage::scalar(value), None),
         )
+    }
+
+    /// Moves this tensor out, and leaves one that means nothing.
+    pub(crate) fn take(&mut self) -> Self {
+        thread_local! {
+            static NOTHING: Tensor = Tensor::opaque(());
+        }
+        std::mem::replace(self, NOTHING.try_with(Self::clone).unwrap_or_else(|_| Self::opaque(())))
     }
 
     /// Whether writing to this tensor would need no copy.

@@ -16,6 +16,29 @@ pub trait IntoTensor {
     /// The value as a tensor. A variable is read.
     #[track_caller]
     fn into_tensor(self) -> Tensor;
+
+    /// As [`into_tensor`](Self::into_tensor), for a tensor that goes straight into an op.
+    #[doc(hidden)]
+    #[inline]
+    #[track_caller]
+    fn into_operand(self) -> Tensor
+    where
+        Self: Sized,
+    {
+        self.into_tensor()
+    }
+}
+
+/// A value that goes straight into an op, so that no one can ask for the gradient of its tensor.
+pub(crate) struct Unseen<V>(pub(crate) V);
+
+impl<V: IntoTensor> IntoTensor for Unseen<V> {
+    const IS_LITERAL: bool = V::IS_LITERAL;
+
+    #[inline]
+    fn into_tensor(self) -> Tensor {
+        self.0.into_operand()
+    }
 }
 
 impl IntoTensor for Tensor {
@@ -47,6 +70,10 @@ impl IntoTensor for Variable {
 impl IntoTensor for &Variable {
     fn into_tensor(self) -> Tensor {
         self.value()
+    }
+
+    fn into_operand(self) -> Tensor {
+        self.operand()
     }
 }
 

@@ -23,7 +23,7 @@ pub use element::Element;
 pub(crate) use element::{Plain, Wide};
 pub(crate) use identity::{Id, IdMap, IdSet};
 pub use literal::{IntoTensor, Literal, constant};
-pub(crate) use literal::{adapt, alike, like};
+pub(crate) use literal::{Unseen, adapt, alike, like};
 pub use shape::{Integer, Integers, Shape, TensorSpec};
 pub(crate) use shape::{MOST_AXES, resolve_axis, sizes_agree};
 use storage::Storage;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tapeflow_kernels::buffer::Buffer;
+use tapeflow_kernels::buffer::{Buffer, Memo};
 
 use crate::Result;
 use crate::error::out_of_memory;
@@ -53,6 +53,10 @@ impl Storage {
             Self::Inline(words, len) => &bytemuck::bytes_of(words)[..usize::from(*len)],
             Self::Shared(buffer, range) => &buffer[range.clone()],
         }
+    }
+
+    pub(super) fn memo(&self) -> Option<&Memo> {
+        if let Self::Shared(buffer, _) = self { Some(buffer.memo()) } else { None }
     }
 
     /// Whether no other storage shares these bytes.

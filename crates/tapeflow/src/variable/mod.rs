@@ -13,7 +13,7 @@ pub use builder::VariableBuilder;
 pub(crate) use traced::{read_by, tell_tapes};
 pub(crate) use update::{update, update_and_fetch};
 
-use crate::autodiff::note_read;
+use crate::autodiff::{is_overriding, note_alias, note_read};
 use crate::error::error;
 use crate::graph::session_variable;
 use crate::graph::trace::Trace;
@@ -106,6 +106,19 @@ impl Variable {
         let value = self.snapshot();
         if value.check().is_ok() {
             note_read(self, &value, Origin::caller());
+        }
+        value
+    }
+
+    /// As [`value`](Self::value), for a read that only one op sees. The tapes then need no record of
+    /// it, and take it for the variable itself.
+    #[track_caller]
+    pub(crate) fn operand(&self) -> Tensor {
+        let value = self.snapshot();
+        match value.check() {
+            Ok(()) if value.has_value() && !is_overriding() => note_alias(self, &value),
+            Ok(()) => note_read(self, &value, Origin::caller()),
+            Err(_) => {}
         }
         value
     }

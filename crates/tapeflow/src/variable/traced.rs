@@ -200,8 +200,7 @@ impl Op for Update {
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (handles, operands) = inputs.split_at(self.variables);
-        let variables = handles.iter().map(variable).collect::<Result<Vec<_>>>()?;
-        super::update::run_locked(variables, &*self.op, operands.iter().cloned().collect())
+        super::update::run_locked(handles.iter().map(variable), &*self.op, operands.iter().cloned())
     }
 
     fn has_effects(&self) -> bool {

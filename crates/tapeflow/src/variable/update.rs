@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::Variable;
 use super::traced::traced_update;
 use crate::autodiff::{note_access, note_read};
@@ -47,32 +45,36 @@ pub(crate) fn update_and_fetch(
     let (name, origin) = (op.name(), Origin::caller());
     let outputs = match is_tracing() {
         true => traced_update(variables, OpRef::BuiltIn(Arc::new(op)), operands),
-        false => run_locked(variables, &op, operands),
+        false => run_locked(variables.iter().map(Ok), &op, operands.into_iter()),
     };
     outputs.map_err(|error| error.at(name, [], origin))
 }
 
 pub(super) fn run_locked<'a>(
-    variables: impl IntoIterator<Item = &'a Variable>,
+    variables: impl ExactSizeIterator<Item = Result<&'a Variable>>,
     op: &dyn Op,
-    operands: Several<Tensor>,
+    operands: impl ExactSizeIterator<Item = Tensor>,
 ) -> Result<Several<Tensor>> {
-    let variables =
-        variables.into_iter().map(Variable::holder).collect::<Result<SmallVec<[_; 8]>>>()?;
+    let mut holders = Vec::with_capacity(variables.len());
+    for variable in variables {
+        holders.push(variable?.holder()?);
+    }
     // Every update locks in the order of creation, so no two wait for each other.
-    let mut order: SmallVec<[usize; 8]> = (0..variables.len()).collect();
-    order.sort_unstable_by_key(|&index| variables[index].id());
-    let mut cells: SmallVec<[_; 8]> =
-        order.into_iter().map(|index| (index, variables[index].lock())).collect();
-    cells.sort_unstable_by_key(|(index, _)| *index);
-    if let Some((index, _)) = cells.iter().find(|(_, cell)| cell.is_none()) {
-        return Err(variables[*index].uninitialized_error());
+    let mut order: Vec<_> = holders.iter().map(|holder| holder.id()).zip(0..).collect();
+    order.sort_unstable();
+    let mut cells: Vec<_> = holders.iter().map(|_| None).collect();
+    for (_, index) in order {
+        let cell = cells[index].insert(holders[index].lock());
+        if cell.is_none() {
+            return Err(holders[index].uninitialized_error());
+        }
     }
 
-    let mut inputs: SmallVec<[_; 4]> =
-        cells.iter_mut().filter_map(|(_, cell)| cell.take()).chain(operands).collect();
+    let mut inputs = Vec::with_capacity(cells.len() + operands.len());
+    inputs.extend(cells.iter_mut().flatten().filter_map(|cell| cell.take()));
+    inputs.extend(operands);
     let outputs = evaluate(op, &mut inputs);
-    for ((_, cell), value) in cells.iter_mut().zip(outputs.as_deref().unwrap_or(&inputs)) {
+    for (cell, value) in cells.iter_mut().flatten().zip(outputs.as_deref().unwrap_or(&inputs)) {
         **cell = Some(value.clone());
     }
     outputs.and_then(|outputs| crate::debugging::inspect(&outputs).map(|()| outputs))

@@ -1,5 +1,6 @@
 //! Random programs, on which every way of running and of differentiating must agree.
 
+use tapeflow::debugging::without_passes;
 use tapeflow::{ForwardAccumulator, Graph, Session, TensorSpec};
 
 use crate::prelude::*;
@@ -186,6 +187,7 @@ fn every_way_of_running_a_program_gives_the_same_values_and_derivatives() -> Res
             f.input_signature(any_batch()).call((x.clone(), w.clone()))
         };
         assert_agree(&outcome(&whole)?, &eager, "traced whole", seed)?;
+        assert_agree(&without_passes(|| outcome(&whole))?, &eager, "without passes", seed)?;
         let called = |w: &[Variable; 2]| {
             let f = tf::function(|x| program(x, w)).input_signature(any_batch());
             derivatives(|x| f.call(x), x.clone(), w)
@@ -230,5 +232,52 @@ fn every_way_of_running_a_program_gives_the_same_values_and_derivatives() -> Res
         )?;
     }
     assert!(curved > 100, "only {curved} programs have a second derivative");
+    Ok(())
+}
+
+/// Each takes a batch of rows, a square weight and an earlier batch.
+const LAYERS: [fn(Tensor, &Variable, &Tensor) -> Tensor; 10] = [
+    |x, w, _| tf::tanh(tf::matmul(x, w)),
+    |x, w, earlier| tf::matmul(tf::sin(x), w) + earlier,
+    |x, w, _| tf::nn::layer_norm(x, w.value().slice(tf::s![0]), w.value().slice(tf::s![1]), 0.1),
+    |x, _, earlier| tf::select(tf::less(&x, earlier), tf::nn::softmax(&x, -1), x * 0.5),
+    |x, w, earlier| {
+        let gates = tf::matmul(tf::concat([earlier, &x], 1), tf::tile(w, [2, 2]) * 0.5);
+        tf::split(gates, 2, 1).into_iter().map(tf::sigmoid).fold(x, |x, gate| x * gate)
+    },
+    |x, _, _| &x - tf::reduce_mean(&x, 0),
+    |x, _, earlier| x + tf::reduce_sum(earlier, tf::keep_dims(1)) * 0.1,
+    |x, w, _| tf::transpose(tf::matmul(w, tf::transpose(x, [1, 0])), [1, 0]),
+    |x, _, _| tf::reshape(tf::nn::softmax(tf::reshape(&x, [-1, 4]), 1), x.dynamic_shape()),
+    |x, _, earlier| tf::reverse(x, 0) * tf::cos(earlier),
+];
+
+/// Batches that are long enough to be cut into chunks, and so short that products are stacked.
+#[test]
+fn the_passes_change_no_result_of_a_random_network() -> Result<()> {
+    for seed in 0..40 {
+        let mut dice = Dice(seed);
+        let layers: Vec<_> = (0..3 + dice.below(6))
+            .map(|_| [dice.below(LAYERS.len()), dice.below(2), dice.below(50)])
+            .collect();
+        let draw = |shape: [u64; 2], part, scale| {
+            tf::random::stateless_normal(shape, [seed, part], 0, scale, DType::F64)
+        };
+        let x = draw([[5, 601, 1024, 2310][dice.below(4)], 16], 0, 1.0);
+        let weights =
+            [Variable::new(draw([16, 16], 1, 0.3))?, Variable::new(draw([16, 16], 2, 0.3))?];
+        let network = |x: Tensor| {
+            let mut values = vec![LAYERS[0](x, &weights[0], &tf::constant(0))];
+            for &[layer, weight, earlier] in &layers {
+                let (last, earlier) =
+                    (values[values.len() - 1].clone(), &values[earlier % values.len()]);
+                values.push(LAYERS[layer](last, &weights[weight], earlier));
+            }
+            Ok(tf::reduce_mean(tf::square(values.pop().unwrap()), ..))
+        };
+        let step = tf::function(|x: Tensor| derivatives(network, x, &weights));
+        let expected = without_passes(|| step.call(x.clone()))?;
+        assert_agree(&step.call(x)?, &expected, "with passes", seed)?;
+    }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Holds every primitive against finite differences, in both modes, and fails if one has no
 //! entry.
 
+mod cuts;
 mod exported;
 mod table;
 
@@ -10,12 +11,16 @@ use std::panic::AssertUnwindSafe;
 use std::path::Path;
 
 use crate::debugging::check_both_modes;
-use crate::op::Op;
+use crate::op::OpRef;
 use crate::random::stateless_uniform;
 use crate::{DType, GradientTape, Result, Tensor, complex, or_zeros};
 
 /// Primitives that no function of tensors reaches, and why.
-const EXEMPT: [(&str, &str); 10] = [
+const EXEMPT: [(&str, &str); 14] = [
+    ("ConvAndChain", "is made only by the compiler"),
+    ("AddProduct", "is made only by the compiler"),
+    ("Chain", "is made only by the compiler"),
+    ("Sharded", "is made only by the compiler"),
     ("Formula", "updates variables"),
     ("PlaceInTable", "exists only in a loaded model, and gives integers"),
     ("Raw", "is only written to a file"),
@@ -28,14 +33,17 @@ const EXEMPT: [(&str, &str); 10] = [
     ("Placeholder", "exists only where no tape can reach"),
 ];
 
+/// An op, and its inputs.
+type Applied = (OpRef, Vec<Tensor>);
+
 thread_local! {
-    static APPLIED: RefCell<Option<BTreeSet<String>>> = const { RefCell::new(None) };
+    static APPLIED: RefCell<Option<Vec<Applied>>> = const { RefCell::new(None) };
 }
 
 /// Called for each op that is applied.
-pub(crate) fn note(op: &dyn Op) {
+pub(crate) fn note(op: &OpRef, inputs: &[Tensor]) {
     APPLIED.with_borrow_mut(|applied| {
-        applied.iter_mut().for_each(|set| _ = set.insert(leading_name(&format!("{op:?}"))))
+        applied.iter_mut().for_each(|applied| applied.push((op.clone(), inputs.to_vec())));
     });
 }
 
@@ -74,6 +82,15 @@ struct Entry {
 impl Entry {
     fn inputs(&self, seed: usize) -> Vec<Tensor> {
         self.inputs.iter().enumerate().map(|(index, input)| input.draw([seed, index])).collect()
+    }
+
+    /// The ops of the function and of its gradient.
+    fn applied(&self) -> Result<Vec<Applied>> {
+        let (tape, inputs) = (GradientTape::new(), self.inputs(0));
+        tape.watch(&inputs);
+        APPLIED.set(Some(Vec::new()));
+        drop(tape.gradient((self.function)(&inputs)?, or_zeros(&inputs))?);
+        Ok(APPLIED.take().unwrap_or_default())
     }
 }
 
@@ -148,11 +165,9 @@ fn every_primitive_has_an_entry() -> Result<()> {
     );
 
     for entry in table::entries() {
-        let (tape, inputs) = (GradientTape::new(), entry.inputs(0));
-        tape.watch(&inputs);
-        APPLIED.set(Some(BTreeSet::new()));
-        drop(tape.gradient((entry.function)(&inputs)?, or_zeros(&inputs))?);
-        APPLIED.take().iter().flatten().for_each(|name| _ = missing.remove(name));
+        for (op, _) in entry.applied()? {
+            missing.remove(&leading_name(&format!("{:?}", &*op)));
+        }
     }
     assert!(missing.is_empty(), "no entry of the table applies {missing:?}");
     Ok(())

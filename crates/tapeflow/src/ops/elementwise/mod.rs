@@ -22,11 +22,12 @@
 //!   derivative; the conjugations that TensorFlow's convention needs are applied around it.
 //! - The row's name is that of TensorFlow's op, unless `spelled { |x, y| .. }` before the gradient
 //!   says how to export it.
-//! - `check f` after the cost has `f` vet the inputs' values first.
+//! - `check f` after the cost has `f` vet the values of integer inputs first.
 
 pub(crate) mod activations;
 pub(crate) mod arithmetic;
 pub(crate) mod bits;
+pub(crate) mod chain;
 pub(crate) mod functions;
 pub(crate) mod logic;
 pub(crate) mod special;
@@ -41,7 +42,7 @@ use tapeflow_kernels::map::{self, Kernel, Map, Operand};
 
 use super::specs;
 use crate::interop::Raw;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream};
+use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream};
 use crate::{DType, Element, Result, Shape, Tensor, TensorSpec};
 
 /// One element-wise op.
@@ -108,6 +109,10 @@ impl Op for Row {
         self.check.map_or(Ok(()), |check| check(inputs))?;
         let (kernel, _) = self.kernel(inputs[0].dtype())?;
         Ok(run_kernel(kernel, self.cost, inputs, &outputs[0])?.into())
+    }
+
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        Cut::outer(inputs, outputs, 0)
     }
 
     fn shortcut(&self, inputs: &mut [Tensor]) -> Option<Tensor> {
@@ -184,10 +189,6 @@ pub(crate) fn run_kernel(
     /// Up to this many elements, setting up blocks and threads costs more than the kernel.
     const FEW: usize = 64;
 
-    fn operand(input: &Tensor) -> Result<Operand<'_>> {
-        Ok(Operand::Array { bytes: input.bytes()?, dims: input.dims()? })
-    }
-
     let dims = output.shape.dims()?;
     let is_alike = |input: &Tensor| input.spec_unchecked().shape == output.shape;
     if dims.iter().product::<usize>() <= FEW && inputs.iter().all(is_alike) {
@@ -204,16 +205,20 @@ pub(crate) fn run_kernel(
     let mut operands = before.iter().map(operand).collect::<Result<SmallVec<[_; 3]>>>()?;
     let Some((reused, after)) = rest.split_first_mut() else {
         return Tensor::build(output, |out| {
-            map::run(kernel, &operands, dims, cost, out);
+            map::run_one(kernel, &operands, dims, cost, out);
             Ok(())
         });
     };
-    operands.push(Operand::InPlace);
+    operands.push(Operand::InPlace(0));
     for input in after.iter() {
         operands.push(operand(input)?);
     }
-    map::run(kernel, &operands, dims, cost, reused.bytes_mut()?);
+    map::run_one(kernel, &operands, dims, cost, reused.bytes_mut()?);
     Ok(reused.clone())
+}
+
+fn operand(input: &Tensor) -> Result<Operand<'_>> {
+    Ok(Operand::Array { bytes: input.bytes()?, dims: input.dims()? })
 }
 
 /// Pairs a kernel with the dtype of its function's result.
@@ -283,7 +288,8 @@ macro_rules! rows {
             $x: impl $crate::IntoTensor,
             $y: impl $crate::IntoTensor,
         ) -> $crate::Tensor {
-            $crate::op::apply_static(&$row, &mut $crate::tensor::alike($x, $y))
+            use $crate::tensor::{Unseen, alike};
+            $crate::op::apply_static(&$row, &mut alike(Unseen($x), Unseen($y)))
         }
     };
 

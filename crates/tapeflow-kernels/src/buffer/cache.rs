@@ -1,87 +1,65 @@
-//! Aligned memory, and the cache that recycles it.
+//! The cache that recycles memory.
 //!
 //! A training step frees and allocates the same sizes again and again. The system allocator hands
 //! large blocks back to the kernel, and faulting them in again costs more than most ops.
 
 use std::cell::RefCell;
-use std::ops::{Deref, DerefMut};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use bytemuck::Pod;
+use super::ALIGNMENT;
 
-const ALIGNMENT: usize = 64;
 const CLASSES_PER_DOUBLING: usize = 4;
 const CLASSES: usize = usize::BITS as usize * CLASSES_PER_DOUBLING;
 const MOST_CACHED_BYTES: usize = 1 << 31;
 
-/// An allocation could not be met.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct OutOfMemory {
-    /// The size that was asked for.
-    pub bytes: usize,
+type Block = Box<[u8]>;
+
+thread_local! {
+    /// By size class, the blocks that this thread has freed while it is [`hoarding`].
+    static HOARD: RefCell<Option<Vec<Vec<Block>>>> = const { RefCell::new(None) };
 }
 
-/// Bytes aligned to a cache line, which go back to the cache when dropped.
-pub struct Buffer {
-    block: Box<[u8]>,
-    start: usize,
-    len: usize,
+/// A block that holds `len` bytes at any alignment.
+pub(super) fn take(len: usize) -> Option<Block> {
+    let class = SizeClass::holding(len);
+    let hoarded = HOARD.try_with(|hoard| hoard.borrow_mut().as_mut()?.get_mut(class.index)?.pop());
+    if let Some(block) = hoarded.ok().flatten().or_else(|| cache().take(class)) {
+        return Some(block);
+    }
+    let block = bytemuck::try_zeroed_slice_box(class.bytes + ALIGNMENT - 1).ok()?;
+    cache().count_in_use(class);
+    Some(block)
 }
 
-impl Buffer {
-    /// A buffer of `len` bytes with arbitrary contents.
-    pub fn new(len: usize) -> Result<Self, OutOfMemory> {
-        let refused = OutOfMemory { bytes: len };
-        if len > isize::MAX as usize / 2 {
-            return Err(refused);
+/// Takes back what [`take`] gave for `len`.
+pub(super) fn put(len: usize, block: Block) {
+    let (class, mut block) = (SizeClass::holding(len), Some(block));
+    let _ = HOARD.try_with(|hoard| {
+        if let Some(shelves) = &mut *hoard.borrow_mut() {
+            shelves.resize_with(shelves.len().max(class.index + 1), Vec::new);
+            shelves[class.index].extend(block.take());
         }
-        let class = SizeClass::holding(len);
-        let recycled = cache().take(class);
-        let block = match recycled {
-            Some(block) => block,
-            None => {
-                let block = bytemuck::try_zeroed_slice_box(class.bytes + ALIGNMENT - 1);
-                let block = block.map_err(|()| refused)?;
-                cache().count_in_use(class);
-                block
+    });
+    if let Some(block) = block {
+        cache().put(class, block);
+    }
+}
+
+/// Runs `body` with the buffers that it frees kept for this thread, in whose caches they are.
+pub fn hoarding<R>(body: impl FnOnce() -> R) -> R {
+    struct GiveBack(Option<Vec<Vec<Block>>>);
+
+    impl Drop for GiveBack {
+        fn drop(&mut self) {
+            let mut cache = cache();
+            for block in HOARD.replace(self.0.take()).into_iter().flatten().flatten() {
+                cache.put(SizeClass::holding(block.len() + 1 - ALIGNMENT), block);
             }
-        };
-        let start = block.as_ptr().addr().wrapping_neg() % ALIGNMENT;
-        Ok(Self { block, start, len })
+        }
     }
 
-    /// A buffer of `count` elements with arbitrary values.
-    pub fn of<T>(count: usize) -> Result<Self, OutOfMemory> {
-        Self::new(count.saturating_mul(size_of::<T>()))
-    }
-
-    /// The contents as elements.
-    pub fn typed<T: Pod>(&mut self) -> &mut [T] {
-        bytemuck::cast_slice_mut(self)
-    }
-}
-
-impl Deref for Buffer {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        &self.block[self.start..][..self.len]
-    }
-}
-
-impl DerefMut for Buffer {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.block[self.start..][..self.len]
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        let block = std::mem::take(&mut self.block);
-        cache().put(SizeClass::holding(self.len), block);
-    }
+    let _give_back = GiveBack(HOARD.replace(Some(Vec::new())));
+    body()
 }
 
 /// Returns every cached buffer to the system allocator.
@@ -107,7 +85,7 @@ impl SizeClass {
 }
 
 struct Shelf {
-    blocks: Vec<Box<[u8]>>,
+    blocks: Vec<Block>,
     block_bytes: usize,
     last_used: u64,
 }
@@ -133,7 +111,7 @@ impl Cache {
         Self { shelves: [EMPTY; CLASSES], cached: 0, in_use: 0, peak: 0, clock: 0 }
     }
 
-    fn take(&mut self, class: SizeClass) -> Option<Box<[u8]>> {
+    fn take(&mut self, class: SizeClass) -> Option<Block> {
         let block = self.shelves[class.index].blocks.pop()?;
         self.cached -= class.bytes;
         self.count_in_use(class);
@@ -145,7 +123,7 @@ impl Cache {
         self.peak = self.peak.max(self.in_use);
     }
 
-    fn put(&mut self, class: SizeClass, block: Box<[u8]>) {
+    fn put(&mut self, class: SizeClass, block: Block) {
         self.in_use -= class.bytes;
         self.cached += class.bytes;
         self.clock += 1;
@@ -168,30 +146,23 @@ impl Cache {
     }
 }
 
-/// Lends `work` this thread's scratch space, which tends to be in its cache already.
-///
-/// The space is kept for the life of the thread, so `count` must be bounded by a constant.
-pub(crate) fn with_scratch<T: Pod, R>(count: usize, work: impl FnOnce(&mut [T]) -> R) -> R {
-    thread_local! {
-        // A stack, since kernels call one another.
-        static IDLE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
-    }
-    let bytes = count * size_of::<T>();
-    let idle = IDLE.try_with(|idle| idle.borrow_mut().pop());
-    let mut block = idle.ok().flatten().unwrap_or_default();
-    if block.len() < bytes + ALIGNMENT {
-        block = vec![0; bytes + ALIGNMENT];
-    }
-    let start = block.as_ptr().addr().wrapping_neg() % ALIGNMENT;
-    let result = work(bytemuck::cast_slice_mut(&mut block[start..][..bytes]));
-    // While the thread exits there is nowhere to keep the block, and it is simply freed.
-    let _ = IDLE.try_with(|idle| idle.borrow_mut().push(block));
-    result
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_hoarding_thread_gets_its_own_blocks_back() {
+        const LEN: usize = 77_777;
+        hoarding(|| {
+            let block = take(LEN).unwrap();
+            let address = block.as_ptr();
+            put(LEN, block);
+            let other = std::thread::spawn(|| take(LEN).unwrap()).join().unwrap();
+            assert_ne!(other.as_ptr(), address);
+            let again = take(LEN).unwrap();
+            assert_eq!(again.as_ptr(), address);
+        });
+    }
 
     #[test]
     fn a_size_class_wastes_at_most_a_quarter() {
@@ -201,20 +172,6 @@ mod tests {
             assert_eq!(SizeClass::holding(class.bytes).index, class.index);
             assert!(class.index < CLASSES);
         }
-    }
-
-    #[test]
-    fn buffers_are_aligned() {
-        for len in [0, 1, 63, 1000, 1 << 20] {
-            let buffer = Buffer::new(len).unwrap();
-            assert_eq!((buffer.len(), buffer.as_ptr().addr() % ALIGNMENT), (len, 0));
-        }
-    }
-
-    #[test]
-    fn an_impossible_size_is_an_error() {
-        assert!(Buffer::new(usize::MAX).is_err());
-        assert!(Buffer::new(1 << 60).is_err());
     }
 
     #[test]

@@ -1,22 +1,19 @@
-//! The compiler: passes from a body to a simpler one with the same results and effects.
-//!
-//! They run once the arguments' shapes are known, and need not preserve gradients: a body that a
-//! tape follows is replayed as it was traced. A pass that fuses ops belongs at the end of
-//! [`specialize`].
+//! Passes that make a body smaller.
 
 use std::collections::HashMap;
 
-use super::{Body, Node};
+use super::rewrite;
+use crate::graph::{Body, Node};
 use crate::op::{Purity, Several, evaluate};
 use crate::ops::dims::SizesOf;
-use crate::tensor::{Id, IdMap, IdSet};
+use crate::tensor::{Id, IdSet};
 use crate::{Tensor, TensorSpec, debugging};
 
 /// The largest result that is computed ahead and kept.
 const MOST_FOLDED_ELEMENTS: usize = 1 << 12;
 
 /// `body` for arguments of exactly these `specs`.
-pub(super) fn specialize(body: &Body, specs: &[TensorSpec]) -> Body {
+pub(in crate::graph) fn specialize(body: &Body, specs: &[TensorSpec]) -> Body {
     let parameters = specs.iter().cloned().map(Tensor::unknown).collect();
     let body = rewrite(body, parameters, |node| {
         refine_shapes(node);
@@ -25,37 +22,8 @@ pub(super) fn specialize(body: &Body, specs: &[TensorSpec]) -> Body {
     drop_unused_outputs(deduplicate(&body))
 }
 
-/// Shows `simplify` each node in order, with its inputs replaced by what became of them. It may
-/// change the node, or give tensors that stand for its outputs. Nodes that nothing needs are then
-/// pruned.
-fn rewrite(
-    body: &Body,
-    parameters: Vec<Tensor>,
-    mut simplify: impl FnMut(&mut Node) -> Option<Several<Tensor>>,
-) -> Body {
-    let mut replaced: IdMap<Tensor> =
-        body.parameters.iter().map(Tensor::id).zip(parameters.clone()).collect();
-    let current = |replaced: &IdMap<Tensor>, tensor: &Tensor| {
-        replaced.get(&tensor.id()).unwrap_or(tensor).clone()
-    };
-    let mut nodes = Vec::with_capacity(body.nodes.len());
-    for original in &body.nodes {
-        let inputs = original.inputs.iter().map(|input| current(&replaced, input)).collect();
-        // Order alone now keeps what `after` asked for.
-        let mut node = Node { inputs, after: Vec::new(), ..original.clone() };
-        let stand_ins = simplify(&mut node);
-        for (old, new) in original.outputs.iter().zip(stand_ins.as_deref().unwrap_or(&node.outputs))
-        {
-            replaced.entry(old.id()).or_insert_with(|| new.clone());
-        }
-        nodes.extend(stand_ins.is_none().then_some(node));
-    }
-    let results = body.results.iter().map(|result| current(&replaced, result)).collect();
-    Body::with_effects(&nodes, parameters, results)
-}
-
 /// Runs the shape rule on what is now known. If it fails, it will again when the op's turn comes.
-fn refine_shapes(node: &mut Node) {
+pub(super) fn refine_shapes(node: &mut Node) {
     let specs = node.op.infer(&node.inputs).ok();
     let specs = specs.filter(|specs| specs.iter().all(|spec| spec.shape.check_limits().is_ok()));
     let passed = specs.is_some();
@@ -100,7 +68,7 @@ fn skip_copies(node: &Node) -> Option<Several<Tensor>> {
 }
 
 /// Computes once what several nodes compute alike, and reads a variable once between effects.
-fn deduplicate(body: &Body) -> Body {
+pub(super) fn deduplicate(body: &Body) -> Body {
     let mut scalars = HashMap::<_, Id>::new();
     let mut earlier = HashMap::<_, Several<Tensor>>::new();
     let mut effects = 0usize;

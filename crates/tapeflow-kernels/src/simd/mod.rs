@@ -1,8 +1,12 @@
 //! Choosing the instruction set at run time.
 
-use fearless_simd::Level;
-#[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
-use fearless_simd::Simd;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod vector;
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) use avx512::Avx512;
+pub(crate) use vector::{Isa, Lanes, Portable, Vector, on_widest};
 
 /// Runs `body` compiled for the widest vectors that this processor has.
 ///
@@ -10,13 +14,13 @@ use fearless_simd::Simd;
 /// `#[inline(always)]`. NEON needs no dispatch: every 64-bit Arm processor has it.
 #[inline(always)]
 pub(crate) fn vectorized<R>(body: impl FnOnce() -> R) -> R {
-    match Level::new() {
-        #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
-        Level::Avx512(simd) => simd.vectorize(body),
-        #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
-        Level::Avx2(simd) => simd.vectorize(body),
-        _ => body(),
+    #[cfg(target_arch = "x86_64")]
+    if let Some(isa) = Avx512::detect() {
+        return isa.enable(body);
+    } else if let Some(simd) = fearless_simd::Level::new().as_avx2() {
+        return Portable(simd).enable(body);
     }
+    body()
 }
 
 /// [`vectorized`] for the types that are worth three copies of each loop.
@@ -91,4 +95,26 @@ pub(crate) fn prefetch<T>(start: *const T, len: usize) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = (start, len);
+}
+
+/// Calls `$body` with `$first` at each group of channels, and `$n` its constant size: the first of
+/// the `$size`s for as long as it fits, and then the next.
+macro_rules! for_groups {
+    ($channels:expr, [$($size:literal),*], |$first:ident, $n:ident| $body:block) => {{
+        let mut $first = 0;
+        $(
+            while $channels - $first >= $size {
+                const $n: usize = $size;
+                $body
+                $first += $size;
+            }
+        )*
+    }};
+}
+pub(crate) use for_groups;
+
+/// The `N` elements of `values` from `at` on.
+#[inline(always)]
+pub(crate) fn group<T: Copy, const N: usize>(values: &[T], at: usize) -> [T; N] {
+    *values[at..].first_chunk().expect("a whole group of channels")
 }

@@ -1,0 +1,131 @@
+//! Two-dimensional convolution and its two gradients. Images are NHWC and filters HWIO.
+//!
+//! A `memo` is that of the buffer which holds the filters.
+
+mod unfolded;
+mod winograd;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use crate::Real;
+use crate::buffer::{Memo, OutOfMemory};
+use crate::gemm::{Matrix, Store, gemm, with_packed};
+use crate::window::{Slide, Window};
+use winograd::Tiling;
+
+type Result = std::result::Result<(), OutOfMemory>;
+
+/// Changes a run of an output in place, given the number of its first element.
+pub type Finish<'a, T> = &'a (dyn Fn(usize, &mut [T]) + Sync);
+
+/// Where a convolution's result goes.
+pub struct Output<'a, T> {
+    /// The elements.
+    pub values: &'a mut [T],
+    /// What is done to each run of them as soon as it is complete, while it is still in the cache.
+    pub finish: Option<Finish<'a, T>>,
+}
+
+impl<'a, T> From<&'a mut [T]> for Output<'a, T> {
+    fn from(values: &'a mut [T]) -> Self {
+        Self { values, finish: None }
+    }
+}
+
+enum Method {
+    /// There is nothing to multiply.
+    Zeros,
+    /// Each patch is a pixel, so the images are a matrix as they lie.
+    Pointwise,
+    Winograd(Tiling),
+    Unfolded,
+}
+
+/// The best method, the number of stops in the batch, and the number of output channels.
+fn plan<T>(window: &Window, filter_len: usize) -> (Method, usize, usize) {
+    let stops = window.batch * window.stops();
+    if stops == 0 || filter_len == 0 {
+        return (Method::Zeros, 0, 0);
+    }
+    let features = filter_len / window.patch_len();
+    let is_pointwise = |slide: Slide| {
+        (slide.taps, slide.stride, slide.padding, slide.output) == (1, 1, 0, slide.input)
+    };
+    let method = match Tiling::of(window, features) {
+        Some(tiling) if size_of::<T>() == size_of::<f32>() => Method::Winograd(tiling),
+        _ if is_pointwise(window.down) && is_pointwise(window.across) => Method::Pointwise,
+        _ => Method::Unfolded,
+    };
+    (method, stops, features)
+}
+
+fn zeros<T: Real>(out: &mut [T]) -> Result {
+    out.fill(T::ZERO);
+    Ok(())
+}
+
+/// Convolves `images` with `filters`.
+pub fn conv2d<T: Real>(
+    images: &[T],
+    (filters, memo): (&[T], Option<&Memo>),
+    window: &Window,
+    out: Output<T>,
+) -> Result {
+    let (method, stops, features) = plan::<T>(window, filters.len());
+    let matrix = Matrix::new(filters, window.patch_len(), features);
+    let finish = |first: usize, run: &mut [T]| _ = out.finish.inspect(|finish| finish(first, run));
+    match method {
+        Method::Zeros => zeros(out.values).map(|()| finish(0, out.values)),
+        Method::Pointwise => with_packed(matrix, memo, stops, |filters| {
+            unfolded::pointwise(Matrix::new(images, stops, window.channels), filters, features, out)
+        }),
+        Method::Winograd(tiling) => {
+            let finish = |first, run: &mut [f32]| finish(first, cast_slice_mut(run));
+            let out = Output { values: cast_slice_mut(out.values), finish: Some(&finish) };
+            tiling.convolve(cast_slice(images), cast_slice(filters), memo, out)
+        }
+        Method::Unfolded => with_packed(matrix, memo, stops, |filters| {
+            unfolded::conv2d(images, filters, window, features, out)
+        }),
+    }
+}
+
+/// The gradient of [`conv2d`] for its images, given the gradient `dy` of its output.
+pub fn input_gradient<T: Real>(
+    dy: &[T],
+    (filters, memo): (&[T], Option<&Memo>),
+    window: &Window,
+    out: &mut [T],
+) -> Result {
+    let (method, stops, features) = plan::<T>(window, filters.len());
+    let matrix = Matrix::new(filters, window.patch_len(), features).transposed();
+    match method {
+        Method::Zeros => zeros(out),
+        Method::Pointwise => with_packed(matrix, memo, stops, |filters| {
+            gemm(Matrix::new(dy, stops, features), filters, out, Store::Overwrite)
+        }),
+        Method::Winograd(tiling) => {
+            let (dy, filters) = (cast_slice(dy), cast_slice(filters));
+            tiling.transposed().convolve(dy, filters, memo, cast_slice_mut(out).into())
+        }
+        Method::Unfolded => with_packed(matrix, memo, stops, |filters| {
+            unfolded::input_gradient(dy, filters, window, features, out)
+        }),
+    }
+}
+
+/// The gradient of [`conv2d`] for its filters, given the gradient `dy` of its output.
+pub fn filter_gradient<T: Real>(images: &[T], dy: &[T], window: &Window, out: &mut [T]) -> Result {
+    let (method, stops, features) = plan::<T>(window, out.len());
+    match method {
+        Method::Zeros => zeros(out),
+        Method::Pointwise => {
+            let images = Matrix::new(images, stops, window.channels).transposed();
+            gemm(images, Matrix::new(dy, stops, features), out, Store::Overwrite)
+        }
+        Method::Winograd(tiling) => {
+            tiling.filter_gradient(cast_slice(images), cast_slice(dy), cast_slice_mut(out))
+        }
+        Method::Unfolded => unfolded::filter_gradient(images, dy, window, features, out),
+    }
+}

@@ -1,0 +1,224 @@
+//! The compiler: passes from a body to a faster one with the same results and effects.
+//!
+//! They run once the arguments' shapes are known, and need not preserve gradients: a body that a
+//! tape follows is replayed as it was traced.
+
+mod convolutions;
+mod fuse;
+mod products;
+mod shard;
+mod simplify;
+mod sums;
+
+use std::cell::Cell;
+
+pub(super) use simplify::specialize;
+
+use super::{Body, Node, Parameter};
+use crate::op::{Cut, OpRef, Origin, Several};
+use crate::tensor::IdMap;
+use crate::{Tensor, TensorSpec, config, debugging, scoped};
+
+thread_local! {
+    static IS_OFF: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `body` with the graphs that this thread calls running op by op, just as they were traced.
+///
+/// The compiler's passes change only how results are rounded. This tells a fault of theirs from one
+/// in a program.
+pub fn without_passes<R>(body: impl FnOnce() -> R) -> R {
+    scoped::with(&IS_OFF, true, body)
+}
+
+/// Which passes are to run.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Effort {
+    None,
+    /// Those that leave each op its own results, for `check_numerics` to look at.
+    Specialize,
+    Full {
+        threads: usize,
+    },
+}
+
+impl Effort {
+    pub(super) fn now() -> Self {
+        if IS_OFF.get() {
+            Self::None
+        } else if debugging::is_checking_numerics() {
+            Self::Specialize
+        } else {
+            Self::Full { threads: config::num_threads() }
+        }
+    }
+}
+
+/// Rearranges the work of a specialized `body`, for so many `threads`. Its ops are then no longer
+/// those that were traced, and its sums may be taken in another order.
+pub(super) fn optimize(body: Body, threads: usize) -> Body {
+    let body = sums::add_dense_terms(body);
+    let body = convolutions::absorb_padding(body);
+    let body = products::skip_unused_columns(body);
+    let body = products::stack_thin_terms(body);
+    combine(shard::shard(body, threads))
+}
+
+/// The passes that come last, within a shard too, since the ops that they make cannot be cut.
+fn combine(body: Body) -> Body {
+    convolutions::absorb_chains(fuse::fuse(products::accumulate(body)))
+}
+
+/// Shows `simplify` each node in order, with its inputs replaced by what became of them. It may
+/// change the node, or give tensors that stand for its outputs. Nodes that nothing needs are then
+/// pruned.
+fn rewrite(
+    body: &Body,
+    parameters: Vec<Tensor>,
+    mut simplify: impl FnMut(&mut Node) -> Option<Several<Tensor>>,
+) -> Body {
+    let mut replaced: IdMap<Tensor> =
+        body.parameters.iter().map(Tensor::id).zip(parameters.clone()).collect();
+    let current = |replaced: &IdMap<Tensor>, tensor: &Tensor| {
+        replaced.get(&tensor.id()).unwrap_or(tensor).clone()
+    };
+    let mut nodes = Vec::with_capacity(body.nodes.len());
+    for original in &body.nodes {
+        let inputs = original.inputs.iter().map(|input| current(&replaced, input)).collect();
+        // Order alone now keeps what `after` asked for.
+        let mut node = Node { inputs, after: Vec::new(), ..original.clone() };
+        let stand_ins = simplify(&mut node);
+        for (old, new) in original.outputs.iter().zip(stand_ins.as_deref().unwrap_or(&node.outputs))
+        {
+            replaced.entry(old.id()).or_insert_with(|| new.clone());
+        }
+        nodes.extend(stand_ins.is_none().then_some(node));
+    }
+    let results = body.results.iter().map(|result| current(&replaced, result)).collect();
+    Body::with_effects(&nodes, parameters, results)
+}
+
+impl Body {
+    /// How many times each tensor is read, by a node or as a result.
+    fn uses(&self) -> IdMap<usize> {
+        let mut uses = IdMap::default();
+        for tensor in self.nodes.iter().flat_map(|node| &*node.inputs).chain(&self.results) {
+            *uses.entry(tensor.id()).or_default() += 1;
+        }
+        uses
+    }
+
+    /// This body with other `nodes`, less those that nothing needs.
+    fn with_nodes(&self, nodes: Vec<Node>) -> Self {
+        Self::with_effects(&nodes, self.parameters.clone(), self.results.clone())
+    }
+
+    /// This body with each node replaced by those that `replace` gives for it, if any.
+    fn replacing(&self, replace: impl Fn(&Node) -> Option<Vec<Node>>) -> Self {
+        let mut nodes = Vec::with_capacity(self.nodes.len());
+        for node in &self.nodes {
+            match replace(node) {
+                Some(others) => nodes.extend(others),
+                None => nodes.push(node.clone()),
+            }
+        }
+        self.with_nodes(nodes)
+    }
+
+    /// Tells whether the node that makes one tensor may wait for that of another. Its inputs then
+    /// live longer, which only a few may.
+    fn may_wait(&self) -> impl Fn(&Tensor, &Tensor) -> bool {
+        const MOST_NODES: usize = 32;
+        let places = self.nodes.iter().enumerate();
+        let places: IdMap<_> = places
+            .flat_map(|(place, node)| node.outputs.iter().map(move |x| (x.id(), place)))
+            .collect();
+        move |early, late| places[&late.id()] - places[&early.id()] <= MOST_NODES
+    }
+
+    /// The node that makes each tensor.
+    fn makers(&self) -> IdMap<&Node> {
+        self.nodes
+            .iter()
+            .flat_map(|node| node.outputs.iter().map(move |x| (x.id(), node)))
+            .collect()
+    }
+}
+
+impl Node {
+    /// A node whose shapes are known to be right.
+    fn checked(
+        op: OpRef,
+        origin: Origin,
+        inputs: Several<Tensor>,
+        outputs: Several<Tensor>,
+    ) -> Self {
+        Self { is_checked: true, ..Self::new(op, origin, inputs, outputs) }
+    }
+
+    fn specs(&self) -> Several<TensorSpec> {
+        self.outputs.iter().map(|output| output.spec_unchecked().clone()).collect()
+    }
+
+    fn cuts(&self) -> Vec<Cut> {
+        let cuts = self.is_plain().then(|| self.op.cuts(&self.inputs, &self.specs()));
+        cuts.and_then(Result::ok).unwrap_or_default()
+    }
+
+    /// Nodes that compute this one's output number `index` as `formula` of `inputs`.
+    fn respelled(
+        &self,
+        index: usize,
+        inputs: Vec<Tensor>,
+        formula: impl FnOnce(Vec<Tensor>) -> Tensor,
+    ) -> Option<Vec<Self>> {
+        let parameters = inputs.iter().map(|x| Parameter::Tensor(x.spec_unchecked().clone()));
+        let traced = |x| Ok((vec![Origin::scope(Some(self.origin), || formula(x))], ()));
+        let (body, ()) = Body::trace(parameters, traced).ok()?;
+        let refine = |node: &mut Self| {
+            simplify::refine_shapes(node);
+            None
+        };
+        let mut nodes = rewrite(&body, inputs, refine).nodes;
+        nodes.last_mut()?.outputs[0] = self.outputs[index].clone();
+        Some(nodes)
+    }
+}
+
+/// The sizes of a tensor of a checked node.
+fn dims(tensor: &Tensor) -> &[usize] {
+    tensor.spec_unchecked().shape.known().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod testing {
+    use super::*;
+    use crate::graph::program::Program;
+    use crate::{self as tf, DType};
+
+    /// What `pass` leaves of `function`, after checking that it gives the same results.
+    pub(super) fn after<const N: usize>(
+        pass: impl FnOnce(Body) -> Body,
+        shapes: [&[usize]; N],
+        function: impl FnOnce(&[Tensor]) -> Vec<Tensor>,
+    ) -> Vec<Node> {
+        let specs = shapes.map(|dims| TensorSpec::new(DType::F64, dims));
+        let parameters = specs.clone().map(Parameter::Tensor);
+        let (traced, ()) = Body::trace(parameters, |x| Ok((function(&x), ()))).unwrap();
+        let body = pass(specialize(&traced, &specs));
+
+        let draw = |i: usize| tf::random::stateless_normal(shapes[i], [i, 0], 0, 1, DType::F64);
+        let run = |body| Program::schedule(body).execute((0..N).map(draw).collect()).unwrap();
+        for (found, expected) in run(&body).into_iter().zip(run(&traced)) {
+            assert_eq!(found.spec().unwrap(), expected.spec().unwrap());
+            let [found, expected] = [found, expected].map(|x| tf::cast(x, DType::F64));
+            let is_close = tf::less(tf::abs(found - &expected), (tf::abs(expected) + 1) * 1e-10);
+            assert!(tf::reduce_all(is_close, ..).scalar::<bool>().unwrap());
+        }
+        body.nodes
+    }
+
+    pub(super) fn names(nodes: &[Node]) -> String {
+        nodes.iter().map(|node| node.op.name()).collect::<Vec<_>>().join(" ")
+    }
+}
