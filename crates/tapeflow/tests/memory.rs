@@ -13,15 +13,22 @@ static ALLOCATOR: PeakAlloc = PeakAlloc;
 const MB: usize = 1 << 20;
 
 /// How far memory rises while `work` runs on what `prepare` made.
-fn growth<T>(prepare: impl FnOnce() -> Result<T>, work: impl FnOnce(&T) -> Result<()>) -> usize {
+fn growth<T>(
+    prepare: impl FnOnce() -> Result<T> + Send,
+    work: impl FnOnce(&T) -> Result<()> + Send,
+) -> usize {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    tf::config::release_cached_memory();
-    let prepared = prepare().unwrap();
-    ALLOCATOR.reset_peak_usage();
-    let before = ALLOCATOR.current_usage();
-    work(&prepared).unwrap();
-    ALLOCATOR.peak_usage().saturating_sub(before)
+    let measure = || {
+        tf::config::release_cached_memory();
+        let prepared = prepare().unwrap();
+        ALLOCATOR.reset_peak_usage();
+        let before = ALLOCATOR.current_usage();
+        work(&prepared).unwrap();
+        ALLOCATOR.peak_usage().saturating_sub(before)
+    };
+    // A thread frees its scratch space as it ends, which must not fall in the next turn.
+    std::thread::scope(|scope| scope.spawn(measure).join().unwrap())
 }
 
 fn megabyte() -> Result<Variable> {
@@ -241,22 +248,21 @@ fn a_model_is_opened_in_little_more_than_its_weights() {
 
 #[test]
 fn compiling_a_long_function_does_not_keep_every_step_alive() {
-    let noise =
-        |step: usize| tf::random::stateless_normal([MB / 64, 16], [step, 0], 0, 1, DType::F32);
+    let input = |step: usize| tf::cumsum(tf::fill([MB / 64, 16], step as f32), 0);
     let ones = |cols: usize| tf::ones([16, cols], DType::F32);
-    let noisy_steps = || {
+    let driven_steps = || {
         let mut means = Vec::new();
-        let last = (1..100).fold(noise(0), |h, step| {
+        let last = (1..100).fold(input(0), |h, step| {
             means.push(tf::reduce_mean(&h, ..));
-            tf::tanh(tf::matmul(h, ones(16)) + noise(step))
+            tf::matmul(h, ones(16) / 16) + input(step)
         });
         tf::add_n(means) + last
     };
     let late_sum = || {
-        let term = |step| tf::matmul(tf::nn::softmax(noise(step), -1), ones(1));
+        let term = |step| tf::matmul(input(step), ones(1));
         (0..100).map(term).collect::<Vec<_>>().into_iter().reduce(|sum, term| sum + term).unwrap()
     };
-    for program in [&noisy_steps as &(dyn Fn() -> Tensor + Sync), &late_sum] {
+    for program in [&driven_steps as &(dyn Fn() -> Tensor + Sync), &late_sum] {
         let bytes = growth(|| Ok(tf::function(|()| Ok(program()))), |f| f.call(()).map(drop));
         assert!(bytes < 60 * MB, "{} MB for 100 steps of one", bytes / MB);
     }
