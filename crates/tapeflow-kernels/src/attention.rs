@@ -2,8 +2,8 @@
 //!
 //! The scores of those queries never leave the cache, and under a causal mask those of hidden keys
 //! are not computed. The gradient computes the weights again, so nothing of size `queries × keys`
-//! is kept. Scores lie with a row for each key and a lane for each query, so that a softmax needs no
-//! sum across a vector.
+//! is kept. Scores lie with a row for each key and a lane for each query, so that a softmax needs
+//! no sum across a vector.
 
 use std::ops::Range;
 
@@ -100,8 +100,8 @@ impl Attention {
         T::of(self.depth.max(1) as f64).sqrt().recip()
     }
 
-    /// Leaves in `work` the weights of the queries `rows`. Gives how many keys any of them sees, and
-    /// for each the share that makes its weights sum to 1.
+    /// Leaves in `work` the weights of the queries `rows`. Gives how many keys any of them sees,
+    /// and for each the share that makes its weights sum to 1.
     fn weigh<T: Real>(
         &self,
         q: &[T],

@@ -58,8 +58,8 @@ pub fn set_count(threads: usize) {
     THREAD_COUNT.store(threads.clamp(1, MOST_THREADS), Relaxed);
 }
 
-/// Calls `task` once with each of `0..tasks`, and returns when all calls have. Within one of several
-/// tasks, [`count`] is 1.
+/// Calls `task` once with each of `0..tasks`, and returns when all calls have. Within one of
+/// several tasks, [`count`] is 1.
 pub fn run(tasks: usize, task: &(dyn Fn(usize) + Sync)) {
     match count().min(tasks) {
         0 | 1 => (0..tasks).for_each(task),

@@ -117,7 +117,8 @@ fn of_height<I: Isa, T: Lanes, V: Vector<I, T>, const M: usize, const N: usize>(
                     let sums = if a.col_stride == 1 {
                         let mut rows = [a.data.as_ptr(); M];
                         for (i, row) in rows.iter_mut().enumerate() {
-                            // Or each row's address would be worked out from the last, at every term.
+                            // Or each row's address would be worked out from the last, at every
+                            // term.
                             *row = black_box(row.wrapping_add((first + i) * a.row_stride));
                         }
                         // SAFETY: by the assertion, `a` has a row `first + i` with a column `k`.
@@ -165,7 +166,8 @@ fn store_tile<I: Isa, T: Lanes, V: Vector<I, T>, const M: usize, const N: usize>
     }
 }
 
-/// The sum over `k` below `depth` of `factor(i, k)` times row `k` of the panel, for each `i` below `M`.
+/// The sum over `k` below `depth` of `factor(i, k)` times row `k` of the panel, for each `i` below
+/// `M`.
 #[inline(always)]
 fn sum_terms<I: Isa, T: Lanes, V: Vector<I, T>, const M: usize, const N: usize>(
     isa: I,

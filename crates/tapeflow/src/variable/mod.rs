@@ -110,8 +110,8 @@ impl Variable {
         value
     }
 
-    /// As [`value`](Self::value), for a read that only one op sees. The tapes then need no record of
-    /// it, and take it for the variable itself.
+    /// As [`value`](Self::value), for a read that only one op sees. The tapes then need no record
+    /// of it, and take it for the variable itself.
     #[track_caller]
     pub(crate) fn operand(&self) -> Tensor {
         let value = self.snapshot();

@@ -212,19 +212,32 @@ impl Tiling {
         planes: &mut Planes,
     ) {
         let len = images.channels;
-        on_widest!(isa => self.for_squares::<N>(images, padding, tiles, #[inline(always)] |row, square| {
-            let pixels = Runs { data: values, square };
-            transform::<_, N, 4>(isa, len, &pixels, &mut planes.runs_mut(row * len));
-        }));
+        on_widest!(isa => self.for_squares::<N>(
+            images,
+            padding,
+            tiles,
+            #[inline(always)]
+            |row, square| {
+                let pixels = Runs { data: values, square };
+                transform::<_, N, 4>(isa, len, &pixels, &mut planes.runs_mut(row * len));
+            },
+        ));
     }
 
     /// Transforms each row of the planes into its tile. `out` starts at element number `first`.
     fn write(&self, planes: &Planes, tiles: Range<usize>, first: usize, out: &mut [f32]) {
         let len = self.output.channels;
-        on_widest!(isa => self.for_squares::<2>(self.output, [0, 0], tiles, #[inline(always)] |row, square| {
-            let square = Square { corner: square.corner - first, ..square };
-            transform::<_, 4, 2>(isa, len, &planes.runs(row * len), &mut Runs { data: out, square });
-        }));
+        on_widest!(isa => self.for_squares::<2>(
+            self.output,
+            [0, 0],
+            tiles,
+            #[inline(always)]
+            |row, square| {
+                let square = Square { corner: square.corner - first, ..square };
+                let mut tile = Runs { data: &mut *out, square };
+                transform::<_, 4, 2>(isa, len, &planes.runs(row * len), &mut tile);
+            },
+        ));
     }
 
     /// Packing moves elements and the transform combines like ones, so either can come first.

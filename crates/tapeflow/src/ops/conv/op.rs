@@ -62,7 +62,8 @@ impl Conv2d {
         let (window, memos) =
             (self.sliding.window(images, filters)?, [first.memo(), second.memo()]);
         let done = dispatch!(real, out.dtype(), T => {
-            let typed = finish.map(|finish| move |at, run: &mut [T]| finish(at, cast_slice_mut(run)));
+            let typed =
+                finish.map(|finish| move |at, run: &mut [T]| finish(at, cast_slice_mut(run)));
             let (a, b, values) = (first.values::<T>()?, second.values()?, out.values_mut()?);
             let out = Output { values, finish: typed.as_ref().map(|typed| typed as Finish<T>) };
             match (&self.unknown, self.is_depthwise) {
@@ -72,7 +73,9 @@ impl Conv2d {
                 (Unknown::Filters(_), false) => conv::filter_gradient(a, b, &window, out.values),
                 (Unknown::Output, false) => conv::conv2d(a, (b, memos[1]), &window, out),
                 (Unknown::Images(_), true) => depthwise::input_gradient(b, a, &window, out.values),
-                (Unknown::Filters(_), true) => depthwise::filter_gradient(a, b, &window, out.values),
+                (Unknown::Filters(_), true) => {
+                    depthwise::filter_gradient(a, b, &window, out.values)
+                }
                 (Unknown::Output, true) => depthwise::conv2d(a, b, &window, out),
             }
         });
@@ -207,8 +210,8 @@ impl Op for Conv2d {
     }
 }
 
-/// A forward convolution, and a chain that takes each run of its result as input number `slot` while
-/// that is in the cache. Takes the inputs of the one, and then the other inputs of the other.
+/// A forward convolution, and a chain that takes each run of its result as input number `slot`
+/// while that is in the cache. Takes the inputs of the one, and then the other inputs of the other.
 #[derive(Debug)]
 pub(crate) struct ConvAndChain {
     pub(crate) conv: Conv2d,

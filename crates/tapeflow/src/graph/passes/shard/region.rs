@@ -80,8 +80,8 @@ impl Region {
     }
 }
 
-/// The values that would come and go one at a time, but that a region makes live all together: those
-/// that are made for it beforehand, and those that it makes for afterwards.
+/// The values that would come and go one at a time, but that a region makes live all together:
+/// those that are made for it beforehand, and those that it makes for afterwards.
 #[derive(Default)]
 struct Held {
     /// The values that have not been counted, with whether each is made inside.
