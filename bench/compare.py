@@ -10,7 +10,7 @@ import subprocess
 import sys
 from collections import defaultdict
 
-from peers import HERE, PEERS, WORKLOADS
+from peers import HERE, ON_CPU, ON_GPU, PEERS, USUAL, WORKLOADS
 
 OURS = ["cargo", "bench", "--quiet", "--package", "tapeflow", "--bench", "workloads"]
 STEPPED = [name for name in WORKLOADS if name != "startup"]
@@ -46,22 +46,25 @@ def report(workload: str, times: dict[str, list[float]]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to peers.py.")
     add = parser.add_argument
-    add("--peer", action="append", choices=PEERS, help="repeatable (default: all)")
-    add("--workload", action="append", choices=STEPPED, help="repeatable (default: all)")
+    add("--peer", action="append", choices=PEERS, help="repeatable (default: all of the device)")
+    add("--workload", action="append", choices=STEPPED, help="repeatable (default: most)")
+    add("--device", default="cpu", help="where tapeflow runs: cpu, gpu or gpu:N")
     add("--rounds", metavar="N", type=int, default=5, help="runs of each side (default: 5)")
     add("--threads", metavar="N", type=int, help="default: all cores")
     args, options = parser.parse_known_args()
     threads = ["--threads", str(args.threads)] if args.threads else []
     theirs = [sys.executable, str(HERE / "peers.py"), *threads, *options]
-    theirs += [f"--peer={peer}" for peer in args.peer or PEERS]
+    on_cpu = args.device == "cpu"
+    theirs += [f"--peer={peer}" for peer in args.peer or (ON_CPU if on_cpu else ON_GPU)]
+    ours = OURS if on_cpu else [*OURS, "--features", "gpu"]
 
-    subprocess.run([*OURS, "--no-run"], check=True)
+    subprocess.run([*ours, "--no-run"], check=True)
     print("| Workload | Peer | Peer, ms | Eager, ms | Traced, ms | Eager speed | Traced speed |")
     print("|---|---|" + "--:|" * 5)
     times: Times = defaultdict(lambda: defaultdict(list))
-    for workload in args.workload or STEPPED:
+    for workload in args.workload or [name for name in STEPPED if name in USUAL]:
         for _ in range(args.rounds):
-            measure([*OURS, "--", workload, *threads], times)
+            measure([*ours, "--", workload, "--device", args.device, *threads], times)
             measure([*theirs, f"--workload={workload}"], times)
         print(report(workload, times[workload]), flush=True)
 

@@ -16,7 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from compare import speedup
-from peers import BASE_ENV, HERE, TUNED_ENV
+from peers import BASE_ENV, HERE, TUNED_ENV, whole_process
 
 MODELS = ("ResNet50", "MobileNetV2")
 TUNED = BASE_ENV | TUNED_ENV | dict(os.environ)
@@ -41,15 +41,6 @@ def between_lines(command: Command) -> Figures:
     if process.returncode != 0:
         raise subprocess.CalledProcessError(process.returncode, command)
     return {"ms": 1e3 * statistics.median(b - a for a, b in pairwise(times[WARM_EPOCHS - 1 :]))}
-
-
-def whole_process(command: Command, env: dict[str, str]) -> Figures:
-    start = time.perf_counter()
-    _, status, usage = os.wait4(os.posix_spawnp(command[0], tuple(command), env), 0)
-    if status != 0:
-        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)
-    unit = 2**20 if sys.platform == "darwin" else 2**10
-    return {"ms": 1e3 * (time.perf_counter() - start), "peak MiB": usage.ru_maxrss / unit}
 
 
 def race(task: str, rounds: int, *sides: Callable[[], Figures]) -> None:

@@ -17,10 +17,11 @@ import pytest
 import safetensors.numpy
 import tensorflow as tf
 import tf_keras
+from tensorflow.core.protobuf import saved_model_pb2
 
 v1 = tf.compat.v1
 FILES = Path(os.environ["TAPEFLOW_HANDOVER"])
-FIXTURES = Path(__file__).parent.parent / "crates/tapeflow/tests/fixtures"
+FIXTURES = Path(__file__).parent.parent / "crates/tapeflow-tests/fixtures"
 MODELS = ["cnn", "transformer", "loops"]
 # Where TensorFlow's own rule is not the derivative, it only runs ours. True: for complex inputs.
 THEIR_RULE_DIFFERS = {
@@ -181,6 +182,16 @@ def test_every_primitive_gives_our_values_and_derivatives(number):
     assert_close(y, expected["y"], 1e-8)
     for key, slope in tape.gradient(target, inputs, unconnected_gradients="zero").items():
         assert_close(slope, expected[f"order_1_{key[1:]}"], 1e-8)
+
+
+def test_recorded_devices_are_where_tensorflow_keeps_them():
+    model = saved_model_pb2.SavedModel.FromString((FILES / "devices/saved_model.pb").read_bytes())
+    (meta,) = model.meta_graphs
+    devices = [n.variable.device for n in meta.object_graph_def.nodes if n.HasField("variable")]
+    devices += [n.device for n in meta.graph_def.node if n.op == "VarHandleOp"]
+    assert devices == ["/job:localhost/replica:0/task:0/device:GPU:9"] * 2
+    loaded = tf.saved_model.load(str(FILES / "devices"))
+    assert_close(loaded.signatures["serving_default"]()["y"], np.float32([2, 4]))
 
 
 def test_exported_training_steps_have_their_effects():

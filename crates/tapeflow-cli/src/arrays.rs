@@ -7,6 +7,8 @@ use tapeflow::io::{Format, NamedTensors};
 use tapeflow::saved_model::Signature;
 use tapeflow::{self as tf, DType, Tensor};
 
+use crate::devices::on_host;
+
 /// The format of a file of arrays, which is npz unless its extension names another.
 pub(crate) fn format_of(path: &Path) -> Format {
     Some(Format::of(path)).filter(|format| *format != Format::Checkpoint).unwrap_or(Format::Npz)
@@ -39,17 +41,21 @@ pub(crate) fn converted(array: Tensor, dtype: Option<DType>, name: &str) -> Resu
     }) else {
         return Ok(array);
     };
-    let converted = tf::cast(&array, dtype);
-    let is_kept = if dtype.is_integer() {
-        let keeps_sign = tf::equal(tf::less(&array, 0), tf::less(&converted, 0));
-        tf::logical_and(keeps_sign, tf::equal(tf::cast(&converted, array.dtype()), &array))
-    } else {
-        tf::equal(tf::math::is_finite(&array), tf::math::is_finite(&converted))
-    };
+    let converted = on_host(|| tf::cast(&array, dtype));
     ensure!(
-        tf::reduce_all(is_kept, ..).scalar::<bool>()?,
+        on_host(|| keeps_values(&array, &converted))?,
         "the input {name:?} should be {dtype}, and holds a value of {} that does not fit in that",
         array.dtype()
     );
     Ok(converted)
+}
+
+fn keeps_values(array: &Tensor, converted: &Tensor) -> tf::Result<bool> {
+    let is_kept = if converted.dtype().is_integer() {
+        let keeps_sign = tf::equal(tf::less(array, 0), tf::less(converted, 0));
+        tf::logical_and(keeps_sign, tf::equal(tf::cast(converted, array.dtype()), array))
+    } else {
+        tf::equal(tf::math::is_finite(array), tf::math::is_finite(converted))
+    };
+    tf::reduce_all(is_kept, ..).scalar()
 }

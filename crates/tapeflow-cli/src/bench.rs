@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use clap::Args;
 use serde_json::json;
+use tapeflow::Device;
 
 use crate::model::Evaluation;
 use crate::output::print;
@@ -24,11 +25,13 @@ pub(crate) struct Bench {
 }
 
 impl Bench {
-    pub(crate) fn run(self) -> Result<()> {
+    pub(crate) fn run(self, device: Device) -> Result<()> {
         self.evaluation.with(|compute| {
             let time = || {
                 let start = Instant::now();
-                compute().map(|_| start.elapsed().as_secs_f64() * 1e3)
+                let _outputs = compute()?;
+                device.synchronize()?;
+                anyhow::Ok(start.elapsed().as_secs_f64() * 1e3)
             };
             let (first, start, mut times) = (time()?, Instant::now(), Vec::new());
             while self
@@ -46,6 +49,7 @@ impl Bench {
                 "min_ms": times[0],
                 "first_ms": first,
                 "runs": runs,
+                "device": device.to_string(),
                 "threads": tapeflow::config::num_threads(),
             }))
         })

@@ -48,7 +48,7 @@ fn make_folder(folder: &Path) -> Result<()> {
     Ok(fs::create_dir_all(folder)?)
 }
 
-/// A whole file on the disk, under a temporary name. Dropping it removes it.
+/// A file on the disk, under a temporary name. Dropping it removes it.
 pub struct Staged(TempPath);
 
 impl Staged {
@@ -57,14 +57,21 @@ impl Staged {
         path: &Path,
         fill: impl FnOnce(&mut BufWriter<&File>) -> Result<()>,
     ) -> Result<Self> {
-        make_folder(folder_of(path))?;
-        let file = Builder::new()
-            .prefix(TEMPORARY)
-            .make_in(folder_of(path), |path| File::create_new(path))?;
-        let mut writer = BufWriter::new(file.as_file());
+        let (staged, file) = Self::empty(path)?;
+        let mut writer = BufWriter::new(&file);
         fill(&mut writer)?;
         writer.into_inner().map_err(io::IntoInnerError::into_error)?.sync_all()?;
-        Ok(Self(file.into_temp_path()))
+        Ok(staged)
+    }
+
+    /// A file for the caller to fill and to sync.
+    pub(crate) fn empty(path: &Path) -> Result<(Self, File)> {
+        make_folder(folder_of(path))?;
+        let made = Builder::new()
+            .prefix(TEMPORARY)
+            .make_in(folder_of(path), |path| File::create_new(path))?;
+        let (file, name) = made.into_parts();
+        Ok((Self(name), file))
     }
 
     /// The same bytes under a second temporary name.

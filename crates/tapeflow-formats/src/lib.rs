@@ -6,14 +6,18 @@
 #![forbid(unsafe_code)]
 
 pub mod bundle;
+pub mod chrome;
+pub mod events;
 pub mod files;
 pub mod npy;
 pub mod npz;
 pub mod proto;
+pub mod records;
 pub mod safetensors;
 pub mod state;
 
 mod array;
+mod checksum;
 mod error;
 
 pub use array::{Array, DataType, Elements};

@@ -28,6 +28,9 @@ const TYPES: [(DataType, Dtype); 14] = [
 /// The key under which the format keeps notes, and which no array may have.
 const NOTES: &str = "__metadata__";
 
+/// The limit of the format's own reader.
+const LONGEST_HEADER: u64 = 100_000_000;
+
 /// Reads the arrays of a file, one at a time.
 pub fn read(mut file: impl Read) -> Result<impl Iterator<Item = Result<(String, Array<'static>)>>> {
     let mut next = move |len: u64| {
@@ -37,6 +40,11 @@ pub fn read(mut file: impl Read) -> Result<impl Iterator<Item = Result<(String, 
         Ok(bytes)
     };
     let header_len = next(8)?.iter().rev().fold(0, |len, &byte| len << 8 | u64::from(byte));
+    ensure!(
+        header_len <= LONGEST_HEADER,
+        Damaged,
+        "the header is past 100 MB, or this is no safetensors"
+    );
     // The crate checks that the arrays follow one another, and have the sizes of their shapes.
     let header: Metadata = serde_json::from_slice(&next(header_len)?)
         .map_err(|error| error!(Damaged, "the header is wrong: {error}"))?;

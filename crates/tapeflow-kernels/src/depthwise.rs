@@ -2,13 +2,11 @@
 //!
 //! Images are NHWC and filters HWC, so each tap is an element-wise product of two rows of channels.
 
-use std::ops::Range;
-
 use crate::Real;
 use crate::buffer::OutOfMemory;
 use crate::conv::Output;
 use crate::gemm::{Store, sum_of_parts};
-use crate::parallel::{for_rows, part, task_count};
+use crate::parallel::{for_rows, part, runs, task_count};
 use crate::pooling::for_output_pixels;
 use crate::simd::{for_groups, group, vectorized_for};
 use crate::window::{Grain, Window};
@@ -19,25 +17,38 @@ fn work(window: &Window) -> usize {
     (window.batch * window.stops()).saturating_mul(window.patch_len())
 }
 
-/// Calls `visit` for each tap at each of `stops`, with the positions of its channels in the images,
-/// in the filters, and in an output that starts at the first of `stops`.
-#[inline(always)]
-fn for_taps<T: Real>(window: &Window, stops: Range<usize>, mut visit: impl FnMut([usize; 3])) {
-    vectorized_for::<T, _>(
-        #[inline(always)]
-        || {
-            window.for_patches(
-                stops,
-                Grain::Taps,
-                #[inline(always)]
-                |stop, patch| {
-                    for (tap, position) in patch.runs() {
-                        visit([position, tap * window.channels, stop * window.channels]);
-                    }
-                },
-            );
-        },
-    );
+/// Calls `$body` for each tap of a group of `$n` channels, with its position in the filters, and
+/// its positions in the images and in the output at a few neighbouring stops. The output starts at
+/// the first of `$stops`.
+macro_rules! for_taps {
+    ($type:ty, $window:expr, $stops:expr, |$n:ident, $w:ident, $places:ident| $body:block) => {{
+        /// So many stops stay in the L1 cache from one tap to the next.
+        const STOPS_AT_ONCE: usize = 16;
+        let (channels, step) = ($window.channels, $window.step());
+        vectorized_for::<$type, _>(
+            #[inline(always)]
+            || {
+                $window.for_stretches(
+                    $stops,
+                    Grain::Taps,
+                    #[inline(always)]
+                    |stops, patch| {
+                        for run in runs(stops.len(), STOPS_AT_ONCE) {
+                            for_groups!(channels, [64, 16, 1], |first, $n| {
+                                for (tap, position) in patch.runs() {
+                                    let $w = tap * channels + first;
+                                    let (x, y) = (position + first, stops.start * channels + first);
+                                    let $places =
+                                        run.clone().map(|i| (x + i * step, y + i * channels));
+                                    $body
+                                }
+                            });
+                        }
+                    },
+                );
+            },
+        );
+    }};
 }
 
 #[inline(always)]
@@ -71,19 +82,24 @@ pub fn conv2d<T: Real>(images: &[T], filters: &[T], window: &Window, out: Output
 
 /// The gradient of [`conv2d`] for its images, given the gradient `dy` of its output.
 pub fn input_gradient<T: Real>(dy: &[T], filters: &[T], window: &Window, out: &mut [T]) -> Result {
-    out.fill(T::ZERO);
     if dy.is_empty() || out.is_empty() {
+        out.fill(T::ZERO);
         return Ok(());
     }
     // Patches overlap, so threads take whole images.
     for_rows(out, window.batch, work(window), |images, out| {
-        let dy = &dy[images.start * window.stops() * window.channels..];
-        for_taps::<T>(
-            window,
-            0..images.len() * window.stops(),
-            #[inline(always)]
-            |[x, w, y]| add_products(&mut out[x..][..window.channels], &dy[y..], &filters[w..]),
-        );
+        for (index, image) in images.zip(out.chunks_exact_mut(window.image_len())) {
+            let dy = &dy[index * window.stops() * window.channels..];
+            image.fill(T::ZERO);
+            for_taps!(T, window, 0..window.stops(), |N, w, places| {
+                let weights = group::<T, N>(filters, w);
+                for (x, y) in places {
+                    let mut sums = group::<T, N>(image, x);
+                    add_products(&mut sums, &group::<T, N>(dy, y), &weights);
+                    image[x..x + N].copy_from_slice(&sums);
+                }
+            });
+        }
     });
     Ok(())
 }
@@ -102,12 +118,13 @@ pub fn filter_gradient<T: Real>(images: &[T], dy: &[T], window: &Window, out: &m
         sums.fill(T::ZERO);
         let stops = part(stops, 1, index, parts);
         let dy = &dy[stops.start * window.channels..];
-        for_taps::<T>(
-            window,
-            stops,
-            #[inline(always)]
-            |[x, w, y]| add_products(&mut sums[w..][..window.channels], &images[x..], &dy[y..]),
-        );
+        for_taps!(T, window, stops, |N, w, places| {
+            let mut part = group::<T, N>(sums, w);
+            for (x, y) in places {
+                add_products(&mut part, &group::<T, N>(images, x), &group::<T, N>(dy, y));
+            }
+            sums[w..w + N].copy_from_slice(&part);
+        });
         Ok(())
     })
 }

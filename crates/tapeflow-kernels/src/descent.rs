@@ -68,6 +68,12 @@ impl Step {
         is_memoryless && self.weight_decay == 0.0
     }
 
+    /// Adam's learning rate, which makes up for its means starting at zero.
+    pub fn unbiased_rate<T: Real>(&self, beta_1: f64, beta_2: f64) -> T {
+        let unbias = |beta| T::ONE - T::of(beta).powf(T::of(self.number as f64));
+        T::of(self.learning_rate) * unbias(beta_2).sqrt() / unbias(beta_1)
+    }
+
     /// Updates `weights` and `slots`. Slots that the rule lacks are empty, and come last.
     pub fn apply<T: Real>(&self, gradient: &[T], weights: &mut [T], slots: [&mut [T]; 3]) {
         let ([a, b, c], len) = (slots, gradient.len());
@@ -101,9 +107,7 @@ impl Step {
                 });
             }
             Rule::Adam { beta_1, beta_2, epsilon, amsgrad } => {
-                let unbias = |beta| T::ONE - T::of(beta).powf(T::of(self.number as f64));
-                let (rate, epsilon) =
-                    (rate * unbias(beta_2).sqrt() / unbias(beta_1), T::of(epsilon));
+                let (rate, epsilon) = (self.unbiased_rate::<T>(beta_1, beta_2), T::of(epsilon));
                 let (fresh_1, fresh_2) = (T::of(1.0 - beta_1), T::of(1.0 - beta_2));
                 let means = |g: T, m: T, v: T| (m + (g - m) * fresh_1, v + (g * g - v) * fresh_2);
                 if amsgrad {

@@ -19,9 +19,14 @@ pub struct Lookup<'a> {
 }
 
 impl Lookup<'_> {
+    /// The number of indices that each batch has.
+    pub fn count(&self) -> usize {
+        self.indices.len().checked_div(self.batch).unwrap_or(0)
+    }
+
     /// For each of the `batch * outer` lines, its indices.
     fn lines(&self) -> impl Iterator<Item = &[usize]> {
-        let batches = self.indices.chunks_exact(self.indices.len() / self.batch);
+        let batches = self.indices.chunks_exact(self.count());
         batches.flat_map(|indices| std::iter::repeat_n(indices, self.outer))
     }
 }

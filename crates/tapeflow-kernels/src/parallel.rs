@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use crate::buffer::OutOfMemory;
 use crate::threads;
+pub(crate) use crate::threads::part;
 
 /// The least work that repays a second thread. One unit is a cheap pass over one element.
 const WORK_PER_TASK: usize = 16 * 1024;
@@ -24,13 +25,6 @@ pub(crate) fn task_count(work: usize) -> usize {
         threads if worthwhile < threads => worthwhile,
         threads => threads * (worthwhile / threads / 4).clamp(1, TASKS_PER_THREAD),
     }
-}
-
-/// Part `index` of `0..len`, when cut into `parts` nearly equal runs of whole `unit`s.
-pub(crate) fn part(len: usize, unit: usize, index: usize, parts: usize) -> Range<usize> {
-    let units = len.div_ceil(unit);
-    let edge = |index: usize| (units * index / parts * unit).min(len);
-    edge(index)..edge(index + 1)
 }
 
 /// `0..len` in runs of `step`, of which the last may be shorter.

@@ -65,6 +65,21 @@ impl View {
         Self::new(0, added.iter().map(|&size| (size, 0)).chain(kept))
     }
 
+    /// The number of elements that it shows.
+    pub fn count(&self) -> usize {
+        self.axes.iter().map(|&(size, _)| size).product()
+    }
+
+    /// The position of the first element.
+    pub fn offset(&self) -> usize {
+        self.offset
+    }
+
+    /// The sizes and strides, outermost first. There is at least one pair.
+    pub fn axes(&self) -> &[(usize, isize)] {
+        &self.axes
+    }
+
     /// Where the view starts, if it is one contiguous run.
     pub fn contiguous_start(&self) -> Option<usize> {
         matches!(self.axes[..], [(_, 1)]).then_some(self.offset)

@@ -7,6 +7,7 @@
 
 use std::cell::Cell;
 use std::num::NonZero;
+use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
@@ -56,6 +57,13 @@ pub fn with_count<R>(threads: Option<usize>, body: impl FnOnce() -> R) -> R {
 /// Sets [`count`], to at least 1 and at most [`MOST_THREADS`].
 pub fn set_count(threads: usize) {
     THREAD_COUNT.store(threads.clamp(1, MOST_THREADS), Relaxed);
+}
+
+/// Part `index` of `0..len`, when cut into `parts` nearly equal runs of whole `unit`s.
+pub fn part(len: usize, unit: usize, index: usize, parts: usize) -> Range<usize> {
+    let units = len.div_ceil(unit);
+    let edge = |index: usize| (units * index / parts * unit).min(len);
+    edge(index)..edge(index + 1)
 }
 
 /// Calls `task` once with each of `0..tasks`, and returns when all calls have. Within one of

@@ -83,16 +83,40 @@ impl Window {
         grain: Grain,
         mut visit: impl FnMut(usize, Patch),
     ) {
+        self.for_stretches(
+            stops,
+            grain,
+            #[inline(always)]
+            |indices, first| {
+                for (i, index) in indices.enumerate() {
+                    visit(index, Patch { start: first.start + i * self.step(), ..first });
+                }
+            },
+        );
+    }
+
+    /// As [`for_patches`](Self::for_patches), with one call for neighbours whose patches differ
+    /// only by a [`step`](Self::step). It is given their indices, and the first patch.
+    #[inline(always)]
+    pub(crate) fn for_stretches(
+        &self,
+        stops: Range<usize>,
+        grain: Grain,
+        mut visit: impl FnMut(Range<usize>, Patch),
+    ) {
         let (mut index, mut runs) = (0, Runs::new());
         while index < stops.len() {
             let (start, count, run_len) =
                 self.stretch(stops.start + index..stops.end, grain, &mut runs);
-            let (runs, step) = (&runs[..], self.across.stride * self.channels);
-            for i in 0..count {
-                visit(index + i, Patch { runs, run_len, start: start + i * step });
-            }
+            visit(index..index + count, Patch { runs: &runs, run_len, start });
             index += count;
         }
+    }
+
+    /// The elements from one patch of a row to the next.
+    #[inline(always)]
+    pub(crate) fn step(&self) -> usize {
+        self.across.stride * self.channels
     }
 
     /// Describes in `runs` the patch at the first of `stops`. Gives where it starts, how many stops

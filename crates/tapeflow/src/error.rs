@@ -37,7 +37,7 @@ pub enum ErrorKind {
     NotFound,
     /// An assertion does not hold.
     AssertionFailed,
-    /// A session's run took longer than its timeout.
+    /// A run took longer than its timeout.
     DeadlineExceeded,
     /// The operating system refused to read or to write a file.
     Io,
@@ -46,6 +46,8 @@ pub enum ErrorKind {
     /// A file needs an op, an attribute or a dtype that tapeflow lacks, or a format has no place
     /// for what is to be written.
     Unsupported,
+    /// A GPU was lost, or its driver has failed.
+    Device,
 }
 
 /// An error, with the op that met it, what the op was given, and the line that called it.
@@ -164,7 +166,9 @@ pub(crate) fn from_file(error: tapeflow_formats::Error) -> Error {
         Kind::Unsupported => ErrorKind::Unsupported,
         Kind::TooLarge => ErrorKind::TooLarge,
     };
-    Error::new(kind, error.message)
+    // A parser's own words may quote the file.
+    let shown = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.to_string() };
+    Error::new(kind, error.message.chars().map(shown).collect::<String>())
 }
 
 /// The first few of `names`, for a message.

@@ -29,19 +29,24 @@ extern crate self as tapeflow;
 pub mod config;
 pub mod data;
 pub mod debugging;
+pub mod distribute;
 pub mod initializers;
 pub mod io;
 pub mod layers;
 pub mod losses;
 pub mod op;
 pub mod optimizers;
+pub mod profiler;
 pub mod random;
 pub mod raw_ops;
 pub mod saved_model;
+pub mod summary;
 
 mod autodiff;
 mod checkpoint;
 mod control;
+mod deadline;
+mod device;
 mod error;
 mod graph;
 mod interop;
@@ -61,6 +66,9 @@ pub use autodiff::{GradientTape, OrNone, OrZeros, Paused, Persistent, Plain, Sou
 pub use autodiff::{custom_gradient, or_none, or_zeros, override_gradient, recompute_grad};
 pub use checkpoint::{Checkpoint, CheckpointManager, CheckpointReader, RestoreReport};
 pub use control::{TensorArray, cond, map_fn, scan, switch_case, while_loop};
+pub use deadline::with_timeout;
+pub use device::{Device, device};
+pub use distribute::{Aggregation, Synchronization};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Function, Traceable, executing_eagerly, function, run_functions_eagerly};
 pub use graph::{
@@ -213,7 +221,8 @@ pub mod nn {
         depthwise_conv2d, depthwise_conv2d_with,
     };
     pub use crate::ops::elementwise::activations::{
-        elu, gelu, leaky_relu, relu, relu6, selu, sigmoid, silu, softplus, softsign, tanh,
+        approximate_gelu, elu, gelu, leaky_relu, relu, relu6, selu, sigmoid, silu, softplus,
+        softsign, tanh,
     };
     pub use crate::ops::formulas::{
         l2_loss, local_response_normalization, moments, separable_conv2d,
@@ -248,6 +257,12 @@ mod manual {
     struct FunctionsAndSessions;
     #[doc = include_str!("../../../docs/tensorflow-files.md")]
     struct TensorFlowFiles;
+    #[doc = include_str!("../../../docs/long-runs.md")]
+    struct LongRuns;
     #[doc = include_str!("../../../docs/coming-from-tensorflow.md")]
     struct ComingFromTensorFlow;
+    #[doc = include_str!("../../../docs/distributed.md")]
+    struct Distributed;
+    #[doc = include_str!("../../../docs/gpu.md")]
+    struct Gpus;
 }

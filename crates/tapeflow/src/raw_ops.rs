@@ -52,6 +52,10 @@ impl Op for Formula {
         isolated(|| Ok((self.rule)(inputs, self.flag)?.into()))
     }
 
+    fn only_manages(&self) -> bool {
+        true
+    }
+
     fn computes_halves_in_f32(&self) -> bool {
         true
     }

@@ -8,6 +8,7 @@ use tapeflow::data::Batches;
 use tapeflow::io::NamedTensors;
 use tapeflow::saved_model::Signature;
 
+use super::checkpoints::checksum;
 use crate::arrays;
 
 /// Some inputs, and their labels.
@@ -15,6 +16,7 @@ pub(super) type Batch = (NamedTensors, Tensor);
 
 pub(super) struct Dataset {
     batches: Batches<Batch>,
+    inputs: NamedTensors,
     pub(super) labels: Tensor,
     /// The inputs that are scalars, and so the same for every batch.
     settings: NamedTensors,
@@ -42,6 +44,8 @@ impl Dataset {
         }
         let fixed = signature.inputs().find_map(|(_, info)| info.shape()?.iter().next()?);
         if let Some(fixed) = fixed {
+            let is_alone = tapeflow::distribute::Strategy::current().size() == 1;
+            ensure!(is_alone, "the model takes only batches of {fixed}, so ranks cannot share one");
             let fits = fixed == batch_size.min(count) && count.is_multiple_of(fixed);
             ensure!(
                 fits,
@@ -49,12 +53,30 @@ impl Dataset {
                  of that many examples, not {count}"
             );
         }
-        let batches = Batches::new((inputs.into_iter().collect(), labels.clone()), batch_size)?;
+        let inputs: NamedTensors = inputs.into_iter().collect();
+        let batches = Batches::new((inputs.clone(), labels.clone()), batch_size)?;
         Ok(Self {
             batches: seed.into_iter().fold(batches, Batches::shuffle),
+            inputs,
             labels,
             settings: settings.into_iter().collect(),
         })
+    }
+
+    /// The number of batches in an epoch.
+    pub(super) fn len(&self) -> usize {
+        self.batches.len()
+    }
+
+    pub(super) fn first(&self) -> Result<Batch> {
+        self.epoch(0).next().context("there are no examples")
+    }
+
+    /// Tells these examples from others, and from the same in another order.
+    pub(super) fn fingerprint(&self) -> Result<String> {
+        let arrays = self.inputs.iter().chain(self.settings.iter()).map(|(_, array)| array);
+        let checksum = checksum(arrays.chain([&self.labels]).cloned())?;
+        Ok(format!("{} examples of checksum {checksum:08x}", self.labels.dims()?[0]))
     }
 
     pub(super) fn epoch(&self, epoch: usize) -> impl ExactSizeIterator<Item = Batch> {

@@ -4,6 +4,8 @@ use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use tapeflow::{self as tf, DType, Tensor, nn};
 
+use crate::devices::on_host;
+
 /// What a probability of 0 counts as.
 const EPSILON: f64 = 1e-7;
 
@@ -89,7 +91,8 @@ impl Loss {
     pub(super) fn measure(self, labels: &Tensor, predictions: &Tensor) -> (Tensor, Option<Tensor>) {
         let dtype = if predictions.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
         let x = tf::cast(predictions, dtype);
-        let like_x = || tf::reshape(tf::cast(labels, dtype), x.dynamic_shape());
+        let labels_as = |dtype| on_host(|| tf::cast(labels, dtype));
+        let like_x = || tf::reshape(labels_as(dtype), x.dynamic_shape());
         // Clipping a small probability would stop the very gradient that corrects it. Keras avoids
         // that by using the logits behind a softmax, which this equals.
         let log = |p: Tensor| tf::log(tf::select(tf::greater(&p, 0), p, EPSILON));
@@ -97,7 +100,7 @@ impl Loss {
             Kind::Mse => (tf::square(&x - like_x()), None),
             Kind::SparseCrossEntropy => {
                 let guesses = tf::argmax(&x, -1);
-                let classes = tf::reshape(tf::cast(labels, DType::I64), guesses.dynamic_shape());
+                let classes = tf::reshape(labels_as(DType::I64), guesses.dynamic_shape());
                 let logits = if self.from_logits { x } else { log(x) };
                 (
                     nn::sparse_softmax_cross_entropy_with_logits(&classes, logits),

@@ -1,24 +1,36 @@
-mod dataset;
-mod loss;
+//! The command `train`.
 
-use std::fmt;
+mod checkpoints;
+mod dataset;
+mod epochs;
+mod interrupt;
+mod logs;
+mod loss;
+mod means;
+mod objective;
+mod trainer;
+
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use glob::Pattern;
-use indicatif::{ProgressBar, ProgressStyle};
-use tapeflow::io::NamedTensors;
-use tapeflow::optimizers::{Adagrad, Adam, AdamW, Optimizer, RmsProp, Sgd};
-use tapeflow::saved_model::{SavedModel, Signature};
-use tapeflow::{self as tf, DType, GradientTape, Module, Tensor, Variable};
+use tapeflow::distribute::Strategy;
+use tapeflow::saved_model::SavedModel;
+use tapeflow::{Module, Variable};
 
+use crate::devices::on_host;
 use crate::model::{ModelPath, SignatureName, output_name};
-use crate::output::{check_free, print};
-use dataset::{Batch, Dataset};
+use crate::output::check_free;
+use checkpoints::{Checkpoints, checksum};
+use dataset::Dataset;
+use epochs::{Ending, Epochs};
+pub(crate) use interrupt::Interrupted;
+use logs::Logs;
 use loss::Loss;
+use objective::Objective;
+use trainer::{Method, Trainer};
 
 /// Fine-tunes a SavedModel, and saves it for TensorFlow to load
 #[derive(Args)]
@@ -46,6 +58,7 @@ pub(crate) struct Train {
     optimizer: Method,
     #[arg(long, default_value_t = 1e-3, value_name = "R")]
     learning_rate: f64,
+    /// The examples of one step, which the ranks of an MPI job share
     #[arg(long, default_value = "32", value_name = "N")]
     batch_size: NonZeroUsize,
     #[arg(long, default_value = "1", value_name = "N")]
@@ -62,6 +75,12 @@ pub(crate) struct Train {
     /// Examples to measure the loss on after each epoch, named as in the data
     #[arg(long, value_name = "V.npz")]
     validation: Option<PathBuf>,
+    /// Write the loss, the weights' histograms and the graph there, for TensorBoard
+    #[arg(long, value_name = "DIR")]
+    logdir: Option<PathBuf>,
+    /// Keep checkpoints there, and go on from the latest if there is one
+    #[arg(long, value_name = "DIR")]
+    checkpoint_dir: Option<PathBuf>,
     /// The folder of the new SavedModel
     #[arg(long, value_name = "NEW")]
     output: PathBuf,
@@ -70,90 +89,99 @@ pub(crate) struct Train {
     force: bool,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Method {
-    Sgd,
-    Adam,
-    Adamw,
-    Rmsprop,
-    Adagrad,
-}
-
-impl Method {
-    fn of(self, variables: &[Variable], rate: f64) -> tf::Result<Box<dyn Optimizer>> {
-        Ok(match self {
-            Self::Sgd => Box::new(Sgd::new(variables, rate)?),
-            Self::Adam => Box::new(Adam::new(variables, rate)?),
-            Self::Adamw => Box::new(AdamW::new(variables, rate)?),
-            Self::Rmsprop => Box::new(RmsProp::new(variables, rate)?),
-            Self::Adagrad => Box::new(Adagrad::new(variables, rate)?),
-        })
-    }
-}
-
-/// The loss of a batch, and for a classifier its accuracy.
-type Measures = (Tensor, Option<Tensor>);
-
-struct Objective<'a> {
-    signature: &'a Signature,
-    output: &'a str,
-    loss: Loss,
-}
-
-impl Objective<'_> {
-    fn measure(&self, (inputs, labels): Batch) -> tf::Result<Measures> {
-        Ok(self.loss.measure(&labels, self.signature.call(inputs)?.get(self.output)?))
-    }
-}
-
 impl Train {
     pub(crate) fn run(self) -> Result<()> {
         check_free(&self.output, self.force)?;
+        self.check_apart()?;
         let model = self.model.load()?;
         model.check_save(&self.output)?;
         let signature = self.signature.of(&model)?;
-        let loss = Loss { kind: self.loss, from_logits: self.from_logits };
-        let objective =
-            Objective { signature, output: output_name(signature, self.of.as_deref())?, loss };
-        let data =
-            self.read(&self.data, &model, &objective, (!self.no_shuffle).then_some(self.seed))?;
-        let validation = self
-            .validation
-            .as_ref()
-            .map(|path| self.read(path, &model, &objective, None))
-            .transpose()?;
-        self.fit(&model, &objective, &data, validation.as_ref())?;
-
-        let is_finite = |x: &Tensor| {
-            !x.dtype().is_floating()
-                || tf::reduce_all(tf::math::is_finite(x), ..).scalar().unwrap_or(false)
+        let objective = Objective {
+            strategy: Strategy::current(),
+            model: &model,
+            signature,
+            output: output_name(signature, self.of.as_deref())?,
+            loss: Loss { kind: self.loss, from_logits: self.from_logits },
         };
-        let broken =
-            model.trainable_variables().into_iter().find(|variable| !is_finite(&variable.value()));
-        ensure!(
-            broken.is_none(),
-            "a weight is no longer finite, so nothing is saved; lower --learning-rate"
-        );
-        Ok(model.save(&self.output)?)
+        let data = self.read(&self.data, &objective, (!self.no_shuffle).then_some(self.seed))?;
+        let validation =
+            self.validation.as_ref().map(|path| self.read(path, &objective, None)).transpose()?;
+
+        let trainer = Trainer::new(
+            &objective,
+            self.chosen_variables(&model)?,
+            self.optimizer,
+            self.learning_rate,
+        )?;
+        let checkpoints = self.checkpoint_dir.as_ref().map(|folder| {
+            Checkpoints::new(folder, &trainer, on_host(|| self.settings(&objective, &data))?)
+        });
+        let epochs = Epochs {
+            trainer: &trainer,
+            data: &data,
+            validation: validation.as_ref(),
+            count: self.epochs.get(),
+            seed: self.seed,
+            checkpoints: checkpoints.transpose()?,
+            logs: Logs::new(self.logdir.clone()),
+        };
+        let ending = epochs.run()?;
+        trainer.check_finite()?;
+        match (ending, &self.checkpoint_dir) {
+            (Ending::Finished, _) => Ok(model.save(&self.output)?),
+            (Ending::Interrupted, Some(folder)) => {
+                Err(Interrupted::Resumable(folder.clone()).into())
+            }
+            (Ending::Interrupted, None) => {
+                let path = interrupt::free_path_beside(&self.output)?;
+                model.save(&path)?;
+                Err(Interrupted::Saved(path).into())
+            }
+        }
+    }
+
+    /// What the run writes on its way would make a new `--output` a folder that may not be
+    /// replaced.
+    fn check_apart(&self) -> Result<()> {
+        let output = std::path::absolute(&self.output)?;
+        for folder in self.logdir.iter().chain(&self.checkpoint_dir) {
+            let is_inside = std::path::absolute(folder)?.starts_with(&output);
+            ensure!(!is_inside, "{folder:?} lies in --output, which is for the model alone");
+        }
+        Ok(())
     }
 
     /// Reads examples, and tries the model on the first, so that no mistake waits for its turn.
-    fn read(
-        &self,
-        path: &std::path::Path,
-        model: &SavedModel,
-        objective: &Objective,
-        seed: Option<u64>,
-    ) -> Result<Dataset> {
+    fn read(&self, path: &Path, objective: &Objective, seed: Option<u64>) -> Result<Dataset> {
         let data =
             Dataset::read(path, &self.labels, objective.signature, self.batch_size.get(), seed)?;
-        let (inputs, _) = data.epoch(0).next().context("there are no examples")?;
-        let checked = without_effects(model, || {
-            objective
-                .loss
-                .check(&data.labels, objective.signature.call(inputs)?.get(objective.output)?)
-        });
-        checked.with_context(|| format!("with the examples in {path:?}")).map(|()| data)
+        objective.check(&data).with_context(|| format!("with the examples in {path:?}"))?;
+        Ok(data)
+    }
+
+    /// All that a run must keep the same to go on from a checkpoint. It is stored there.
+    fn settings(&self, objective: &Objective, data: &Dataset) -> Result<Vec<String>> {
+        fn name(choice: impl ValueEnum) -> String {
+            choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+        }
+        let mut weights = objective.model.trainable_variables();
+        weights.retain(Variable::is_initialized);
+        Ok(vec![
+            data.fingerprint()?,
+            format!(
+                "a model with weights of checksum {:08x}",
+                checksum(weights.iter().map(Variable::value))?
+            ),
+            format!("--signature {:?} --of {:?}", objective.signature.name(), objective.output),
+            format!("--batch-size {}", self.batch_size),
+            format!("--seed {}{}", self.seed, if self.no_shuffle { " --no-shuffle" } else { "" }),
+            format!("--optimizer {}", name(self.optimizer)),
+            format!(
+                "--loss {}{}",
+                name(self.loss),
+                if self.from_logits { " --from-logits" } else { "" }
+            ),
+        ])
     }
 
     /// The trainable variables that are not frozen, with their keys.
@@ -178,119 +206,5 @@ impl Train {
         });
         ensure!(!variables.is_empty(), "no variable is left to train");
         Ok(variables)
-    }
-
-    fn fit(
-        &self,
-        model: &SavedModel,
-        objective: &Objective,
-        data: &Dataset,
-        validation: Option<&Dataset>,
-    ) -> Result<()> {
-        let named = self.chosen_variables(model)?;
-        let variables: Vec<_> = named.iter().map(|(_, variable)| variable.clone()).collect();
-        let optimizer = self.optimizer.of(&variables, self.learning_rate)?;
-        let reached: Vec<_> = variables.iter().map(|_| AtomicBool::new(false)).collect();
-        let step = |batch: Batch| {
-            let tape = GradientTape::new().watch_accessed_variables(false);
-            tape.watch(&variables);
-            let measures = objective.measure(batch)?;
-            let gradients = tape.gradient(&measures.0, tf::or_none(&variables))?;
-            reached.iter().zip(&gradients).for_each(|(flag, gradient)| {
-                _ = flag.fetch_or(gradient.is_some(), Ordering::Relaxed)
-            });
-            optimizer.apply(&gradients).map(|()| measures)
-        };
-        // A model whose ranks depend on its values cannot be traced.
-        let traced = tf::function(step);
-        let can_trace = data.epoch(0).next().is_some_and(|batch| traced.listing(batch).is_ok());
-
-        tf::random::set_seed(self.seed);
-        let style = ProgressStyle::with_template("{prefix} {wide_bar} {pos}/{len} {msg} ({eta})")?;
-        for epoch in 0..self.epochs.get() {
-            let (batches, title) =
-                (data.epoch(epoch), format!("epoch {}/{}", epoch + 1, self.epochs));
-            let bar = ProgressBar::new(batches.len() as u64)
-                .with_style(style.clone())
-                .with_prefix(title.clone());
-            let mut means = Means::default();
-            for batch in batches {
-                means
-                    .add(batch, |batch| if can_trace { traced.call(batch) } else { step(batch) })?;
-                ensure!(
-                    means.loss.is_finite(),
-                    "the loss is {} in {title}, so nothing is saved; check the data, or lower \
-                     --learning-rate",
-                    means.loss
-                );
-                bar.set_message(means.to_string());
-                bar.inc(1);
-            }
-            bar.finish_and_clear();
-            let idle: Vec<_> = named
-                .iter()
-                .zip(&reached)
-                .filter(|(_, flag)| !flag.load(Ordering::Relaxed))
-                .map(|((key, _), _)| key)
-                .collect();
-            if epoch == 0 && !idle.is_empty() {
-                eprintln!(
-                    "note: the loss does not reach these variables, which are left alone: {idle:?}"
-                );
-            }
-            let measure = |data: &Dataset| {
-                let mut means = Means::default();
-                data.epoch(0)
-                    .try_for_each(|batch| means.add(batch, |batch| objective.measure(batch)))?;
-                Ok(format!("; validation {means}"))
-            };
-            let held_out =
-                validation.map(|data| without_effects(model, || measure(data))).transpose()?;
-            print(format_args!("{title}: {means}{}", held_out.unwrap_or_default()))?;
-        }
-        Ok(())
-    }
-}
-
-/// Runs `body`, and undoes what the model has done to its own variables.
-fn without_effects<R>(model: &SavedModel, body: impl FnOnce() -> Result<R>) -> Result<R> {
-    let mut variables = model.named_variables();
-    variables.retain(|(_, variable)| variable.is_initialized());
-    let before: NamedTensors = variables.iter().map(|(key, variable)| (key, variable)).collect();
-    let result = body()?;
-    variables.iter().try_for_each(|(key, variable)| variable.assign(&before[key]))?;
-    Ok(result)
-}
-
-/// Sums over the examples so far.
-#[derive(Default)]
-struct Means {
-    examples: f64,
-    loss: f64,
-    right: Option<f64>,
-}
-
-impl Means {
-    fn add(
-        &mut self,
-        batch: Batch,
-        measure: impl FnOnce(Batch) -> tf::Result<Measures>,
-    ) -> Result<()> {
-        let count = batch.1.dims()?[0] as f64;
-        let total =
-            |mean: Tensor| tf::cast(mean, DType::F64).scalar().map(|mean: f64| mean * count);
-        let (loss, accuracy) = measure(batch)?;
-        self.examples += count;
-        self.loss += total(loss)?;
-        self.right =
-            accuracy.map(total).transpose()?.map(|right| right + self.right.unwrap_or(0.0));
-        Ok(())
-    }
-}
-
-impl fmt::Display for Means {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "loss {:.6}", self.loss / self.examples)?;
-        self.right.map_or(Ok(()), |right| write!(f, ", accuracy {:.4}", right / self.examples))
     }
 }

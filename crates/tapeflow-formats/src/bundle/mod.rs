@@ -58,11 +58,6 @@ fn shard_path(prefix: &Path, shard: u32, shards: u32) -> PathBuf {
     suffixed(prefix, &format!(".data-{shard:05}-of-{shards:05}"))
 }
 
-/// A CRC-32C as it is stored, changed so that data which holds checksums can have one too.
-fn masked(crc: u32) -> u32 {
-    crc.rotate_right(15).wrapping_add(0xa282_ead8)
-}
-
 /// The CRC of strings' lengths, which takes each in 4 bytes if it fits, and not as it is stored.
 fn lengths_crc(lengths: &[u64]) -> u32 {
     lengths.iter().fold(0, |crc, &len| {

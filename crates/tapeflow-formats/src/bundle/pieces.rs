@@ -6,6 +6,9 @@ use crate::Result;
 use crate::array::positions;
 use crate::error::{ensure, error};
 
+/// Each piece is held against every other, which this keeps quick.
+const MOST_PIECES: usize = 1 << 14;
+
 /// Which box of its tensor a piece is.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(super) struct Piece {
@@ -63,6 +66,7 @@ fn ordered(number: i64) -> Vec<u8> {
 
 /// The box of each of `pieces`, which together must cover a tensor of shape `dims` exactly once.
 pub(super) fn regions(pieces: &[Piece], dims: &[usize]) -> Result<Vec<Region>> {
+    ensure!(pieces.len() <= MOST_PIECES, TooLarge, "a tensor has at most {MOST_PIECES} slices");
     let regions: Option<Vec<_>> = pieces.iter().map(|piece| piece.region(dims)).collect();
     let regions = regions.ok_or_else(|| error!(Damaged, "a slice lies outside its tensor"))?;
     let meet = |a: &Region, b: &Region| {

@@ -8,10 +8,12 @@ use std::sync::{Mutex, PoisonError};
 
 use prost::Message;
 
-use super::{Header, Record, Stored, VERSION, index_path, lengths_crc, masked, shard_path};
+use super::{Header, Record, Stored, VERSION, index_path, lengths_crc, shard_path};
 use super::{pieces, table};
 use crate::array::{checked_len, filled};
+use crate::checksum::{agrees, masked};
 use crate::error::{at, ensure, error};
+use crate::files::Bounds;
 use crate::proto::{cut_strings, read_lengths, stored_dims};
 use crate::{DataType, Result, files};
 
@@ -20,6 +22,7 @@ pub struct Reader {
     prefix: PathBuf,
     shards: u32,
     records: BTreeMap<Vec<u8>, Record>,
+    bounds: Option<Bounds>,
     /// The shard that was read last. Holding it keeps it whole if the bundle is replaced.
     open_shard: Mutex<Option<(u32, File)>>,
 }
@@ -35,11 +38,16 @@ pub struct Entry<'a> {
 impl Reader {
     /// Reads the index of the bundle at `prefix`.
     pub fn open(prefix: &Path) -> Result<Self> {
+        Self::open_within(prefix, None)
+    }
+
+    /// As [`open`](Self::open), reading no file outside `bounds`.
+    pub fn open_within(prefix: &Path, bounds: Option<Bounds>) -> Result<Self> {
         let index = index_path(prefix);
         if !index.exists() && prefix.is_file() {
             return Err(not_a_prefix(prefix)?.in_file(prefix));
         }
-        let file = files::read(&index)?;
+        let file = files::read(&admitted(&index, bounds.as_ref())?)?;
         at(&index, || {
             let mut entries = table::decode(&file)?.into_iter();
             let header = entries.next().filter(|(key, _)| key.is_empty());
@@ -50,7 +58,13 @@ impl Reader {
             ensure!(needed <= VERSION, Unsupported, "the checkpoint's format is version {needed}");
             let records = entries.map(|(key, value)| Ok((key, Record::decode(&*value)?)));
             let records = records.collect::<Result<_>>()?;
-            Ok(Self { prefix: prefix.to_owned(), shards, records, open_shard: Mutex::default() })
+            Ok(Self {
+                prefix: prefix.to_owned(),
+                shards,
+                records,
+                bounds,
+                open_shard: Mutex::default(),
+            })
         })
     }
 
@@ -82,7 +96,10 @@ impl Reader {
         let path = shard_path(&self.prefix, record.shard, self.shards);
         let mut file = match &*open {
             Some((shard, file)) if *shard == record.shard => file,
-            _ => &open.insert((record.shard, files::open(&path)?)).1,
+            _ => {
+                let file = files::open(&admitted(&path, self.bounds.as_ref())?)?;
+                &open.insert((record.shard, file)).1
+            }
         };
         at(&path, || {
             let is_whole = record.offset.saturating_add(record.size) <= file.metadata()?.len();
@@ -117,8 +134,12 @@ impl Reader {
     }
 }
 
+fn admitted(path: &Path, bounds: Option<&Bounds>) -> Result<PathBuf> {
+    bounds.map_or(Ok(path.to_owned()), |bounds| bounds.admit(path))
+}
+
 fn verify(record: &Record, crc: u32) -> Result<()> {
-    ensure!(masked(crc) == record.checksum, Damaged, "a checksum does not match");
+    ensure!(agrees(record.checksum, masked(crc)), Damaged, "a checksum does not match");
     Ok(())
 }
 
@@ -215,8 +236,16 @@ impl<'a> Entry<'a> {
         self.named(|| {
             let Record { dtype, checksum, ref pieces, .. } = *self.record;
             ensure!(pieces.is_empty(), Unsupported, "a tensor of this dtype is stored in slices");
-            let (dims, bytes) = (self.dims()?, self.reader.bytes(self.record)?.into());
-            Ok(Stored { dtype, dims, bytes, checksum })
+            let (dims, bytes) = (self.dims()?, self.reader.bytes(self.record)?);
+            match DataType::of_number(dtype) {
+                Ok(DataType::String) => {
+                    _ = self.reader.strings(self.record, checked_len(&dims, 1)?)?
+                }
+                // The checksum of a variant covers more than its bytes.
+                Err(_) if dtype == DataType::VARIANT => {}
+                _ => verify(self.record, crc32c::crc32c(&bytes))?,
+            }
+            Ok(Stored { dtype, dims, bytes: bytes.into(), checksum })
         })
     }
 

@@ -7,8 +7,8 @@ use std::borrow::Cow;
 
 use prost::encoding::{decode_varint, encode_varint};
 
-use super::masked;
 use crate::Result;
+use crate::checksum::{agrees, masked};
 use crate::error::{ensure, error};
 
 const MAGIC: [u8; 8] = 0xdb47_7524_8b80_fb57_u64.to_le_bytes();
@@ -58,7 +58,9 @@ impl<'a> Decoder<'a> {
         let (offset, size) = (number(&mut place)?, number(&mut place)?);
         let mut rest = self.file.get(offset..).unwrap_or_default();
         let (stored, trailer) = (take(&mut rest, size)?, take(&mut rest, 5)?);
-        ensure!(trailer[1..] == checksum(stored, trailer[0]), Damaged, "a checksum does not match");
+        let [found, due] =
+            [trailer.as_rchunks().1[0], checksum(stored, trailer[0])].map(u32::from_le_bytes);
+        ensure!(agrees(found, due), Damaged, "a checksum does not match");
         let broken = |error| error!(Damaged, "a block does not decompress: {error}");
         match trailer[0] {
             RAW => self.spend(size).map(|()| stored.into()),

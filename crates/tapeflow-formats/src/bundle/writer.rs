@@ -9,7 +9,8 @@ use std::path::Path;
 use prost::Message;
 use prost::encoding::encode_varint;
 
-use super::{Header, Reader, Record, VERSION, index_path, lengths_crc, masked, shard_path, table};
+use super::{Header, Reader, Record, VERSION, index_path, lengths_crc, shard_path, table};
+use crate::checksum::masked;
 use crate::error::{at, ensure};
 use crate::files::{self, Staged};
 use crate::proto::{TensorShapeProto, VersionDef};

@@ -66,6 +66,8 @@ messages! {
         3 snapshot_name: [String] as (string),
         5 is_resource: [bool] as (bool),
         7 trainable: [bool] as (bool),
+        8 synchronization: [i32] as (int32),
+        9 aggregation: [i32] as (int32),
     }
 
     /// The names that callers use for some of a graph's tensors.
@@ -107,6 +109,7 @@ messages! {
         1 name: [String] as (string),
         2 op: [String] as (string),
         3 inputs: [Vec<String>] as (string, repeated),
+        4 device: [String] as (string),
         5 attrs: [Vec<Attr>] as (message, repeated),
     }
 

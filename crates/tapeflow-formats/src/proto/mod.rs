@@ -4,10 +4,14 @@
 //! and not encoded again. A choice among fields is declared as optional fields, which is the same
 //! on the wire.
 
+mod event;
+mod example;
 mod graph;
 mod objects;
 mod tensor;
 
+pub use event::*;
+pub use example::*;
 pub use graph::*;
 pub use objects::*;
 pub use prost::Message;

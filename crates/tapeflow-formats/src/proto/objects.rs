@@ -88,7 +88,10 @@ messages! {
         1 dtype: [i32] as (int32),
         2 shape: [Option<TensorShapeProto>] as (message, optional),
         3 trainable: [bool] as (bool),
+        4 synchronization: [i32] as (int32),
+        5 aggregation: [i32] as (int32),
         6 name: [String] as (string),
+        7 device: [String] as (string),
     }
 
     /// One trace, with a name for each of its arguments.

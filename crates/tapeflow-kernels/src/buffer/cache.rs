@@ -3,7 +3,7 @@
 //! A training step frees and allocates the same sizes again and again. The system allocator hands
 //! large blocks back to the kernel, and faulting them in again costs more than most ops.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::ALIGNMENT;
@@ -17,16 +17,22 @@ type Block = Box<[u8]>;
 thread_local! {
     /// By size class, the blocks that this thread has freed while it is [`hoarding`].
     static HOARD: RefCell<Option<Vec<Vec<Block>>>> = const { RefCell::new(None) };
+    static TAKEN: Cell<usize> = const { Cell::new(0) };
 }
 
 /// A block that holds `len` bytes at any alignment.
 pub(super) fn take(len: usize) -> Option<Block> {
+    TAKEN.set(TAKEN.get().wrapping_add(len));
     let class = SizeClass::holding(len);
     let hoarded = HOARD.try_with(|hoard| hoard.borrow_mut().as_mut()?.get_mut(class.index)?.pop());
     if let Some(block) = hoarded.ok().flatten().or_else(|| cache().take(class)) {
         return Some(block);
     }
-    let block = bytemuck::try_zeroed_slice_box(class.bytes + ALIGNMENT - 1).ok()?;
+    let allocate = || bytemuck::try_zeroed_slice_box(class.bytes + ALIGNMENT - 1).ok();
+    let block = allocate().or_else(|| {
+        release_cached();
+        allocate()
+    })?;
     cache().count_in_use(class);
     Some(block)
 }
@@ -60,6 +66,16 @@ pub fn hoarding<R>(body: impl FnOnce() -> R) -> R {
 
     let _give_back = GiveBack(HOARD.replace(Some(Vec::new())));
     body()
+}
+
+/// The bytes that this thread has ever asked for. It wraps around.
+pub fn taken_by_thread() -> usize {
+    TAKEN.get()
+}
+
+/// The bytes of all the buffers that are alive or hoarded.
+pub fn in_use() -> usize {
+    cache().in_use
 }
 
 /// Returns every cached buffer to the system allocator.

@@ -8,7 +8,7 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
 
-pub use cache::{hoarding, release_cached};
+pub use cache::{hoarding, in_use, release_cached, taken_by_thread};
 pub use memo::Memo;
 
 const ALIGNMENT: usize = 64;

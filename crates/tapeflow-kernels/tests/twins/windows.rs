@@ -14,7 +14,7 @@ fn windows(dice: &mut Dice) -> Vec<Window> {
         let output = room.map_or(0, |room| room / stride + 1);
         Slide { input, output, taps, stride, dilation, padding }
     };
-    let channels = [1, 3, 8, 43].into_iter().cycle();
+    let channels = [1, 3, 8, 43, 83].into_iter().cycle();
     let window = |(index, channels): (usize, usize)| {
         let sizes: &[usize] = if index < 10 { &[23, 29] } else { &[1, 2, 5, 8] };
         Window { batch: [5, 1, 2][index % 3], down: slide(sizes), across: slide(sizes), channels }

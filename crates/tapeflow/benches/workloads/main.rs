@@ -1,5 +1,6 @@
 //! Times the workloads that `bench/README.md` defines, after checking their first three values.
-//! Prints one line of JSON for each, run eagerly and traced.
+//! Prints one line of JSON for each, run eagerly and traced. Under `mpirun`, each rank takes a
+//! whole batch.
 
 mod models;
 mod source;
@@ -9,14 +10,18 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use tapeflow as tf;
+use tapeflow::distribute::{Reduction, Strategy};
 
 use models::{Step, WORKLOADS, Workload};
 
 #[derive(Parser)]
 struct Options {
-    /// The workloads to run [default: all]
+    /// The workloads to run [default: all but matmul-large]
     #[arg(value_parser = WORKLOADS.map(|workload| workload.name))]
     workloads: Vec<String>,
+    /// Where to run: cpu, gpu, or gpu:N. An op that falls back from a GPU is an error.
+    #[arg(long, default_value_t)]
+    device: tf::Device,
     /// Threads for each op [default: all cores]
     #[arg(long)]
     threads: Option<usize>,
@@ -70,18 +75,24 @@ impl Contestant {
             let before = Instant::now();
             self.run()?;
             self.times.push(before.elapsed().as_secs_f64() * 1e3);
-            if start.elapsed() >= turn {
+            if has_passed(start, turn)? {
                 return Ok(());
             }
         }
     }
 }
 
+/// Whether `time` has passed on any rank, since all must take the same steps.
+fn has_passed(start: Instant, time: Duration) -> tf::Result<bool> {
+    let own = i32::from(start.elapsed() >= time);
+    Ok(Strategy::current().all_reduce(own, Reduction::Sum).scalar::<i32>()? > 0)
+}
+
 /// Gives each contestant `time`, in short turns, so that both meet the same noise.
 fn race(contestants: &mut [Contestant], time: Duration) -> tf::Result<()> {
     contestants.iter_mut().for_each(|contestant| contestant.times.clear());
     let start = Instant::now();
-    while contestants[0].times.len() < 5 || start.elapsed() < contestants.len() as u32 * time {
+    while contestants[0].times.len() < 5 || !has_passed(start, contestants.len() as u32 * time)? {
         contestants
             .iter_mut()
             .try_for_each(|contestant| contestant.time(Duration::from_millis(50)))?;
@@ -121,19 +132,23 @@ fn measure(workload: Workload, options: &Options) -> Result<(), Box<dyn Error>> 
                 )
             }
         };
-        println!(r#"{{"peer": "{peer}", "workload": "{}", {fields}}}"#, workload.name);
+        if Strategy::current().is_chief() {
+            println!(r#"{{"peer": "{peer}", "workload": "{}", {fields}}}"#, workload.name);
+        }
     }
     Ok(())
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
     let options = Options::parse();
-    tf::config::set_num_threads(options.threads.unwrap_or_else(tf::config::num_threads));
-    for workload in WORKLOADS {
-        let name = workload.name;
-        if options.workloads.is_empty() || options.workloads.iter().any(|chosen| chosen == name) {
-            measure(workload, &options)?;
-        }
-    }
-    Ok(())
+    tf::distribute::run(|_| {
+        tf::config::set_num_threads(options.threads.unwrap_or_else(tf::config::num_threads));
+        let is_chosen = |workload: &Workload| match &options.workloads[..] {
+            [] => !workload.name.ends_with("-large"),
+            names => names.iter().any(|name| name == workload.name),
+        };
+        let mut chosen = WORKLOADS.into_iter().filter(is_chosen);
+        let run = || Ok(chosen.try_for_each(|workload| measure(workload, &options)));
+        tf::config::with_strict_placement(|| tf::device(options.device, run))?
+    })
 }

@@ -43,7 +43,7 @@ const fn workload(
     Workload { name, build, reference }
 }
 
-pub(crate) const WORKLOADS: [Workload; 13] = [
+pub(crate) const WORKLOADS: [Workload; 14] = [
     workload("scalar", scalar, [10.6098; 3]),
     workload("tiny", tiny, [0.598945, 0.566652, 0.536161]),
     workload("mlp", || mlp(128, 512), [2.30169, 1.80597, 1.40643]),
@@ -51,7 +51,8 @@ pub(crate) const WORKLOADS: [Workload; 13] = [
     workload("lstm", || lstm(32, 128), [0.381868, 0.35753, 0.334402]),
     workload("gpt", || gpt(8, 128, 128), [6.10797, 5.6107, 5.23849]),
     workload("pinn", || pinn(2048, 64), [0.0659447, 0.0203146, 0.0413953]),
-    workload("matmul", matmul, [-16.027; 3]),
+    workload("matmul", || matmul(1024), [-16.027; 3]),
+    workload("matmul-large", || matmul(4096), [5.83286; 3]),
     workload("mlp-awkward", || mlp(100, 200), [2.3582, 2.0647, 1.81444]),
     workload("cnn-awkward", || cnn(100, [20, 50], 200), [2.4091, 2.65412, 2.30886]),
     workload("lstm-awkward", || lstm(100, 200), [0.368112, 0.35206, 0.336853]),
@@ -67,6 +68,7 @@ fn training(
 ) -> Result<Step> {
     let parameters = source.parameters;
     let adam = Adam::new(&parameters, 1e-3)?.epsilon(1e-8);
+    let adam = tf::distribute::Strategy::current().optimizer(&parameters, adam)?;
     Step::new(inputs.into(), move |inputs| {
         let tape = GradientTape::new();
         let loss = loss([0, 1].map(|index| inputs[index].clone()))?;
@@ -202,8 +204,8 @@ fn pinn(batch: usize, width: usize) -> Result<Step> {
     })
 }
 
-fn matmul() -> Result<Step> {
+fn matmul(size: usize) -> Result<Step> {
     let mut source = Source::default();
-    let (a, b) = (source.uniform(&[1024, 1024])?, source.uniform(&[1024, 1024])?);
+    let (a, b) = (source.uniform(&[size, size])?, source.uniform(&[size, size])?);
     Step::new(vec![a, b], |x| Ok(tf::matmul(&x[0], &x[1]).slice(s![0, 0])))
 }

@@ -5,6 +5,8 @@ use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
 
+#[cfg(feature = "gpu")]
+use crate::device::gpu::Gpu;
 use crate::error::error;
 use crate::op::{Backward, Gradients, Op, OpRef, Origin, Purity, Several, Upstream};
 use crate::{Result, Tensor, TensorSpec, scoped};
@@ -93,6 +95,20 @@ impl Op for Overridden {
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         self.op.run(inputs, outputs)
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        self.op.launch(gpu, inputs, outputs)
+    }
+
+    fn only_manages(&self) -> bool {
+        self.op.only_manages()
     }
 
     fn computes_halves_in_f32(&self) -> bool {

@@ -15,7 +15,7 @@ use crate::{Result, Tensor, Traceable, stop_gradient};
 /// The closure is traced, so it cannot read its tensors' values. It may capture tensors and
 /// variables. The second run uses the values that the first one read and the random numbers that it
 /// drew, and repeats no assignment. If a branch or a loop inside reads a variable or has an effect,
-/// nothing is recomputed.
+/// or if a float passes between [ranks](crate::distribute), nothing is recomputed.
 ///
 /// ```
 /// # use tapeflow::{self as tf, GradientTape, Variable};

@@ -48,6 +48,10 @@ impl Op for Reroute {
         Ok(inputs[..self.starts[0]].iter().cloned().collect())
     }
 
+    fn only_manages(&self) -> bool {
+        true
+    }
+
     fn keeps_values(&self) -> bool {
         true
     }

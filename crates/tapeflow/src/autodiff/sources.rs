@@ -62,7 +62,7 @@ impl Answers {
         self.next().map_err(|reason| {
             let source = match source {
                 Leaf::Tensor(tensor) => format!("a tensor {}", tensor.spec_unchecked()),
-                Leaf::Variable(variable) => format!("the variable '{}'", variable.name()),
+                Leaf::Variable(variable) => format!("the variable {:?}", variable.name()),
             };
             let cause = match reason {
                 Unconnected::NotDifferentiable => {

@@ -226,6 +226,10 @@ impl Op for Retrace {
         Ok(Trail::after(gradients, trail.log.clone(), ids))
     }
 
+    fn only_manages(&self) -> bool {
+        true
+    }
+
     fn purity(&self) -> Purity {
         self.purity
     }

@@ -6,8 +6,9 @@ use std::time::SystemTime;
 use tapeflow_formats::bundle::{self, index_path};
 use tapeflow_formats::state::State;
 
-use super::Checkpoint;
+use super::{Checkpoint, SAVING};
 use crate::Result;
+use crate::distribute::{agree_on, chiefs_number, on_chief};
 use crate::error::{ensure, error, from_file};
 
 /// Keeps the latest few checkpoints of a run in a folder, as `ckpt-1`, `ckpt-2` and so on.
@@ -54,29 +55,35 @@ impl CheckpointManager {
     /// Writes `checkpoint` under a number above all those in the folder, and gives its prefix.
     pub fn save(&self, checkpoint: &Checkpoint) -> Result<PathBuf> {
         ensure!(self.max_to_keep > 0, InvalidArgument, "a manager keeps at least one checkpoint");
-        let (mut state, number) = (self.state()?, self.highest_number().saturating_add(1));
+        let (state, number) =
+            (self.state()?, chiefs_number(self.highest_number().saturating_add(1))?);
         let name = format!("{NAME}{number}");
         checkpoint.write_counted(&self.folder.join(&name), Some(number))?;
+        on_chief(SAVING, || self.make_latest(&name, state))?;
+        Ok(self.folder.join(name))
+    }
 
+    /// Lists the checkpoint called `name`, and removes those that are then too many.
+    fn make_latest(&self, name: &str, mut state: State) -> Result<()> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         state.timestamps.resize(state.kept.len(), now);
         let mut kept: Vec<_> =
             state.kept.into_iter().zip(state.timestamps).filter(|(old, _)| *old != name).collect();
-        kept.push((name.clone(), now));
+        kept.push((name.to_owned(), now));
         let dropped: Vec<_> = kept.drain(..kept.len().saturating_sub(self.max_to_keep)).collect();
         let (kept, timestamps) = kept.into_iter().unzip();
         let last_preserved = state.last_preserved.or(Some(now - 1.0));
-        State { latest: name.clone(), kept, timestamps, last_preserved }
+        State { latest: name.to_owned(), kept, timestamps, last_preserved }
             .write(&self.folder)
             .map_err(from_file)?;
 
         // Whatever the file lists, nothing outside the folder is removed.
         for old in dropped.iter().map(|(old, _)| self.resolve(old)) {
-            if old.parent() == Some(&self.folder) && old != self.folder.join(&name) {
+            if old.parent() == Some(&self.folder) && old != self.folder.join(name) {
                 bundle::remove(&old).map_err(from_file)?;
             }
         }
-        Ok(self.folder.join(name))
+        Ok(())
     }
 
     /// The prefix of the latest checkpoint, if there is one.
@@ -99,7 +106,15 @@ impl CheckpointManager {
 
     /// Restores the latest checkpoint if there is one, and gives its prefix.
     pub fn restore_latest(&self, checkpoint: &Checkpoint) -> Result<Option<PathBuf>> {
-        self.latest()?.map(|prefix| checkpoint.restore(&prefix).map(|()| prefix)).transpose()
+        let latest = self.latest()?;
+        agree_on(|| {
+            let name = latest
+                .as_deref()
+                .and_then(Path::file_name)
+                .map_or("none".into(), |name| format!("{name:?}"));
+            format!("{name} as the latest checkpoint (in a folder that all ranks must share)")
+        })?;
+        latest.map(|prefix| checkpoint.restore(&prefix).map(|()| prefix)).transpose()
     }
 
     fn state(&self) -> Result<State> {

@@ -22,12 +22,14 @@ pub use reader::CheckpointReader;
 pub use restore::RestoreReport;
 pub(crate) use restore::{Assignments, by_name};
 
+use crate::distribute::{chiefs_number, on_chief};
 use crate::error::{ensure, error, from_file};
 use crate::graph::trace::{is_tracing, isolated};
 use crate::interop::to_array;
 use crate::{Module, Result, Tensor};
 
 const SAVE_COUNTER: &str = "save_counter";
+pub(crate) const SAVING: &str = "the saving of a checkpoint";
 
 /// Saves and restores the variables of some modules, as TensorFlow's `tf.train.Checkpoint` does.
 ///
@@ -87,7 +89,7 @@ impl<'a> Checkpoint<'a> {
     /// Writes `prefix-1`, the next time `prefix-2` and so on, and makes that the latest checkpoint
     /// of its folder. Gives the prefix with its number. Restoring restores the count too.
     pub fn save(&self, prefix: impl AsRef<Path>) -> Result<PathBuf> {
-        let number = self.saves.get().saturating_add(1);
+        let number = chiefs_number(self.saves.get().saturating_add(1))?;
         let prefix = files::suffixed(prefix.as_ref(), &format!("-{number}"));
         let name = prefix.file_name().and_then(|name| name.to_str());
         let name =
@@ -95,7 +97,7 @@ impl<'a> Checkpoint<'a> {
         self.write_counted(&prefix, Some(number))?;
         let state =
             State { latest: name.to_owned(), kept: vec![name.to_owned()], ..State::default() };
-        state.write(files::folder_of(&prefix)).map_err(from_file)?;
+        on_chief(SAVING, || state.write(files::folder_of(&prefix)).map_err(from_file))?;
         Ok(prefix)
     }
 
@@ -106,7 +108,8 @@ impl<'a> Checkpoint<'a> {
             InvalidArgument,
             "the checkpoint tracks no variable"
         );
-        write_entries(prefix, &graph.entries()?, &BTreeMap::new())?;
+        let entries = graph.entries()?;
+        on_chief(SAVING, || write_entries(prefix, &entries, &BTreeMap::new()))?;
         self.saves.set(number.unwrap_or(self.saves.get()));
         Ok(())
     }

@@ -6,6 +6,7 @@ use tapeflow_formats::proto::{
     Edge, Message, SerializedTensor, SlotEdge, TrackableObject, TrackableObjectGraph,
 };
 
+use crate::distribute::combined;
 use crate::error::{ensure, error};
 use crate::module::Address;
 use crate::tensor::IdMap;
@@ -121,7 +122,7 @@ impl ObjectGraph {
             let untracked = || {
                 error!(
                     InvalidArgument,
-                    "an optimizer has slots for the variable '{}', which is not tracked",
+                    "an optimizer has slots for the variable {:?}, which is not tracked",
                     variable.name()
                 )
             };
@@ -168,7 +169,7 @@ impl ObjectGraph {
     pub(crate) fn entries(&self) -> Result<BTreeMap<String, Tensor>> {
         let entry = |(&node, held): (&usize, &Held)| {
             let value = match held {
-                Held::Variable(variable) => variable.current()?,
+                Held::Variable(variable) => combined(variable)?,
                 Held::Setting(value) => crate::constant(*value as f32),
             };
             Ok((self.nodes[node].attributes[0].key.clone(), value))

@@ -4,12 +4,14 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use tapeflow_formats::bundle::{Entry, Reader, index_path};
+use tapeflow_formats::files::{Bounds, folder_of};
 use tapeflow_formats::proto::{Message, TrackableObject, TrackableObjectGraph};
 
 use super::{CheckpointManager, OBJECT_GRAPH};
 use crate::error::{error, from_file, some_of};
 use crate::interop::read_entry;
 use crate::io::TensorInfo;
+use crate::saved_model::{DEFINITION, variables_prefix};
 use crate::{Result, Tensor};
 
 /// The tensors of a checkpoint, by their keys. Each is read, and its checksum verified, when it is
@@ -32,7 +34,33 @@ impl CheckpointReader {
     /// Reads the index of a checkpoint. `path` is its prefix or one of its files; or a folder,
     /// which means its latest or its only checkpoint; or a SavedModel, which means its variables.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Reader::open(&prefix_of(path.as_ref())?).map(Self).map_err(from_file)
+        let path = path.as_ref();
+        let names_folder = path.ends_with("checkpoint") || path.ends_with(DEFINITION);
+        let extension =
+            path.extension().and_then(|extension| extension.to_str()).unwrap_or_default();
+        let prefix = match extension {
+            _ if index_path(path).is_file() => path.to_owned(),
+            _ if path.is_dir() => return Self::in_folder(path),
+            _ if names_folder && path.is_file() => return Self::in_folder(folder_of(path)),
+            "index" | "meta" => path.with_extension(""),
+            _ if extension.starts_with("data-") => path.with_extension(""),
+            _ => crate::io::refuse_keras(path).map(|()| path.to_owned())?,
+        };
+        Reader::open(&prefix).map(Self).map_err(from_file)
+    }
+
+    fn in_folder(folder: &Path) -> Result<Self> {
+        if folder.join(DEFINITION).is_file() {
+            return Self::of_model(Bounds::around(&folder.join(DEFINITION)).map_err(from_file)?);
+        }
+        Reader::open(&latest_or_only(folder)?).map(Self).map_err(from_file)
+    }
+
+    /// The variables of the SavedModel that lies within `bounds`.
+    pub(crate) fn of_model(bounds: Bounds) -> Result<Self> {
+        Reader::open_within(&variables_prefix(bounds.folder()), Some(bounds))
+            .map(Self)
+            .map_err(from_file)
     }
 
     /// The prefix of the checkpoint's files.
@@ -83,25 +111,7 @@ impl CheckpointReader {
     }
 }
 
-fn prefix_of(path: &Path) -> Result<PathBuf> {
-    if index_path(path).is_file() {
-        return Ok(path.to_owned());
-    }
-    let extension = path.extension().and_then(|extension| extension.to_str()).unwrap_or_default();
-    let names_folder = path.ends_with("checkpoint") || path.ends_with("saved_model.pb");
-    match extension {
-        _ if path.is_dir() => in_folder(path),
-        _ if names_folder && path.is_file() => in_folder(tapeflow_formats::files::folder_of(path)),
-        "index" | "meta" => Ok(path.with_extension("")),
-        _ if extension.starts_with("data-") => Ok(path.with_extension("")),
-        _ => crate::io::refuse_keras(path).map(|()| path.to_owned()),
-    }
-}
-
-fn in_folder(folder: &Path) -> Result<PathBuf> {
-    if folder.join("saved_model.pb").is_file() {
-        return Ok(folder.join("variables").join("variables"));
-    }
+fn latest_or_only(folder: &Path) -> Result<PathBuf> {
     if let Some(latest) = CheckpointManager::new(folder).latest()? {
         return Ok(latest);
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::{CheckpointReader, OBJECT_GRAPH, ObjectGraph, paired, path_of, value_key};
+use crate::distribute::localized;
 use crate::error::{bail, ensure, some_of};
 use crate::{Result, Tensor, Variable};
 
@@ -27,7 +28,7 @@ impl Assignments {
         variable
             .check_storable(&value)
             .map_err(|error| error.within(format_args!("the entry {key:?}")))?;
-        self.0.push((variable.clone(), value));
+        self.0.push((variable.clone(), localized(variable, value)));
         Ok(())
     }
 

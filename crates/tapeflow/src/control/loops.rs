@@ -3,6 +3,7 @@
 use super::branch::check_predicate;
 use super::op::{Control, Flow};
 use super::{common_specs, specs_of};
+use crate::deadline::check_deadline;
 use crate::error::{ensure, error};
 use crate::graph::trace::is_tracing;
 use crate::graph::{Body, Parameter, flatten, layout, refill};
@@ -157,6 +158,7 @@ fn run_loop<S: Traceable, Y>(
         if !check_predicate(&goes_on).and_then(|()| goes_on.scalar())? {
             return Ok((state, results));
         }
+        check_deadline()?;
         let (next, result) = step(state)?;
         common_specs(&specs, &model, &next, STATES)?;
         state = next;

@@ -8,8 +8,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::autodiff::{Course, Trail};
+use crate::deadline::check_deadline;
 use crate::graph::trace::isolated;
-use crate::graph::{Body, Node, check_deadline, require_group};
+use crate::graph::{Body, Node, require_group};
 use crate::op::{Backward, Gradients, Keep, Op, Purity, Several, Upstream, apply_many};
 use crate::tensor::IdSet;
 use crate::variable::read_by;
@@ -161,6 +162,10 @@ impl Op for Control {
                 .collect();
             Trail::record(inputs, &variables, |inputs| plan.perform(inputs, Body::replay))
         })
+    }
+
+    fn only_manages(&self) -> bool {
+        true
     }
 
     fn purity(&self) -> Purity {

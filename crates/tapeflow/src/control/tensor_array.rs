@@ -1,5 +1,7 @@
 //! A list of tensors that a loop fills.
 
+#[cfg(feature = "gpu")]
+use crate::device::gpu::Gpu;
 use crate::error::ensure;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
 use crate::ops::dims::{Sizes, apply_shaped};
@@ -158,6 +160,23 @@ impl Op for ResizeRows {
         }
         let (mut out, bytes) = (Tensor::zeroed(spec)?, x.bytes()?);
         out.bytes_mut()?[..bytes.len()].copy_from_slice(bytes);
+        Ok(out.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let (x, spec) = (&inputs[0], &outputs[0]);
+        if spec.shape.size(0) <= x.shape()?.size(0) {
+            return self.run(inputs, outputs);
+        }
+        let (mut out, dims) = (gpu.zeroed(spec)?, x.dims()?);
+        let start = tapeflow_kernels::strided::View::broadcast(dims, dims);
+        gpu.write_view(x, dims, &start, &mut out)?;
         Ok(out.into())
     }
 

@@ -1,9 +1,9 @@
 //! Checks that work in a graph as they do eagerly.
 
 use crate::error::ensure;
-use crate::graph::{require_group, token};
+use crate::graph::{apply_effect, token};
 use crate::interop::Raw;
-use crate::op::{Op, Several, apply, try_compose};
+use crate::op::{Op, Several, try_compose};
 use crate::ops::specs;
 use crate::tensor::{alike, like};
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec, abs, equal, less_equal, math};
@@ -69,16 +69,7 @@ pub(crate) fn check(
     shown: impl IntoIterator<Item = Tensor>,
     message: &str,
 ) -> Result<()> {
-    require_group()?;
-    let inputs: Vec<_> = [condition].into_iter().chain(shown).collect();
-    let checked = apply(Assert(message.to_owned()), inputs);
-    let is_lost = checked.as_symbol().is_some() && crate::executing_eagerly();
-    ensure!(
-        !is_lost,
-        InvalidArgument,
-        "an assertion on a graph's tensors belongs in `group`, inside `Graph::build`"
-    );
-    checked.check()
+    apply_effect(Assert(message.to_owned()), [condition].into_iter().chain(shown).collect())
 }
 
 /// Takes a condition, and tensors to show if it does not hold.
@@ -106,6 +97,10 @@ impl Op for Assert {
             crate::error::bail!(AssertionFailed, "{}: element {index} fails{shown}", self.0);
         }
         Ok(token().0.into())
+    }
+
+    fn only_manages(&self) -> bool {
+        true
     }
 
     fn has_effects(&self) -> bool {

@@ -9,7 +9,7 @@ use super::trace::{Trace, check_visible};
 use crate::autodiff::shutting_out_tapes;
 use crate::op::{OpRef, Origin, Purity, Several};
 use crate::tensor::{IdSet, owned_specs};
-use crate::{DType, Result, Tensor, TensorSpec};
+use crate::{DType, Device, Result, Tensor, TensorSpec, device};
 
 /// One op of a graph. An input that no node makes is a parameter, or else was captured.
 #[derive(Clone)]
@@ -54,6 +54,8 @@ pub(crate) struct Body {
     pub(crate) parameters: Vec<Tensor>,
     pub(crate) nodes: Vec<Node>,
     pub(crate) results: Vec<Tensor>,
+    /// Whether any node was traced in the scope of a GPU.
+    names_gpu: bool,
     as_traced: OnceLock<Program>,
     specialized: Recent<(Vec<TensorSpec>, Effort, Program)>,
 }
@@ -81,6 +83,7 @@ impl Body {
         kept.reverse();
         Self {
             parameters,
+            names_gpu: kept.iter().any(|node| matches!(node.origin.device(), Some(Device::Gpu(_)))),
             nodes: kept,
             results,
             as_traced: OnceLock::new(),
@@ -99,7 +102,7 @@ impl Body {
 
     /// Traces `function` on stand-ins for `arguments`, where a spec replaces the tensor's own. It
     /// gives the results, and whatever else the caller wants to know. The tapes that exist see none
-    /// of it.
+    /// of it, and it does not see the device of the present scope.
     pub(crate) fn trace<T>(
         arguments: impl IntoIterator<Item = Parameter>,
         function: impl FnOnce(Vec<Tensor>) -> Result<(Vec<Tensor>, T)>,
@@ -111,7 +114,8 @@ impl Body {
         };
         let parameters: Vec<_> = arguments.into_iter().map(stand_in).collect();
         let (results, extra) = trace.enter(|| {
-            let (results, extra) = shutting_out_tapes(|| function(parameters.clone()))?;
+            let call = || shutting_out_tapes(|| function(parameters.clone()));
+            let (results, extra) = device::within(None, call)?;
             check_visible(&results).map(|()| (results, extra))
         })?;
         let body = Self::with_effects(&trace.contents().nodes, parameters, results);
@@ -138,7 +142,7 @@ impl Body {
 
     /// Computes the results as fast as it can, unseen by any tape.
     pub(crate) fn run(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let effort = Effort::now();
+        let effort = Effort::now(self.names_gpu || matches!(device::scope(), Some(Device::Gpu(_))));
         if effort == Effort::None {
             return self.as_traced().execute(arguments);
         }
@@ -146,10 +150,7 @@ impl Body {
         let found = self.specialized.find(|own| own.1 == effort && own.0.iter().eq(specs()));
         let compiled = found.unwrap_or_else(|| {
             let specs: Vec<_> = specs().cloned().collect();
-            let mut body = passes::specialize(self, &specs);
-            if let Effort::Full { threads } = effort {
-                body = passes::optimize(body, threads);
-            }
+            let body = passes::optimize(passes::specialize(self, &specs), effort);
             self.specialized.insert((specs, effort, Program::schedule(&body)))
         });
         compiled.2.execute(arguments)

@@ -120,6 +120,10 @@ impl Graph {
         }
     }
 
+    pub(crate) fn nodes(&self) -> Vec<Node> {
+        self.0.contents().nodes.clone()
+    }
+
     fn node(&self, name: &str) -> Result<Node> {
         let contents = self.0.contents();
         let node = contents.names.get(name).map(|&(index, _)| contents.nodes[index].clone());
@@ -219,6 +223,10 @@ impl Op for Placeholder {
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         let [default] = inputs else { bail!(InvalidArgument, "this placeholder was not fed") };
         Ok(default.clone().into())
+    }
+
+    fn only_manages(&self) -> bool {
+        true
     }
 
     fn keeps(&self, _: usize) -> Keep {

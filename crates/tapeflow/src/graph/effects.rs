@@ -122,6 +122,20 @@ pub(crate) fn require_group() -> Result<()> {
     Ok(())
 }
 
+/// Applies an op that is there for its effect alone, and gives a [`token`].
+#[track_caller]
+pub(crate) fn apply_effect(op: impl Op, inputs: Vec<Tensor>) -> Result<()> {
+    require_group()?;
+    let done = apply(op, inputs);
+    let is_lost = done.as_symbol().is_some() && crate::executing_eagerly();
+    ensure!(
+        !is_lost,
+        InvalidArgument,
+        "an effect on a graph's tensors belongs in `group`, inside `Graph::build`"
+    );
+    done.check()
+}
+
 /// The result of an op that has nothing to give, and its spec.
 pub(crate) fn token() -> (Tensor, TensorSpec) {
     (crate::constant(true), TensorSpec::of(DType::Bool, Shape::SCALAR))
@@ -141,6 +155,10 @@ impl Op for NoOp {
 
     fn run(&self, _: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         Ok(token().0.into())
+    }
+
+    fn only_manages(&self) -> bool {
+        true
     }
 
     fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {

@@ -6,7 +6,9 @@ use std::path::Path;
 use tapeflow_formats::files;
 use tapeflow_formats::proto::{GraphDef, Message, MetaGraphDef};
 
-use crate::checkpoint::write_entries;
+use crate::checkpoint::{SAVING, write_entries};
+use crate::deadline::check_deadline;
+use crate::distribute::on_chief;
 use crate::error::{ensure, error, from_file};
 use crate::interop::{Binding, Imported, encoded, graph_def};
 use crate::{CheckpointReader, Graph, Result, Session};
@@ -74,6 +76,7 @@ impl Graph {
         let imported = graph
             .build(|| Imported::new(meta, &graph.0))
             .map_err(|error| error.within(format_args!("{path:?}")))?;
+        check_deadline()?;
         graph.0.imported.get_or_init(|| imported);
         Ok(graph)
     }
@@ -119,7 +122,7 @@ impl Session {
         let mut entries = BTreeMap::new();
         self.scope(|| Binding::gather(&self.graph().bindings(), &mut entries))?;
         ensure!(!entries.is_empty(), InvalidArgument, "the graph has no variables to save");
-        write_entries(prefix.as_ref(), &entries, &BTreeMap::new())
+        on_chief(SAVING, || write_entries(prefix.as_ref(), &entries, &BTreeMap::new()))
     }
 
     /// Gives each of the graph's variables its value from such a checkpoint, or else fails and

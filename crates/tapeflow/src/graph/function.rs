@@ -119,8 +119,12 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
 
     /// The graph that `argument` would run, as text.
     pub fn listing(&self, argument: A) -> Result<String> {
+        self.inspect(argument, Body::to_string)
+    }
+
+    pub(crate) fn inspect<T>(&self, argument: A, look: impl FnOnce(&Body) -> T) -> Result<T> {
         let tensors = flatten(&argument);
-        Ok(self.trace_for(&argument, &tensors, self.specs(&tensors)?)?.body.to_string())
+        Ok(look(&self.trace_for(&argument, &tensors, self.specs(&tensors)?)?.body))
     }
 
     fn dispatch(&self, argument: A, mut tensors: Vec<Tensor>) -> Result<R::Values> {

@@ -2,8 +2,11 @@
 
 use tapeflow_kernels::FlushDenormals;
 
-use super::{Body, check_deadline};
+use super::Body;
+use crate::deadline::check_deadline;
+use crate::device::{self, gpu};
 use crate::op::{OpRef, Origin, Several, enter, evaluate, locate, run_checked};
+use crate::profiler::Timing;
 use crate::tensor::IdMap;
 use crate::{Result, Tensor, TensorSpec, debugging, variable};
 
@@ -107,13 +110,23 @@ impl Program {
     pub(super) fn execute(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let _flush = FlushDenormals::begin();
         let is_checking = debugging::is_checking_numerics();
-        let mut results =
-            self.walk(arguments, |step, inputs| match (step.op.shortcut(inputs), &step.specs) {
+        let scope = device::scope();
+        let perform = |step: &Step, inputs: &mut [Tensor]| {
+            let _timing = Timing::of(&*step.op, step.origin);
+            if let Some(device) = step.origin.device().or(scope) {
+                return inspected(match &step.specs {
+                    Some(specs) => device::run_on(device, &*step.op, inputs, specs),
+                    None => device::evaluate_on(device, &*step.op, inputs),
+                });
+            }
+            match (step.op.shortcut(inputs), &step.specs) {
                 (Some(output), _) => inspected(Ok(output.into())),
                 (None, Some(specs)) if step.is_plain && !is_checking => step.op.run(inputs, specs),
                 (None, Some(specs)) => inspected(run_checked(&*step.op, inputs, specs)),
                 (None, None) => inspected(evaluate(&*step.op, inputs)),
-            })?;
+            }
+        };
+        let mut results = gpu::in_one_submission(|| self.walk(arguments, perform))?;
         results.iter_mut().for_each(Tensor::renew_id);
         Ok(results)
     }

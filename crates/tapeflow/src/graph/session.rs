@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tapeflow_kernels::threads;
 
@@ -15,12 +15,11 @@ use crate::error::{ensure, error};
 use crate::nest::{Leaf, leaves, rebuild};
 use crate::op::{Origin, try_compose};
 use crate::tensor::{Id, IdMap, IdSet};
-use crate::{Nest, Result, Tensor, Variable, scoped};
+use crate::{Nest, Result, Tensor, Variable, scoped, with_timeout};
 
 thread_local! {
     /// The sessions that are running or in scope, the innermost last.
     static SESSIONS: Cell<Vec<Session>> = const { Cell::new(Vec::new()) };
-    static DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 /// Runs parts of a [`Graph`], with values of its own for the graph's variables.
@@ -52,8 +51,7 @@ impl SessionOptions {
         Self { threads: Some(threads), ..self }
     }
 
-    /// How long a run may take. It is checked between ops, so it ends an endless loop too. The
-    /// effects that a run had before it was ended remain.
+    /// How long a run may take, as in [`with_timeout`].
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
@@ -84,9 +82,8 @@ impl Session {
     pub fn run<F: Nest>(&self, fetches: F, feeds: &[(&Tensor, &Tensor)]) -> Result<F::Of<Tensor>> {
         let values = try_compose("Session", [], |[]| {
             let SessionOptions { threads, timeout } = self.0.options;
-            let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-            let compute =
-                || scoped::with(&DEADLINE, deadline, || self.compute(&leaves(&fetches), feeds));
+            let timeout = timeout.unwrap_or(Duration::MAX);
+            let compute = || with_timeout(timeout, || self.compute(&leaves(&fetches), feeds));
             isolated(|| self.scope(|| threads::with_count(threads, compute)))
         })?;
         Ok(rebuild(&fetches, values))
@@ -229,12 +226,4 @@ pub(crate) fn session_variable(variable: &Variable, graph: *const Trace) -> Opti
     let session = sessions.iter().rfind(|session| Arc::as_ptr(&session.0.graph.0) == graph)?;
     let mut variables = session.0.variables.lock().unwrap_or_else(PoisonError::into_inner);
     Some(variables.entry(variable.id()).or_insert_with(|| variable.empty_twin()).clone())
-}
-
-/// Fails if the session's run has gone on for too long.
-#[inline]
-pub(crate) fn check_deadline() -> Result<()> {
-    let is_late = DEADLINE.get().is_some_and(|deadline| Instant::now() >= deadline);
-    ensure!(!is_late, DeadlineExceeded, "the run has passed its session's timeout");
-    Ok(())
 }

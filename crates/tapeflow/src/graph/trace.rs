@@ -9,7 +9,7 @@ use super::Node;
 use crate::autodiff::without_recording;
 use crate::error::{ensure, error};
 use crate::interop::Imported;
-use crate::op::{OpRef, Origin, Purity, Several, evaluate};
+use crate::op::{OpRef, Origin, Purity, Several, evaluate, inferred};
 use crate::scoped::Defer;
 use crate::{Result, Tensor, TensorSpec, Variable};
 
@@ -208,8 +208,7 @@ pub(crate) fn check_visible<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -
 pub(crate) fn add(op: &OpRef, inputs: &[Tensor], origin: Origin) -> Result<Several<Tensor>> {
     let after = with_frame(|frame| frame.dependencies(op.purity())).unwrap_or_default();
     check_visible(inputs.iter().chain(&after))?;
-    let specs = op.infer(inputs)?;
-    specs.iter().try_for_each(|spec| spec.shape.check_limits())?;
+    let specs = inferred(&**op, inputs)?;
     let has_effects = op.purity() == Purity::Changes;
     ensure!(
         !specs.is_empty() || !has_effects,

@@ -7,7 +7,8 @@ use tapeflow_formats::proto::{Message, MetaGraphDef, TensorProto, TensorShapePro
 use tapeflow_formats::{Array, DataType, Elements};
 
 use crate::error::{ensure, error, from_file};
-use crate::{DType, Result, Shape, Tensor, TensorSpec};
+use crate::variable::Role;
+use crate::{Aggregation, DType, Result, Shape, Synchronization, Tensor, TensorSpec, Variable};
 
 macro_rules! dtypes {
     ($($name:ident)*) => {
@@ -105,18 +106,59 @@ pub(crate) fn encoded(message: &impl Message) -> Result<Vec<u8>> {
 pub(crate) fn variable_collection(
     meta: &MetaGraphDef,
     name: &str,
-) -> Result<HashMap<String, String>> {
+) -> Result<HashMap<String, VariableDef>> {
     let Some(collection) = meta.collections.get(name) else { return Ok(HashMap::new()) };
     let node = |tensor: &str| tensor.split(':').next().unwrap_or(tensor).to_owned();
     let named = collection
         .nodes
         .iter()
         .flat_map(|list| &list.values)
-        .map(|name| Ok((node(&String::from_utf8_lossy(name)), String::new())));
+        .map(|name| Ok((node(&String::from_utf8_lossy(name)), VariableDef::default())));
     let described = collection.bytes.iter().flat_map(|list| &list.values).map(|bytes| {
         let variable =
             VariableDef::decode(&bytes[..]).map_err(|error| error!(Damaged, "{error}"))?;
-        Ok((node(&variable.variable_name), variable.initializer_name))
+        Ok((node(&variable.variable_name), variable))
     });
     named.chain(described).collect()
+}
+
+/// In the order of TensorFlow's numbers.
+const SYNCHRONIZATIONS: [Synchronization; 4] = [
+    Synchronization::Auto,
+    Synchronization::None,
+    Synchronization::OnWrite,
+    Synchronization::OnRead,
+];
+const AGGREGATIONS: [Aggregation; 4] =
+    [Aggregation::None, Aggregation::Sum, Aggregation::Mean, Aggregation::OnlyFirstReplica];
+
+/// The numbers of a variable's synchronization and of its aggregation.
+pub(crate) fn role_numbers(variable: &Variable) -> [i32; 2] {
+    let synchronization =
+        SYNCHRONIZATIONS.iter().position(|&own| own == variable.synchronization());
+    let aggregation = AGGREGATIONS.iter().position(|&own| own == variable.aggregation());
+    [synchronization, aggregation].map(|number| number.unwrap_or_default() as i32)
+}
+
+pub(crate) fn role_of(trainable: bool, [when, how]: [i32; 2]) -> Result<Role> {
+    let known = SYNCHRONIZATIONS.get(when as usize).zip(AGGREGATIONS.get(how as usize));
+    let (&synchronization, &aggregation) = known.ok_or_else(|| {
+        error!(Unsupported, "a variable has synchronization {when} and aggregation {how}")
+    })?;
+    Ok(Role { trainable, synchronization, aggregation })
+}
+
+/// The role of each variable of a graph, by its node's name.
+pub(crate) fn roles_in(
+    meta: &MetaGraphDef,
+    are_all_trainable: bool,
+) -> Result<impl Fn(&str) -> Result<Role>> {
+    let trainable = variable_collection(meta, "trainable_variables")?;
+    let mut described = variable_collection(meta, "local_variables")?;
+    described.extend(variable_collection(meta, "variables")?);
+    Ok(move |name: &str| {
+        let numbers =
+            described.get(name).map_or([0; 2], |own| [own.synchronization, own.aggregation]);
+        role_of(are_all_trainable || trainable.contains_key(name), numbers)
+    })
 }

@@ -4,7 +4,7 @@ use crate::initializers::Initializer;
 use crate::nn::{batch_normalization, layer_norm};
 use crate::op::{compose, try_compose};
 use crate::tensor::{like, sizes_agree};
-use crate::{DType, IntoTensor, Module, Result, Tensor, Variable};
+use crate::{Aggregation, DType, IntoTensor, Module, Result, Synchronization, Tensor, Variable};
 use crate::{math, reduce_mean};
 
 const KERAS_EPSILON: f64 = 1e-3;
@@ -77,7 +77,8 @@ impl LayerNormBuilder {
 /// Normalises each channel, on the last axis, and then scales and shifts it by learned weights.
 ///
 /// In training it uses the batch's mean and biased variance, and moves its running statistics
-/// towards them. Otherwise it uses the running statistics.
+/// towards them. Otherwise it uses the running statistics. Among [several ranks](crate::distribute)
+/// each does so with its own rows, and the mean of their statistics is saved.
 #[derive(Debug, Module)]
 pub struct BatchNorm {
     gamma: Variable,
@@ -191,7 +192,8 @@ impl BatchNormBuilder {
             let statistic = |name, start: Initializer| {
                 Variable::builder(start.sample([channels], dtype.computed_as()))
                     .name(name)
-                    .trainable(false)
+                    .synchronization(Synchronization::OnRead)
+                    .aggregation(Aggregation::Mean)
                     .build()
             };
             Ok(BatchNorm {

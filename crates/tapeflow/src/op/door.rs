@@ -9,8 +9,9 @@ use super::{Op, Origin, Purity, Several};
 use crate::autodiff::{CaptureWatch, Pending, is_overriding, overridden};
 use crate::error::{ensure, error};
 use crate::graph::trace;
+use crate::profiler::{Timing, is_profiling};
 use crate::tensor::with_shared_codes;
-use crate::{DType, Error, Result, Tensor, TensorSpec, debugging, ops};
+use crate::{DType, Error, Result, Tensor, TensorSpec, debugging, device, ops};
 
 /// An op that a tape or a graph can keep.
 #[derive(Debug, Clone)]
@@ -82,7 +83,7 @@ pub(crate) fn apply_static(op: &'static dyn Op, inputs: &mut [Tensor]) -> Tensor
 }
 
 fn enter_one(op: OpRef, inputs: &mut [Tensor], origin: Origin) -> Tensor {
-    let output = if op.is_built_in() && is_plainly_eager(inputs) {
+    let output = if op.is_built_in() && origin.device().is_none() && is_plainly_eager(inputs) {
         recorded(&op, inputs, origin, |inputs| computed([evaluate_one(&*op, inputs)?]))
             .map(|[output]| output)
     } else {
@@ -95,27 +96,36 @@ fn enter_one(op: OpRef, inputs: &mut [Tensor], origin: Origin) -> Tensor {
 
 #[inline]
 fn is_plainly_eager(inputs: &[Tensor]) -> bool {
-    inputs.iter().all(Tensor::has_value) && !trace::is_tracing() && !is_overriding()
+    inputs.iter().all(Tensor::has_value)
+        && !trace::is_tracing()
+        && !is_overriding()
+        && !is_profiling()
 }
 
 /// The door itself.
 pub(crate) fn enter(op: &OpRef, inputs: &mut [Tensor], origin: Origin) -> Result<Several<Tensor>> {
     inputs.iter().try_for_each(Tensor::check)?;
+    let origin = origin.placed();
     let replacement = is_overriding().then(|| overridden(op));
     let op = replacement.as_ref().unwrap_or(op);
     recorded(op, inputs, origin, |inputs| {
         if trace::is_tracing() {
             return trace::add(op, inputs, origin);
         }
-        match trace::graph_of(inputs)? {
-            Some(graph) => graph.enter(|| trace::add(op, inputs, origin)),
-            None if op.is_built_in() => computed(evaluate(&**op, inputs)?),
-            None => {
-                let watch = CaptureWatch::new(inputs);
-                let outputs = evaluate(&**op, inputs)?;
-                watch.check(&outputs).and_then(|()| computed(outputs))
-            }
+        if let Some(graph) = trace::graph_of(inputs)? {
+            return graph.enter(|| trace::add(op, inputs, origin));
         }
+        let _timing = Timing::of(&**op, origin);
+        let evaluate = |inputs: &mut [Tensor]| match origin.device() {
+            Some(device) => device::evaluate_on(device, &**op, inputs),
+            None => evaluate(&**op, inputs),
+        };
+        if op.is_built_in() {
+            return computed(evaluate(inputs)?);
+        }
+        let watch = CaptureWatch::new(inputs);
+        let outputs = evaluate(inputs)?;
+        watch.check(&outputs).and_then(|()| computed(outputs))
     })
 }
 
@@ -171,11 +181,18 @@ pub(crate) fn locate(error: Error, op: &dyn Op, inputs: &[Tensor], origin: Origi
     )
 }
 
-/// Checks and runs an op, unseen by any tape. Kernels use this to call one another.
+/// Checks the inputs of an op, and gives the specs of its outputs.
 #[inline]
-pub(crate) fn evaluate(op: &dyn Op, inputs: &mut [Tensor]) -> Result<Several<Tensor>> {
+pub(crate) fn inferred(op: &dyn Op, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
     let specs = op.infer(inputs)?;
     specs.iter().try_for_each(|spec| spec.shape.check_limits())?;
+    Ok(specs)
+}
+
+/// Checks an op and runs it on the CPU, unseen by any tape. Kernels use this to call one another.
+#[inline]
+pub(crate) fn evaluate(op: &dyn Op, inputs: &mut [Tensor]) -> Result<Several<Tensor>> {
+    let specs = inferred(op, inputs)?;
     run_checked(op, inputs, &specs)
 }
 

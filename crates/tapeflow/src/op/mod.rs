@@ -55,7 +55,7 @@ pub use backward::{Backward, Gradients, Keep, Upstream};
 pub(crate) use cut::Cut;
 pub(crate) use door::{OpRef, apply_built_in, apply_built_in_many, apply_static, enter};
 pub use door::{apply, apply_many};
-pub(crate) use door::{evaluate, evaluate_one, locate, run_checked};
+pub(crate) use door::{evaluate, evaluate_one, inferred, locate, run_checked};
 pub(crate) use node_name::NodeName;
 pub(crate) use origin::{Origin, compose, try_compose};
 pub(crate) use purity::Purity;
@@ -80,6 +80,25 @@ pub trait Op: Any + Debug + Send + Sync {
     ///
     /// Whatever needs a gradient must be an input: do not read a variable here.
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>>;
+
+    /// Does the work of [`run`](Self::run) on a GPU.
+    #[doc(hidden)]
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        _gpu: &'static crate::device::gpu::Gpu,
+        _inputs: &mut [Tensor],
+        _outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        Err(crate::device::gpu::no_kernel())
+    }
+
+    /// Whether [`run`](Self::run) has no work for a GPU: it passes tensors on, runs other ops, or
+    /// makes or checks something for the host.
+    #[doc(hidden)]
+    fn only_manages(&self) -> bool {
+        false
+    }
 
     /// Does the work of `infer` and `run` at once, where the inputs are so small and so plainly
     /// right that checking them would cost more than computing with them.

@@ -1,18 +1,20 @@
-//! Which line of the user's program an op belongs to.
+//! Which line of the user's program an op belongs to, and which device.
 
 use std::cell::Cell;
 use std::panic::Location;
 
 use super::NodeName;
-use crate::{DType, Result, Tensor, scoped};
+use crate::{DType, Device, Result, Tensor, device, scoped};
 
 /// The line that called an op, and the larger op that it is a part of, if any.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Origin {
     location: &'static Location<'static>,
     whole: Option<&'static str>,
     is_backward: bool,
     node: Option<NodeName>,
+    /// That of the scope around the call. Without one, a graph leaves it to whoever runs it.
+    device: Option<Device>,
 }
 
 thread_local! {
@@ -25,12 +27,21 @@ impl Origin {
     #[inline]
     #[track_caller]
     pub(crate) fn caller() -> Self {
-        ENCLOSING.get().unwrap_or(Self {
-            location: Location::caller(),
-            whole: None,
-            is_backward: false,
-            node: None,
-        })
+        let location = Location::caller();
+        let own = Self { location, whole: None, is_backward: false, node: None, device: None };
+        Self { device: device::scope(), ..ENCLOSING.get().unwrap_or(own) }
+    }
+
+    /// The device that the op has been given.
+    #[inline]
+    pub(crate) fn device(&self) -> Option<Device> {
+        self.device.filter(|_| cfg!(feature = "gpu"))
+    }
+
+    /// This origin, with the device of the present scope if it has none.
+    #[inline]
+    pub(crate) fn placed(self) -> Self {
+        Self { device: self.device().or(device::scope()), ..self }
     }
 
     /// The origin of the parts of `op`, which has this origin.
@@ -51,7 +62,8 @@ impl Origin {
     /// Runs `body` with its ops taking `origin`, or their own lines if that is `None`.
     #[inline]
     pub(crate) fn scope<R>(origin: Option<Self>, body: impl FnOnce() -> R) -> R {
-        scoped::with(&ENCLOSING, origin, body)
+        let device = origin.and_then(|origin| origin.device()).or(device::scope());
+        device::within(device, || scoped::with(&ENCLOSING, origin, body))
     }
 
     /// The larger op and the node that `op`, which has this origin, belongs to.
@@ -65,6 +77,13 @@ impl Origin {
             .into_iter()
             .chain(self.node.map(|node| format!("of the node {:?}", node.text())))
             .collect()
+    }
+
+    /// The larger op or the file's node that this is in, as a node's name would say it.
+    pub(crate) fn path(&self) -> Option<String> {
+        let whole =
+            self.node.map(|node| node.text().to_string()).or(self.whole.map(str::to_owned))?;
+        Some(if self.is_backward { format!("gradients/{whole}") } else { whole })
     }
 
     /// Where `op`, which has this origin, came from.

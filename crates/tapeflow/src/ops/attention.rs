@@ -1,5 +1,7 @@
 //! Scaled dot-product attention.
 
+#[cfg(feature = "gpu")]
+use tapeflow_gpu::Matrices;
 use tapeflow_kernels::attention;
 use tapeflow_kernels::strided::View;
 
@@ -9,6 +11,8 @@ use super::matmul::{MatMulOptions, matmul_with};
 use super::softmax::softmax;
 use super::specs;
 use crate::autodiff::pull_back;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::Gpu;
 use crate::error::{ensure, out_of_memory};
 use crate::op::{
     Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in, apply_built_in_many,
@@ -159,6 +163,13 @@ impl Attention {
     }
 }
 
+/// The queries, the keys and the values of each head, for an output of shape `dims`.
+#[cfg(feature = "gpu")]
+fn heads(gpu: &'static Gpu, inputs: &[Tensor], dims: &[usize]) -> Result<[Matrices; 3]> {
+    let part = |index| gpu.matrices(&inputs[index], &dims[..dims.len() - 2]);
+    Ok([part(0)?, part(1)?, part(2)?])
+}
+
 impl Op for Attention {
     fn name(&self) -> &'static str {
         "Attention"
@@ -175,6 +186,17 @@ impl Op for Attention {
             sizes.forward(heads, out.values_mut()?).map_err(out_of_memory)
         })?);
         Ok(out.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let heads = heads(gpu, inputs, outputs[0].shape.dims()?)?;
+        gpu.output(gpu.attention(&heads, self.is_causal), outputs)
     }
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
@@ -234,6 +256,19 @@ impl Op for AttentionGrad {
             sizes.backward(heads, dy.values()?, gradients).map_err(out_of_memory)
         })?);
         Ok([dq, dk, dv].into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let dims = inputs[3].dims()?;
+        let (heads, dy) =
+            (heads(gpu, inputs, dims)?, gpu.matrices(&inputs[3], &dims[..dims.len() - 2])?);
+        gpu.outputs(gpu.attention_gradient(&heads, &dy, self.0.is_causal), outputs)
     }
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {

@@ -6,6 +6,8 @@ use super::dims::{Sizes, apply_shaped};
 use super::reduce::{Reduction, fold_axes};
 use super::reshape::read_view;
 use super::specs;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::Gpu;
 use crate::error::ensure;
 use crate::interop::Raw;
 use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, compose};
@@ -62,6 +64,17 @@ impl Op for BroadcastTo {
         Ok(stretch(&inputs[0], &outputs[0])?.into())
     }
 
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let view = View::broadcast(inputs[0].dims()?, outputs[0].shape.dims()?);
+        Ok(gpu.read_view(&inputs[0], &view, &outputs[0])?.into())
+    }
+
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
         Cut::outer(inputs, outputs, 0)
     }
@@ -83,6 +96,13 @@ impl Op for BroadcastTo {
     }
 }
 
+/// Tells which axes of `whole` a broadcast of `part` would stretch.
+fn stretched_axes(part: &TensorSpec, whole: &Tensor) -> Result<impl Fn(usize) -> bool> {
+    let dims = part.shape.dims()?;
+    let added = whole.rank()? - dims.len();
+    Ok(move |axis: usize| axis < added || dims[axis - added] == 1)
+}
+
 #[derive(Debug)]
 pub(crate) struct SumTo(Sizes);
 
@@ -98,10 +118,20 @@ impl Op for SumTo {
     }
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
-        let (x, to) = (&inputs[0], outputs[0].shape.dims()?);
-        let added = x.rank()? - to.len();
-        let is_summed = |axis: usize| axis < added || to[axis - added] == 1;
-        Ok(fold_axes(Reduction::Sum, x, is_summed, &outputs[0])?.into())
+        let (x, spec) = (&inputs[0], &outputs[0]);
+        Ok(fold_axes(Reduction::Sum, x, stretched_axes(spec, x)?, spec)?.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let (x, spec) = (&inputs[0], &outputs[0]);
+        let axes = stretched_axes(spec, x)?;
+        Ok(super::reduce::fold_axes_on(gpu, Reduction::Sum, x, axes, spec)?.into())
     }
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {

@@ -3,10 +3,14 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+#[cfg(feature = "gpu")]
+use tapeflow_gpu::Formula;
 use tapeflow_kernels::map::{Kernel, Map};
 
 use super::elementwise::run_kernel;
 use super::specs;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::{Gpu, element};
 use crate::error::ensure;
 use crate::interop::Raw;
 use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in};
@@ -41,7 +45,8 @@ pub(crate) fn convert(x: &Tensor, to: DType) -> Result<Tensor> {
     }
     // Computing in `f32` must not cost a half-precision gradient its sparseness.
     if let Some(rows) = x.as_sparse().filter(|_| x.dtype().computed_as() == to.computed_as()) {
-        return Ok(Tensor::sparse(TensorSpec::of(to, x.shape()?.clone()), rows.converted(to)?));
+        let rows = rows.with_blocks(|block| convert(block, to))?;
+        return Ok(Tensor::sparse(TensorSpec::of(to, x.shape()?.clone()), rows));
     }
     let kernel: &dyn Kernel = match (x.dtype(), to) {
         (DType::F16, DType::F32) => &FromF16,
@@ -90,6 +95,20 @@ impl Op for Cast {
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         Ok(convert(&inputs[0], self.0)?.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let from = inputs[0].dtype();
+        if from == self.0 {
+            return self.run(inputs, outputs);
+        }
+        Ok(gpu.apply(Formula::cast(element(from)?, element(self.0)?), inputs, &outputs[0])?.into())
     }
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {

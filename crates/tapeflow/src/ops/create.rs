@@ -202,6 +202,10 @@ impl Op for Range {
         Ok(out.into())
     }
 
+    fn only_manages(&self) -> bool {
+        true
+    }
+
     fn keeps(&self, _: usize) -> Keep {
         Keep::NOTHING
     }

@@ -78,6 +78,13 @@ impl<I: Integer> From<I> for Dim {
     }
 }
 
+/// An `i64` scalar.
+impl IntoTensor for Dim {
+    fn into_tensor(self) -> Tensor {
+        self.to_tensor(DType::I64)
+    }
+}
+
 impl From<Tensor> for Dim {
     fn from(size: Tensor) -> Self {
         Self(Size::Computed(size))
@@ -341,6 +348,10 @@ impl Op for SizesOf {
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         Ok(inputs[0].dims()?.iter().map(crate::constant).collect())
+    }
+
+    fn only_manages(&self) -> bool {
+        true
     }
 
     fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {

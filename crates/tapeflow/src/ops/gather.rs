@@ -5,6 +5,8 @@ use tapeflow_kernels::index::{self, Lookup};
 use super::dims::{Sizes, apply_shaped, product};
 use super::scatter::scatter_into_zeros;
 use super::specs;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::Gpu;
 use crate::error::{ensure, error};
 use crate::interop::Raw;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
@@ -112,12 +114,12 @@ impl Along {
     }
 
     /// Checks `indices` against an array of spec `array`, and calls `kernel` with them.
-    pub(crate) fn look_up(
+    pub(crate) fn look_up<R>(
         self,
         array: &TensorSpec,
         indices: &Tensor,
-        kernel: impl FnOnce(Lookup) -> Result<()>,
-    ) -> Result<()> {
+        kernel: impl FnOnce(Lookup) -> Result<R>,
+    ) -> Result<R> {
         let dims = array.shape.dims()?;
         let len = dims[self.axis];
         kernel(Lookup {
@@ -150,6 +152,23 @@ impl Op for Gather {
             Ok(())
         })?;
         Ok(out.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        // The host picks from its own tensors, which may be whole datasets.
+        if inputs[0].device() == crate::Device::Cpu {
+            return self.run(inputs, outputs);
+        }
+        let params = gpu.array(&inputs[0])?;
+        self.0.look_up(inputs[0].spec()?, &inputs[1], |lookup| {
+            gpu.output(gpu.gather(&params, lookup), outputs)
+        })
     }
 
     fn keeps(&self, _: usize) -> Keep {
@@ -205,6 +224,10 @@ impl Op for FlatIndex {
             }
         }
         Ok(out.into())
+    }
+
+    fn only_manages(&self) -> bool {
+        true
     }
 
     fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {

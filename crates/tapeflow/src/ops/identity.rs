@@ -41,6 +41,10 @@ impl Op for EnsureShape {
         Ok(inputs[0].clone().into())
     }
 
+    fn only_manages(&self) -> bool {
+        true
+    }
+
     fn keeps_values(&self) -> bool {
         true
     }
@@ -83,6 +87,10 @@ impl Op for PassOn {
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         Ok(inputs[0].clone().into())
+    }
+
+    fn only_manages(&self) -> bool {
+        true
     }
 
     fn keeps_values(&self) -> bool {

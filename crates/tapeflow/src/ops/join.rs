@@ -7,6 +7,8 @@ use tapeflow_kernels::strided::{self, View};
 use super::dims::{Sizes, checked_size};
 use super::reshape::read_view;
 use super::specs;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::Gpu;
 use crate::error::{ensure, error};
 use crate::interop::Raw;
 use crate::op::{
@@ -106,9 +108,13 @@ pub(crate) fn read_part(
     start: usize,
     spec: &TensorSpec,
 ) -> Result<Tensor> {
-    let Axis { outer, len, inner } = Axis::of(x.dims()?, axis);
-    let run = spec.shape.dims()?[axis] * inner;
-    read_view(x, &View::new(start * inner, [(outer, (len * inner) as isize), (run, 1)]), spec)
+    read_view(x, &part(x.dims()?, axis, start, spec.shape.dims()?[axis]), spec)
+}
+
+/// The view of `size` places from `start` on, along `axis` of an array of shape `dims`.
+fn part(dims: &[usize], axis: usize, start: usize, size: usize) -> View {
+    let Axis { outer, len, inner } = Axis::of(dims, axis);
+    View::new(start * inner, [(outer, (len * inner) as isize), (size * inner, 1)])
 }
 
 #[derive(Debug)]
@@ -139,6 +145,23 @@ impl Op for Concat {
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         Ok(joined(inputs, resolve_axis(self.axis, inputs[0].rank()?)?, &outputs[0])?.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let (axis, dims) = (resolve_axis(self.axis, inputs[0].rank()?)?, outputs[0].shape.dims()?);
+        let (mut out, mut start) = (gpu.stale(&outputs[0])?, 0);
+        for x in inputs.iter() {
+            let own = x.dims()?;
+            gpu.write_view(x, own, &part(dims, axis, start, own[axis]), &mut out)?;
+            start += own[axis];
+        }
+        Ok(out.into())
     }
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
@@ -220,6 +243,23 @@ impl Parts {
     }
 }
 
+impl Split {
+    fn cut(
+        &self,
+        x: &Tensor,
+        outputs: &[TensorSpec],
+        read: impl Fn(&Tensor, &View, &TensorSpec) -> Result<Tensor>,
+    ) -> Result<Several<Tensor>> {
+        let (axis, mut end) = (resolve_axis(self.axis, x.rank()?)?, 0);
+        let next = |spec: &TensorSpec| {
+            let size = spec.shape.dims()?[axis];
+            end += size;
+            read(x, &part(x.dims()?, axis, end - size, size), spec)
+        };
+        outputs.iter().map(next).collect()
+    }
+}
+
 impl Op for Split {
     fn name(&self) -> &'static str {
         "Split"
@@ -236,15 +276,17 @@ impl Op for Split {
     }
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
-        let x = &inputs[0];
-        let axis = resolve_axis(self.axis, x.rank()?)?;
-        let mut start = 0;
-        let part = |spec: &TensorSpec| {
-            let part = read_part(x, axis, start, spec);
-            start += spec.shape.dims()?[axis];
-            part
-        };
-        outputs.iter().map(part).collect()
+        self.cut(&inputs[0], outputs, read_view)
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        self.cut(&inputs[0], outputs, |x, view, spec| gpu.read_part(x, view, spec))
     }
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {

@@ -1,5 +1,7 @@
 //! Matrix products.
 
+#[cfg(feature = "gpu")]
+use tapeflow_gpu::Matrices;
 use tapeflow_kernels::Number;
 use tapeflow_kernels::gemm::{self, Matrix, Store};
 use tapeflow_kernels::strided::View;
@@ -7,6 +9,8 @@ use tapeflow_kernels::strided::View;
 use super::dims::product;
 use super::elementwise::conjugate;
 use super::specs;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::Gpu;
 use crate::error::{ensure, out_of_memory};
 use crate::interop::Raw;
 use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_static};
@@ -142,6 +146,26 @@ impl Op for MatMul {
             self.multiply(&inputs[0], &inputs[1], (dims, out), Store::Overwrite)
         })?);
         Ok(out.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let (batch, _) =
+            outputs[0].shape.dims()?.split_last_chunk::<2>().expect("a matrix has axes");
+        let (a, b) = if self.is_single(&inputs[0], &inputs[1]) {
+            let (&cols, rows) = inputs[0].dims()?.split_last().expect("a matrix has axes");
+            let [a] = gpu.floats(inputs)?;
+            (Matrices::new(a, 1, [rows.iter().product(), cols]), gpu.matrices(&inputs[1], &[])?)
+        } else {
+            (gpu.matrices(&inputs[0], batch)?, gpu.matrices(&inputs[1], batch)?)
+        };
+        let a = Matrices { is_transposed: self.0[0], ..a };
+        gpu.output(gpu.matmul(&a, &Matrices { is_transposed: self.0[1], ..b }), outputs)
     }
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {

@@ -6,6 +6,8 @@ use super::cast::cast_if_needed;
 use super::dims::product;
 use super::softmax::{row_len, rows_of_floats};
 use super::specs;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::Gpu;
 use crate::error::ensure;
 use crate::op::try_compose;
 use crate::op::{
@@ -94,6 +96,20 @@ impl Op for Standardize {
         Ok([y, factors].into())
     }
 
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        if inputs[0].dims()?.contains(&0) {
+            return self.run(inputs, outputs);
+        }
+        let [x] = gpu.floats(inputs)?;
+        gpu.outputs(gpu.standardize(&x, row_len(&inputs[0])?, self.epsilon), outputs)
+    }
+
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
         Cut::outer(inputs, outputs, 1)
     }
@@ -150,6 +166,16 @@ impl Op for StandardizeGrad {
             });
         }
         Ok(inputs[0].clone().into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        gpu.output(gpu.standardize_gradient(&gpu.floats(inputs)?, row_len(&inputs[0])?), outputs)
     }
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {

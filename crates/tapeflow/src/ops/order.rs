@@ -47,7 +47,7 @@ pub fn top_k(x: impl IntoTensor, k: impl Into<Dim>) -> [Tensor; 2] {
 }
 
 fn along_rows(x: Tensor, indices: Tensor) -> Result<Tensor> {
-    let rows = GatherOptions::default().batch_dims(x.rank()? - 1);
+    let rows = GatherOptions::default().batch_dims(resolve_axis(-1, x.rank()?)?);
     Ok(gather_with(x, indices, rows))
 }
 

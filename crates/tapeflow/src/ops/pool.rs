@@ -1,12 +1,15 @@
 //! Pooling.
 
 use tapeflow_kernels::pooling;
+use tapeflow_kernels::window::Window;
 
 use super::create::iota;
 use super::dims::{Sizes, apply_shaped};
 use super::specs;
 use super::window::{IMAGES, Padding, Sliding, per_axis};
 use crate::autodiff::transposed;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::Gpu;
 use crate::error::ensure;
 use crate::interop::Raw;
 use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in};
@@ -118,6 +121,18 @@ enum Step {
     Spread(Sizes),
 }
 
+impl Pool2d {
+    fn window(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Window> {
+        let images =
+            if let Step::Spread(_) = self.step { &outputs[0] } else { inputs[0].spec()? };
+        let window = self.options.sliding.window(images.shape.dims()?, &self.options.window)?;
+        let stops = [window.batch, window.down.output, window.across.output, window.channels];
+        let reads_images = stops.contains(&0) || window.always_meets_the_input();
+        ensure!(reads_images, InvalidArgument, "a window would cover only padding");
+        Ok(window)
+    }
+}
+
 impl Op for Pool2d {
     fn name(&self) -> &'static str {
         match self.step {
@@ -153,11 +168,7 @@ impl Op for Pool2d {
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let mut out = Tensor::stale(&outputs[0])?;
-        let images = if let Step::Spread(_) = self.step { &out } else { &inputs[0] };
-        let window = self.options.sliding.window(images.dims()?, &self.options.window)?;
-        let stops = [window.batch, window.down.output, window.across.output, window.channels];
-        let reads_images = stops.contains(&0) || window.always_meets_the_input();
-        ensure!(reads_images, InvalidArgument, "a window would cover only padding");
+        let window = self.window(inputs, outputs)?;
         dispatch!(real, out.dtype(), T => {
             let (first, out) = (inputs[0].values::<T>()?, out.values_mut()?);
             match self.step {
@@ -169,6 +180,24 @@ impl Op for Pool2d {
             }
         });
         Ok(out.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let ([first], window) = (gpu.floats(inputs)?, self.window(inputs, outputs)?);
+        let out = match self.step {
+            Step::Max => gpu.pick_at_max(&first, &first, &window),
+            Step::ToMax => gpu.max_gradient(&first, &gpu.array(&inputs[1])?, &window),
+            Step::FromMax => gpu.pick_at_max(&first, &gpu.array(&inputs[1])?, &window),
+            Step::Average => gpu.average(&first, &window),
+            Step::Spread(_) => gpu.average_gradient(&first, &window),
+        };
+        gpu.output(out, outputs)
     }
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {

@@ -3,6 +3,8 @@
 use std::ops::RangeFull;
 
 use smallvec::SmallVec;
+#[cfg(feature = "gpu")]
+use tapeflow_gpu::Fold;
 use tapeflow_kernels::reduce::{self, Axis};
 use tapeflow_kernels::{Number, Ordered};
 
@@ -11,6 +13,8 @@ use super::dims::product;
 use super::elementwise::{arithmetic, conjugate};
 use super::recurrence::product_of_others;
 use super::specs;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::{self, Gpu, no_kernel};
 use crate::error::{ensure, out_of_memory};
 use crate::interop::Raw;
 use crate::op::{
@@ -87,6 +91,11 @@ pub(crate) struct AxisSet(u64);
 impl AxisSet {
     pub(crate) fn contains(self, axis: usize) -> bool {
         self.0 >> axis & 1 == 1
+    }
+
+    /// The number of elements that these axes of `dims` span.
+    fn count(self, dims: &[usize]) -> usize {
+        (0..dims.len()).filter(|&axis| self.contains(axis)).map(|axis| dims[axis]).product()
     }
 }
 
@@ -166,6 +175,35 @@ pub(crate) fn fold_axes(
     is_folded: impl Fn(usize) -> bool,
     spec: &TensorSpec,
 ) -> Result<Tensor> {
+    fold_each(x, is_folded, spec, |x, axis, spec| fold_axis(reduction, x, axis, spec))
+}
+
+/// As [`fold_axes`], on a GPU.
+#[cfg(feature = "gpu")]
+pub(crate) fn fold_axes_on(
+    gpu: &'static Gpu,
+    reduction: Reduction,
+    x: &Tensor,
+    is_folded: impl Fn(usize) -> bool,
+    spec: &TensorSpec,
+) -> Result<Tensor> {
+    let fold = match reduction {
+        Reduction::Sum | Reduction::Mean => Fold::Sum,
+        Reduction::Prod => Fold::Product,
+        Reduction::Max | Reduction::Any => Fold::Max,
+        Reduction::Min | Reduction::All => Fold::Min,
+    };
+    fold_each(x, is_folded, spec, |x, axis, spec| {
+        gpu.tensor(gpu.fold(fold, &gpu.array(x)?, axis), spec)
+    })
+}
+
+fn fold_each(
+    x: &Tensor,
+    is_folded: impl Fn(usize) -> bool,
+    spec: &TensorSpec,
+    fold_axis: impl Fn(&Tensor, Axis, &TensorSpec) -> Result<Tensor>,
+) -> Result<Tensor> {
     // Neighbouring axes with the same fate are one axis.
     let mut groups = SmallVec::<[(usize, bool); 4]>::new();
     for (axis, &size) in x.dims()?.iter().enumerate().filter(|(_, size)| **size != 1) {
@@ -180,10 +218,10 @@ pub(crate) fn fold_axes(
     while let Some(group) = remaining.next() {
         let axis = Axis::of(&dims, group);
         if remaining.peek().is_none() {
-            return fold_axis(reduction, &folded, axis, spec);
+            return fold_axis(&folded, axis, spec);
         }
         dims[group] = 1;
-        folded = fold_axis(reduction, &folded, axis, &TensorSpec::new(spec.dtype, &dims[..]))?;
+        folded = fold_axis(&folded, axis, &TensorSpec::new(spec.dtype, &dims[..]))?;
     }
     folded.view(0, spec)
 }
@@ -216,9 +254,7 @@ pub(crate) struct Reduce {
 
 impl Reduce {
     fn mean(x: &Tensor, axes: AxisSet, spec: &TensorSpec) -> Result<Tensor> {
-        let sizes = x.dims()?.iter().enumerate();
-        let count: usize =
-            sizes.filter(|&(axis, _)| axes.contains(axis)).map(|(_, size)| size).product();
+        let count = axes.count(x.dims()?);
         if !spec.dtype.is_integer() {
             let sum = fold_axes(Reduction::Sum, x, |axis| axes.contains(axis), spec)?;
             return evaluate_one(
@@ -269,6 +305,26 @@ impl Op for Reduce {
         Ok(match self.reduction {
             Reduction::Mean => Self::mean(x, axes, spec)?.into(),
             reduction => fold_axes(reduction, x, |axis| axes.contains(axis), spec)?.into(),
+        })
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let (x, spec) = (&inputs[0], &outputs[0]);
+        let axes = self.axes.resolve(x.rank()?)?;
+        let fold = || fold_axes_on(gpu, self.reduction, x, |axis| axes.contains(axis), spec);
+        Ok(match self.reduction {
+            Reduction::Mean if spec.dtype.is_integer() => return Err(no_kernel()),
+            Reduction::Mean => {
+                let terms = [fold()?, crate::constant(axes.count(x.dims()?) as f32)];
+                gpu.apply(gpu::arithmetic("x / y", spec.dtype)?, &terms, spec)?.into()
+            }
+            _ => fold()?.into(),
         })
     }
 
@@ -371,6 +427,18 @@ impl Op for ArgBest {
             reduce::arg_best(x.values()?, axis, beats, out.values_mut()?);
         });
         Ok(out.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let (x, fold) = (&inputs[0], if self.is_max { Fold::Max } else { Fold::Min });
+        let axis = Axis::of(x.dims()?, resolve_axis(self.axis, x.rank()?)?);
+        gpu.output(gpu.arg_best(fold, &gpu.array(x)?, axis), outputs)
     }
 
     fn computes_halves_in_f32(&self) -> bool {

@@ -26,6 +26,10 @@ impl Op for Require {
         Ok(inputs[0].clone().into())
     }
 
+    fn only_manages(&self) -> bool {
+        true
+    }
+
     fn keeps(&self, _: usize) -> Keep {
         Keep::NOTHING
     }

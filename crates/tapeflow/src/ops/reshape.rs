@@ -6,6 +6,8 @@ use tapeflow_kernels::strided::{self, View};
 use super::dims::{Sizes, apply_shaped, checked_size};
 use super::reduce::Axes;
 use super::specs;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::Gpu;
 use crate::error::ensure;
 use crate::interop::Raw;
 use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
@@ -118,6 +120,10 @@ impl Op for Reshape {
         Ok(inputs[0].view(0, &outputs[0])?.into())
     }
 
+    fn only_manages(&self) -> bool {
+        true
+    }
+
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
         let (from, to) = (inputs[0].dims()?, outputs[0].shape.dims()?);
         // Two axes run alike if as many elements lie outside each.
@@ -149,6 +155,13 @@ impl Op for Reshape {
 #[derive(Debug)]
 pub(crate) struct Transpose(SmallVec<[usize; 6]>);
 
+impl Transpose {
+    fn view(&self, dims: &[usize]) -> View {
+        let strides = strided::strides(dims);
+        View::new(0, self.0.iter().map(|&axis| (dims[axis], strides[axis])))
+    }
+}
+
 impl Op for Transpose {
     fn name(&self) -> &'static str {
         "Transpose"
@@ -163,10 +176,17 @@ impl Op for Transpose {
     }
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
-        let dims = inputs[0].dims()?;
-        let strides = strided::strides(dims);
-        let view = View::new(0, self.0.iter().map(|&axis| (dims[axis], strides[axis])));
-        Ok(read_view(&inputs[0], &view, &outputs[0])?.into())
+        Ok(read_view(&inputs[0], &self.view(inputs[0].dims()?), &outputs[0])?.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        Ok(gpu.read_view(&inputs[0], &self.view(inputs[0].dims()?), &outputs[0])?.into())
     }
 
     fn cuts(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Vec<Cut>> {

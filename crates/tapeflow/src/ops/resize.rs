@@ -3,6 +3,7 @@
 use super::cast::cast_if_needed;
 use super::create::iota;
 use super::window::IMAGES;
+use crate::device::on_host;
 use crate::error::ensure;
 use crate::op::compose;
 use crate::{DType, Dim, DynamicShape, IntoTensor, Result, Tensor};
@@ -135,11 +136,11 @@ impl ResizeOptions {
     }
 
     fn along(&self, images: Tensor, axis: isize, size: &Dim) -> Result<Tensor> {
-        let places = self.places(&images.dim(axis), size, images.dtype());
-        let (before, last) = (floor(&places), images.dim(axis).to_tensor(DType::I64) - 1);
-        let pixel = |offset: i64| {
-            gather(&images, clip_by_value(cast(&before, DType::I64) + offset, 0, &last), axis)
-        };
+        let places = on_host(|| self.places(&images.dim(axis), size, images.dtype()));
+        let (before, last) =
+            (on_host(|| floor(&places)), images.dim(axis).to_tensor(DType::I64) - 1);
+        let index = |offset: i64| clip_by_value(cast(&before, DType::I64) + offset, 0, &last);
+        let pixel = |offset: i64| gather(&images, on_host(|| index(offset)), axis);
         let per_pixel = |weights: Tensor| {
             let shape: DynamicShape =
                 [size.clone()].into_iter().chain((axis..3).map(|_| 1.into())).collect();
@@ -148,7 +149,7 @@ impl ResizeOptions {
         Ok(match self.method {
             ResizeMethod::Nearest => pixel(0),
             ResizeMethod::Bicubic => {
-                let weights = self.cubic_weights(&places, &last);
+                let weights = on_host(|| self.cubic_weights(&places, &last));
                 crate::add_n(
                     (-1..3)
                         .zip(weights)

@@ -1,5 +1,7 @@
 //! Writing slices by index.
 
+#[cfg(feature = "gpu")]
+use tapeflow_gpu::Operand;
 use tapeflow_kernels::index;
 
 use super::broadcast::stretch;
@@ -10,6 +12,8 @@ use super::gather::{Along, Gather, as_rows};
 use super::recurrence::product_of_others_alike;
 use super::sparse::RowSparse;
 use super::specs;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::{Gpu, formula_of, from_gpu};
 use crate::error::ensure;
 use crate::interop::Raw;
 use crate::op::{
@@ -120,6 +124,22 @@ impl Merge {
             Ok(())
         })
     }
+
+    /// As [`run`](Self::run), on a GPU.
+    #[cfg(feature = "gpu")]
+    pub(crate) fn launch(
+        self,
+        gpu: &'static Gpu,
+        along: Along,
+        indices: &Tensor,
+        updates: &Operand,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        let formula = self.row().map(|row| formula_of(row, out.dtype())).transpose()?;
+        along.look_up(&out.spec()?.clone(), indices, |lookup| {
+            gpu.scatter(formula, updates, lookup, out.array_mut(gpu)?).map_err(from_gpu)
+        })
+    }
 }
 
 /// Takes an array, indices of its rows, and an update for each or one scalar for all.
@@ -161,6 +181,20 @@ impl Op for Scatter {
         let spec = TensorSpec::of(x.dtype(), Along::ROWS.picked(x.shape()?, indices.spec()?)?);
         spec.shape.check_limits()?;
         self.0.run(Along::ROWS, indices, &stretch(&rest[1], &spec)?, x)?;
+        Ok(x.clone().into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        _: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let [x, indices, updates] = inputs else { unreachable!("an array, indices and updates") };
+        let shape = Along::ROWS.picked(x.shape()?, indices.spec()?)?;
+        shape.check_limits()?;
+        self.0.launch(gpu, Along::ROWS, indices, &gpu.operand(updates, shape.dims()?)?, x)?;
         Ok(x.clone().into())
     }
 
@@ -270,6 +304,22 @@ impl Op for ScatterIntoZeros {
         }
         let mut out = Tensor::zeroed(spec)?;
         Merge::Add.run(self.along, indices, values, &mut out)?;
+        Ok(out.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        if self.along == Along::ROWS {
+            return self.run(inputs, outputs);
+        }
+        let (values, spec) = (gpu.array(&inputs[0])?.into(), &outputs[0]);
+        let mut out = gpu.zeroed(spec)?;
+        Merge::Add.launch(gpu, self.along, &inputs[1], &values, &mut out)?;
         Ok(out.into())
     }
 

@@ -4,6 +4,8 @@ use tapeflow_kernels::map;
 
 use super::elementwise::run_kernel;
 use super::specs;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::{Gpu, formula_of};
 use crate::error::ensure;
 use crate::interop::Raw;
 use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_static};
@@ -40,6 +42,16 @@ impl Op for Select {
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         Ok(run_kernel(&map::Select, 1, inputs, &outputs[0])?.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        Ok(gpu.apply(formula_of(self, outputs[0].dtype)?, inputs, &outputs[0])?.into())
     }
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {

@@ -7,6 +7,8 @@ use super::reduce::Axes;
 use super::reshape::read_view;
 use super::slicing::{SliceItem, Slicing};
 use super::specs;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::Gpu;
 use crate::error::ensure;
 use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
 use crate::tensor::like;
@@ -119,6 +121,17 @@ impl Op for Slice {
         Ok(read_view(&inputs[0], &view, &outputs[0])?.into())
     }
 
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let view = self.0.bound(inputs)?.view(inputs[0].dims()?)?;
+        Ok(gpu.read_part(&inputs[0], &view, &outputs[0])?.into())
+    }
+
     fn cuts(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Vec<Cut>> {
         let along = |[axis, own]: [usize; 2]| Cut::new(inputs, [Some(axis)], Some(own));
         Ok(self.0.whole_axes(inputs[0].dims()?)?.map(along).collect())
@@ -158,6 +171,19 @@ impl Op for SliceUpdate {
         let values = stretch(&inputs[1], &TensorSpec::of(*dtype, slicing.shape(shape)?))?;
         let view = slicing.view(shape.dims()?)?;
         strided::write(values.bytes()?, &view, dtype.width(), inputs[0].bytes_mut()?);
+        Ok(inputs[0].clone().into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let (shape, slicing) = (&outputs[0].shape, self.0.bound(inputs)?);
+        let (values, part) = (inputs[1].clone(), slicing.shape(shape)?);
+        gpu.write_view(&values, part.dims()?, &slicing.view(shape.dims()?)?, &mut inputs[0])?;
         Ok(inputs[0].clone().into())
     }
 

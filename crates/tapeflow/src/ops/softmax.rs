@@ -5,6 +5,8 @@ use tapeflow_kernels::rows;
 use super::elementwise::activations::softplus;
 use super::elementwise::arithmetic::multiply_no_nan;
 use super::specs;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::Gpu;
 use crate::error::{ensure, error};
 use crate::interop::Raw;
 use crate::op::{
@@ -125,6 +127,18 @@ impl Op for Softmax {
         Ok(out.into())
     }
 
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let ([logits], len) = (gpu.floats(inputs)?, row_len(&inputs[0])?);
+        let y = if self.is_log { gpu.log_softmax(&logits, len) } else { gpu.softmax(&logits, len) };
+        gpu.output(y, outputs)
+    }
+
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
         Cut::outer(inputs, outputs, 1)
     }
@@ -178,6 +192,17 @@ impl Op for SoftmaxGrad {
         Ok(inputs[0].clone().into())
     }
 
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let [dy, y] = gpu.floats(inputs)?;
+        gpu.output(gpu.softmax_gradient(&dy, &y, row_len(&inputs[0])?, 1.0), outputs)
+    }
+
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
         Cut::outer(inputs, outputs, 1)
     }
@@ -228,6 +253,17 @@ impl Op for SparseCrossEntropy {
             rows::cross_entropy::<T>(logits.values()?, &labels, losses, slopes);
         });
         Ok([losses, slopes].into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let ([logits], classes) = (gpu.floats(inputs)?, inputs[0].dims()?[inputs[0].rank()? - 1]);
+        gpu.outputs(gpu.cross_entropy(&logits, &inputs[1].indices(classes)?, classes), outputs)
     }
 
     fn cuts(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Vec<Cut>> {

@@ -5,11 +5,16 @@
 
 use std::sync::OnceLock;
 
+#[cfg(feature = "gpu")]
+use tapeflow_gpu::Array;
+
 use super::elementwise::arithmetic;
 use super::gather::Along;
 use super::join::tensors;
 use super::scatter::{Merge, sum_rows};
 use super::specs;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::{Gpu, formula_of};
 use crate::interop::Raw;
 use crate::op::{
     Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_static, evaluate_one,
@@ -40,18 +45,17 @@ impl RowSparse {
     }
 
     /// Sums the duplicates once they far outnumber the rows, which each addition can double.
-    fn bounded(self, spec: &TensorSpec) -> Result<Self> {
+    fn bounded(self, spec: &TensorSpec, sum: impl SumRows) -> Result<Self> {
         if self.indices.len() <= 4 * spec.shape.dims()?[0].max(16) {
             return Ok(self);
         }
-        let (indices, sums) = self.summed(spec)?;
+        let (indices, sums) = self.summed_by(spec, sum)?;
         Ok(Self { indices, blocks: vec![sums], dense: OnceLock::new() })
     }
 
-    /// The same rows in another dtype.
-    pub(crate) fn converted(&self, to: DType) -> Result<Self> {
-        let blocks =
-            self.blocks.iter().map(|block| super::convert(block, to)).collect::<Result<_>>()?;
+    /// The same rows, each block of them changed by `change`.
+    pub(crate) fn with_blocks(&self, change: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        let blocks = self.blocks.iter().map(change).collect::<Result<_>>()?;
         Ok(Self { indices: self.indices.clone(), blocks, dense: OnceLock::new() })
     }
 
@@ -70,21 +74,55 @@ impl RowSparse {
         if let Some(dense) = self.dense.get() {
             return Ok(dense);
         }
-        let dense = sum_rows(spec, &self.indices, self.values(spec)?)?;
+        let dense = self.sum_on_host(spec, &self.indices)?;
         Ok(self.dense.get_or_init(|| dense))
     }
 
     /// The distinct indices in order, and the sum of the rows of each.
     pub(crate) fn summed(&self, spec: &TensorSpec) -> Result<(Vec<usize>, Tensor)> {
+        self.summed_by(spec, Self::sum_on_host)
+    }
+
+    fn summed_by(&self, spec: &TensorSpec, sum: impl SumRows) -> Result<(Vec<usize>, Tensor)> {
         let mut distinct = self.indices.clone();
         distinct.sort_unstable();
         distinct.dedup();
         let places: Vec<_> =
             self.indices.iter().map(|&index| distinct.partition_point(|&i| i < index)).collect();
-        let sums = sum_rows(&rows_spec(spec, distinct.len()), &places, self.values(spec)?)?;
+        let sums = sum(self, &rows_spec(spec, distinct.len()), &places)?;
         Ok((distinct, sums))
     }
+
+    fn sum_on_host(&self, spec: &TensorSpec, places: &[usize]) -> Result<Tensor> {
+        sum_rows(spec, places, self.values(spec)?)
+    }
 }
+
+#[cfg(feature = "gpu")]
+impl RowSparse {
+    pub(crate) fn device(&self) -> crate::Device {
+        self.blocks.first().map(Tensor::device).unwrap_or_default()
+    }
+
+    pub(crate) fn dense_on(&self, gpu: &'static Gpu, spec: &TensorSpec) -> Result<Array> {
+        gpu.array(&self.sum_on(gpu, spec, &self.indices)?)
+    }
+
+    fn sum_on(&self, gpu: &'static Gpu, spec: &TensorSpec, mut places: &[usize]) -> Result<Tensor> {
+        let mut sums = gpu.zeroed(spec)?;
+        for block in &self.blocks {
+            let own = places.split_off(..block.dims()?[0]).expect("each row has a place");
+            let rows = gpu.array(block)?.into();
+            Merge::Add.launch(gpu, Along::ROWS, &crate::constant(own), &rows, &mut sums)?;
+        }
+        Ok(sums)
+    }
+}
+
+/// Gives zeros of a spec, with each of the rows added to the place that is listed for it.
+trait SumRows: Fn(&RowSparse, &TensorSpec, &[usize]) -> Result<Tensor> {}
+
+impl<F: Fn(&RowSparse, &TensorSpec, &[usize]) -> Result<Tensor>> SumRows for F {}
 
 fn rows_spec(spec: &TensorSpec, rows: usize) -> TensorSpec {
     TensorSpec::of(spec.dtype, spec.shape.with_size(0, Some(rows)))
@@ -155,6 +193,20 @@ fn add_pair(pair: &mut [Tensor; 2]) -> Result<Tensor> {
     }
 }
 
+/// The sum of `terms`, which are all row-sparse.
+fn join_rows(
+    terms: &mut [Tensor],
+    spec: &TensorSpec,
+    sum: impl SumRows,
+) -> Result<Several<Tensor>> {
+    let (mut rows, rest) = match terms[0].as_unshared_sparse().map(std::mem::take) {
+        Some(first) => (first, &terms[1..]),
+        None => (RowSparse::default(), &terms[..]),
+    };
+    rest.iter().filter_map(Tensor::as_sparse).for_each(|term| rows.append(term));
+    Ok(Tensor::sparse(spec.clone(), rows.bounded(spec, sum)?).into())
+}
+
 #[derive(Debug)]
 pub(crate) struct AddN;
 
@@ -174,12 +226,7 @@ impl Op for AddN {
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         if inputs.iter().all(|term| term.as_sparse().is_some()) {
-            let (mut sum, rest) = match inputs[0].as_unshared_sparse().map(std::mem::take) {
-                Some(first) => (first, &inputs[1..]),
-                None => (RowSparse::default(), &inputs[..]),
-            };
-            rest.iter().filter_map(Tensor::as_sparse).for_each(|term| sum.append(term));
-            return Ok(Tensor::sparse(outputs[0].clone(), sum.bounded(&outputs[0])?).into());
+            return join_rows(inputs, &outputs[0], RowSparse::sum_on_host);
         }
         let mut sum = match inputs.first_chunk_mut() {
             Some(pair) => add_pair(pair)?,
@@ -189,6 +236,25 @@ impl Op for AddN {
             sum = add_pair(&mut [sum, term.clone()])?;
         }
         Ok(sum.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let (spec, add) = (&outputs[0], formula_of(&arithmetic::Add, outputs[0].dtype)?);
+        if inputs.iter().all(|term| term.as_sparse().is_some()) {
+            // The CPU must find the terms whole, if it turns out that it has to take over.
+            let sum = |rows: &RowSparse, spec: &TensorSpec, places: &[usize]| {
+                rows.sum_on(gpu, spec, places)
+            };
+            return join_rows(&mut inputs.to_vec(), spec, sum);
+        }
+        let plus = |sum, term: &Tensor| gpu.apply(add, &[sum, term.clone()], spec);
+        Ok(inputs[1..].iter().try_fold(inputs[0].clone(), plus)?.into())
     }
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {

@@ -36,6 +36,7 @@ mod step;
 pub use kinds::{Adagrad, Adam, AdamW, RmsProp, Sgd};
 pub(crate) use state::State;
 
+use crate::distribute::Strategy;
 use crate::{IntoTensor, Module, Result, Tensor, Variable};
 
 /// What every optimizer does. To choose one at run time, hold a `Box<dyn Optimizer>`, which is one
@@ -43,6 +44,12 @@ use crate::{IntoTensor, Module, Result, Tensor, Variable};
 pub trait Optimizer: Module + Send + Sync {
     #[doc(hidden)]
     fn state(&self) -> &State;
+
+    /// The ranks that average their gradients, if any do.
+    #[doc(hidden)]
+    fn strategy(&self) -> Option<Strategy> {
+        None
+    }
 
     /// Takes one step, given one gradient for each variable.
     ///
@@ -53,7 +60,11 @@ pub trait Optimizer: Module + Send + Sync {
     where
         Self: Sized,
     {
-        self.state().apply(gradients.iter().cloned().map(Into::into).collect())
+        let gradients: Vec<Option<Tensor>> = gradients.iter().cloned().map(Into::into).collect();
+        match self.strategy() {
+            Some(strategy) => self.state().apply(strategy.weighted_mean(gradients, 1)?),
+            None => self.state().apply(gradients),
+        }
     }
 
     /// Changes the learning rate for the steps to come, unless a schedule sets it.
@@ -85,10 +96,18 @@ impl<O: Optimizer + ?Sized> Optimizer for Box<O> {
     fn state(&self) -> &State {
         O::state(self)
     }
+
+    fn strategy(&self) -> Option<Strategy> {
+        O::strategy(self)
+    }
 }
 
 impl<O: Optimizer + ?Sized> Optimizer for &O {
     fn state(&self) -> &State {
         O::state(self)
+    }
+
+    fn strategy(&self) -> Option<Strategy> {
+        O::strategy(self)
     }
 }

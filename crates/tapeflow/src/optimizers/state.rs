@@ -6,6 +6,7 @@ use tapeflow_kernels::descent::Rule;
 
 use super::schedules::Schedule;
 use super::step::{Clipping, Settings, Step};
+use crate::device::{on_host, within};
 use crate::error::ensure;
 use crate::graph::initializing;
 use crate::op::try_compose;
@@ -59,22 +60,20 @@ impl State {
                 ensure!(
                     dtype.is_differentiable(),
                     DType,
-                    "the variable '{name}' holds {dtype}, which has no gradient"
+                    "the variable {name:?} holds {dtype}, which has no gradient"
                 );
                 ensure!(
                     seen.insert(variable.id()),
                     InvalidArgument,
-                    "the variable '{name}' is listed twice"
+                    "the variable {name:?} is listed twice"
                 );
             }
             let is_double = variables.iter().any(|variable| variable.dtype().real() == DType::F64);
             let rate = like(learning_rate, if is_double { DType::F64 } else { DType::F32 });
+            let rate = Variable::builder(rate).name("learning_rate").trainable(false);
             let state = Self {
                 settings: Settings { rule, weight_decay: 0.0, clipping: Clipping::None },
-                learning_rate: Variable::builder(rate)
-                    .name("learning_rate")
-                    .trainable(false)
-                    .build()?,
+                learning_rate: on_host(|| rate.build())?,
                 iterations: Variable::builder(0i64).name("iter").trainable(false).build()?,
                 schedule: None,
                 variables: variables.to_vec(),
@@ -117,10 +116,10 @@ impl State {
         let shape = variable.shape().filter(|shape| shape.known().is_some());
         let shape = shape.map_or_else(|| variable.snapshot().dynamic_shape(), Into::into);
         let name = format!("{}/{name}", variable.name().trim_end_matches(":0"));
-        Variable::builder(initializing(|| crate::fill(shape, start)))
-            .name(name)
-            .trainable(false)
-            .build()
+        within(Some(variable.device()), || {
+            let zeros = initializing(|| crate::fill(shape, start));
+            Variable::builder(zeros).name(name).trainable(false).build()
+        })
     }
 
     pub(super) fn with_accumulator(self, initial_accumulator: f64) -> Self {
@@ -129,6 +128,10 @@ impl State {
 
     pub(super) fn with_clipping(self, clipping: Clipping) -> Self {
         Self { settings: Settings { clipping, ..self.settings }, ..self }
+    }
+
+    pub(crate) fn variables(&self) -> &[Variable] {
+        &self.variables
     }
 
     pub(super) fn slot(&self, variable: &Variable, name: &str) -> Option<&Variable> {
@@ -159,7 +162,7 @@ impl State {
     }
 
     #[track_caller]
-    pub(super) fn apply(&self, gradients: Vec<Option<Tensor>>) -> Result<()> {
+    pub(crate) fn apply(&self, gradients: Vec<Option<Tensor>>) -> Result<()> {
         try_compose(Step::NAME, [], |[]| {
             let (slots, per_variable) =
                 (self.slots.as_ref().map_err(Clone::clone)?, self.slot_names.len());
@@ -187,8 +190,10 @@ impl State {
                 update(&touched, Step(self.settings), gradients.into_iter().flatten().chain([rate]))
             };
             let Some(schedule) = &self.schedule else { return step(self.learning_rate.snapshot()) };
-            let rate = schedule.rate(&cast(self.iterations.snapshot(), DType::F64));
-            let rate = cast(crate::ensure_shape(rate, []), self.learning_rate.dtype());
+            let rate = on_host(|| {
+                let rate = schedule.rate(&cast(self.iterations.snapshot(), DType::F64));
+                cast(crate::ensure_shape(rate, []), self.learning_rate.dtype())
+            });
             step(rate.clone()).and_then(|()| self.learning_rate.assign(rate))
         })
     }

@@ -1,9 +1,13 @@
 //! One step of an optimizer, for all its variables, as one op.
 
+#[cfg(feature = "gpu")]
+use tapeflow_gpu::Array;
 use tapeflow_kernels::Real;
 use tapeflow_kernels::descent::{self, Rule};
 
 use super::state::slot_names;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::{Gpu, from_gpu};
 use crate::error::ensure;
 use crate::op::{Op, Several};
 use crate::ops::convert;
@@ -123,6 +127,31 @@ impl Step {
         (group, 1 + (inputs - 2) / (group + 1) * group)
     }
 
+    /// The step that follows `count` others.
+    fn next(&self, count: &Tensor, rate: &Tensor) -> Result<descent::Step> {
+        let learning_rate = match rate.as_scalar::<f32>().map(f64::from).or(rate.as_scalar()) {
+            Some(rate) => rate,
+            None => convert(rate, DType::F64)?.scalar()?,
+        };
+        ensure!(
+            (0.0..f64::INFINITY).contains(&learning_rate),
+            InvalidArgument,
+            "the learning rate is {learning_rate}"
+        );
+        Ok(descent::Step {
+            rule: self.0.rule,
+            number: count.scalar::<i64>()?.saturating_add(1),
+            learning_rate,
+            weight_decay: self.0.weight_decay,
+            gradient_scale: 1.0,
+            gradient_limit: if let Clipping::Value(limit) = self.0.clipping {
+                limit
+            } else {
+                f64::INFINITY
+            },
+        })
+    }
+
     /// The factor that clipping puts on each gradient.
     fn scales(&self, gradients: &[Gradient]) -> Result<Vec<f64>> {
         let squares = || gradients.iter().map(Gradient::squared_norm);
@@ -135,6 +164,21 @@ impl Step {
             Clipping::GlobalNorm(limit) => {
                 Ok(vec![scale(limit, squares().sum::<Result<f64>>()?); gradients.len()])
             }
+        }
+    }
+}
+
+#[cfg(feature = "gpu")]
+impl Step {
+    /// As [`scales`](Self::scales), with the norms left on the GPU.
+    fn clippings(&self, gpu: &Gpu, gradients: &[Array]) -> Result<Vec<tapeflow_gpu::Clipping>> {
+        use tapeflow_gpu::Clipping as OnGpu;
+        let of =
+            |arrays, limit| Ok(OnGpu { norm: gpu.norm(arrays).map_err(from_gpu)?.into(), limit });
+        match self.0.clipping {
+            Clipping::None | Clipping::Value(_) => Ok(vec![OnGpu::NONE; gradients.len()]),
+            Clipping::Norm(limit) => gradients.chunks(1).map(|one| of(one, limit)).collect(),
+            Clipping::GlobalNorm(limit) => Ok(vec![of(gradients, limit)?; gradients.len()]),
         }
     }
 }
@@ -162,27 +206,7 @@ impl Op for Step {
         let (group, updated) = self.layout(inputs.len());
         let (state, operands) = inputs.split_at_mut(updated);
         let (rate, gradients) = operands.split_last().expect("the learning rate comes last");
-        let learning_rate = match rate.as_scalar::<f32>().map(f64::from).or(rate.as_scalar()) {
-            Some(rate) => rate,
-            None => convert(rate, DType::F64)?.scalar()?,
-        };
-        ensure!(
-            (0.0..f64::INFINITY).contains(&learning_rate),
-            InvalidArgument,
-            "the learning rate is {learning_rate}"
-        );
-        let mut step = descent::Step {
-            rule: self.0.rule,
-            number: state[0].scalar::<i64>()?.saturating_add(1),
-            learning_rate,
-            weight_decay: self.0.weight_decay,
-            gradient_scale: 1.0,
-            gradient_limit: if let Clipping::Value(limit) = self.0.clipping {
-                limit
-            } else {
-                f64::INFINITY
-            },
-        };
+        let mut step = self.next(&state[0], rate)?;
 
         // Whatever can run out of memory comes before the first write.
         let gradients =
@@ -197,6 +221,32 @@ impl Op for Step {
             dispatch!(real, group[0].dtype().real(), T => gradient.apply::<T>(&step, group)?);
         }
         state[0].values_mut()?[0] = step.number;
+        Ok(state.iter().cloned().collect())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        _: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let (group, updated) = self.layout(inputs.len());
+        let (state, operands) = inputs.split_at_mut(updated);
+        let (rate, gradients) = operands.split_last().expect("the learning rate comes last");
+        let step = self.next(&state[0], rate)?;
+
+        // Whatever can run out of memory comes before the first write.
+        let gradients = gradients.iter().map(|gradient| gpu.array(gradient));
+        let gradients = gradients.collect::<Result<Vec<_>>>()?;
+        let clippings = self.clippings(gpu, &gradients)?;
+        let arrays = state[1..].iter_mut().map(|tensor| tensor.array_mut(gpu).cloned());
+        let arrays = arrays.collect::<Result<Vec<_>>>()?;
+
+        for ((group, gradient), clipping) in arrays.chunks(group).zip(&gradients).zip(&clippings) {
+            gpu.descend(&step, clipping, gradient, group).map_err(from_gpu)?;
+        }
+        state[0] = crate::constant(step.number);
         Ok(state.iter().cloned().collect())
     }
 

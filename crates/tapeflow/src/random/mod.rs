@@ -4,7 +4,8 @@
 //!
 //! - [`uniform`], [`normal`] and [`truncated_normal`] use the calling thread's own generator, which
 //!   [`set_seed`] restarts. Until then it is seeded by the operating system.
-//! - A [`Generator`] keeps its state in a variable, and gives TensorFlow's numbers.
+//! - A [`Generator`] keeps its state in a variable, and gives TensorFlow's numbers. Among
+//!   [several ranks](crate::distribute), one state gives each rank a stream of its own.
 //! - The `stateless_` functions depend only on a seed of two integers, and give TensorFlow's
 //!   numbers.
 //!
@@ -31,7 +32,7 @@ pub(crate) use choices::shuffled;
 pub use choices::{categorical, fold_in, shuffle, split, stateless_categorical, stateless_shuffle};
 pub(crate) use sample::{Distribution, draw, standard};
 pub use stream::{Generator, set_seed};
-pub(crate) use stream::{PHILOX, Stream, key_counter_algorithm};
+pub(crate) use stream::{PHILOX, Stream, draw_seed, key_counter_algorithm};
 
 use crate::{DType, DynamicShape, IntoTensor, Tensor};
 

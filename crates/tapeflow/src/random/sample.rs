@@ -4,6 +4,8 @@ use half::{bf16, f16};
 use tapeflow_kernels::philox::{Philox, Unit, join};
 
 use super::stream::{Stream, check_place, decode, key_counter_algorithm};
+#[cfg(feature = "gpu")]
+use crate::device::gpu::{Gpu, no_kernel};
 use crate::error::ensure;
 use crate::interop::Raw;
 use crate::op::{Op, Several, compose};
@@ -151,6 +153,25 @@ impl Op for Sample {
             _ => dispatch!(real, out.dtype(), T => self.floats::<T>(place, out.values_mut()?)),
         }
         Ok(convert(&out, self.dtype)?.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let distribution = match (self.dtype, self.distribution) {
+            (DType::F32, Distribution::Uniform) => tapeflow_gpu::Distribution::Uniform,
+            (DType::F32, Distribution::Normal) => tapeflow_gpu::Distribution::Normal,
+            (DType::F32, Distribution::TruncatedNormal) => {
+                tapeflow_gpu::Distribution::TruncatedNormal
+            }
+            _ => return Err(no_kernel()),
+        };
+        let len = outputs[0].shape.dims()?.iter().product();
+        gpu.output(gpu.draw(distribution, decode(&inputs[0])?, len), outputs)
     }
 
     fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {

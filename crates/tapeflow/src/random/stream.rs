@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
 
-use tapeflow_kernels::philox::{COUNTS_PER_VALUE, Philox};
+use tapeflow_kernels::philox::{COUNTS_PER_VALUE, Philox, join};
 
 use crate::error::ensure;
 use crate::interop::Raw;
@@ -24,6 +24,12 @@ thread_local! {
 /// Restarts the calling thread's generator, which random ops, initializers and layers draw from.
 pub fn set_seed(seed: u64) {
     PLACE.set(Philox::scrambled([seed, 0]));
+}
+
+/// A seed for another thread's generator, from this one's.
+pub(crate) fn draw_seed() -> u64 {
+    let [[low, high, ..]] = take_from_thread(1).blocks();
+    join(low, high)
 }
 
 /// A stream of random numbers whose state is a variable. A clone shares the stream.
@@ -154,7 +160,16 @@ impl Op for Reserve {
             Source::Thread => encode(take_from_thread(inputs[0].scalar()?)).into(),
             Source::State => {
                 let place = decode(&inputs[0])?;
-                [after(place, inputs[1].scalar()?), place].map(encode).into()
+                // Ranks draw different numbers, and not even equally many, but must keep one state.
+                let strategy = crate::distribute::Strategy::current();
+                let next = if strategy.size() > 1 {
+                    place.skip(1 << 64)
+                } else {
+                    after(place, inputs[1].scalar()?)
+                };
+                [next, Philox { key: place.key ^ strategy.rank() as u64, ..place }]
+                    .map(encode)
+                    .into()
             }
             Source::Seed => {
                 let seed = crate::ops::convert(&inputs[0], DType::U64)?.to_vec()?;

@@ -7,16 +7,22 @@ use tapeflow_formats::bundle::index_path;
 use tapeflow_formats::files;
 use tapeflow_formats::proto::Bytes;
 
+use crate::distribute::on_chief;
 use crate::error::{bail, ensure, error, from_file};
 use crate::{CheckpointReader, Result, Tensor};
 
-const DEFINITION: &str = "saved_model.pb";
+pub(crate) const DEFINITION: &str = "saved_model.pb";
 const VARIABLES: &str = "variables";
 const ASSETS: &str = "assets";
 /// What goes with a model into a copy of it.
 const COMPANIONS: [&str; 3] = [ASSETS, "assets.extra", "keras_metadata.pb"];
 /// What describes a model and is not kept. The fingerprint has a hash of the old variables.
 const OUTDATED: [&str; 4] = ["fingerprint.pb", "saved_model.pbtxt", "saved_model.cpb", "debug"];
+
+/// The prefix of the checkpoint of the model in `folder`.
+pub(crate) fn variables_prefix(folder: &Path) -> PathBuf {
+    folder.join(VARIABLES).join(VARIABLES)
+}
 
 /// The folder of a model that has been loaded.
 pub(super) struct Folder {
@@ -75,8 +81,8 @@ impl Folder {
     }
 
     pub(super) fn checkpoint(&self) -> Result<Option<CheckpointReader>> {
-        let prefix = self.bounds.folder().join(VARIABLES).join(VARIABLES);
-        index_path(&prefix).exists().then(|| CheckpointReader::open(prefix)).transpose()
+        let exists = index_path(&variables_prefix(self.bounds.folder())).exists();
+        exists.then(|| CheckpointReader::of_model(self.bounds.clone())).transpose()
     }
 
     /// The error of a model that has variables and no checkpoint.
@@ -84,7 +90,7 @@ impl Folder {
         error!(
             NotFound,
             "the model has variables, but {:?} is missing",
-            index_path(&self.bounds.folder().join(VARIABLES).join(VARIABLES))
+            index_path(&variables_prefix(self.bounds.folder()))
         )
     }
 
@@ -149,17 +155,23 @@ pub(super) fn write(
     definition: &[u8],
     fill: impl FnOnce(&Path, &Path) -> Result<()>,
 ) -> Result<()> {
-    ensure!(
-        crate::executing_eagerly(),
-        InvalidArgument,
-        "a model cannot be saved inside a trace or `Graph::build`"
-    );
-    let path = destination(path)?;
-    let staged = files::StagedFolder::new(path).map_err(from_file)?;
-    files::write_bytes(&staged.path().join(DEFINITION), definition).map_err(from_file)?;
-    fill(staged.path(), &staged.path().join(VARIABLES).join(VARIABLES))?;
-    let is_replaced = |name: &OsStr| {
-        [DEFINITION, VARIABLES].iter().chain(&COMPANIONS).chain(&OUTDATED).any(|own| name == *own)
-    };
-    staged.publish(is_replaced).map_err(from_file)
+    on_chief("the saving of a model", || {
+        ensure!(
+            crate::executing_eagerly(),
+            InvalidArgument,
+            "a model cannot be saved inside a trace or `Graph::build`"
+        );
+        let path = destination(path)?;
+        let staged = files::StagedFolder::new(path).map_err(from_file)?;
+        files::write_bytes(&staged.path().join(DEFINITION), definition).map_err(from_file)?;
+        fill(staged.path(), &variables_prefix(staged.path()))?;
+        let is_replaced = |name: &OsStr| {
+            [DEFINITION, VARIABLES]
+                .iter()
+                .chain(&COMPANIONS)
+                .chain(&OUTDATED)
+                .any(|own| name == *own)
+        };
+        staged.publish(is_replaced).map_err(from_file)
+    })
 }

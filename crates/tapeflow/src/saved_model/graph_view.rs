@@ -9,8 +9,8 @@ use tapeflow_formats::proto::{self, AssetFileDef, Message, MetaGraphDef, Signatu
 use super::signature::Deferred;
 use super::{Contents, Folder, Signature};
 use crate::error::{ensure, error};
-use crate::interop::{Binding, Callable, Library, Network, Port, Value};
-use crate::interop::{from_proto, shape_of, variable_collection};
+use crate::interop::{Binding, Callable, Library, Network, Port, Value, roles_in};
+use crate::interop::{from_proto, shape_of};
 use crate::io::TensorInfo;
 use crate::{CheckpointReader, Result, Tensor};
 
@@ -33,8 +33,7 @@ pub(super) fn load(
     let mut graph = meta.graph.take().unwrap_or_default();
     let library = Arc::new(Library::new(&mut graph, Some(folder.bounds.clone())));
     let network = Network::of_graph(graph.nodes, &library)?;
-    let trainable = variable_collection(&meta, "trainable_variables")?;
-    let variables = library.declare_variables(&network, |name| trainable.contains_key(name))?;
+    let variables = library.declare_variables(&network, roles_in(&meta, false)?)?;
     let bindings = meta
         .saver
         .as_ref()

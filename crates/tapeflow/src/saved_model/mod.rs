@@ -38,11 +38,13 @@ use tapeflow_formats::proto::{self, Bytes, Message, MetaGraphDef};
 
 pub use crate::interop::supported_ops;
 pub use exporter::Exporter;
+pub(crate) use folder::{DEFINITION, variables_prefix};
 pub use function::SavedFunction;
 pub use signature::Signature;
 pub use structure::Structure;
 
 use crate::checkpoint::write_entries;
+use crate::deadline::check_deadline;
 use crate::error::{error, from_file, some_of};
 use crate::graph::trace::isolated;
 use crate::interop::Binding;
@@ -82,12 +84,20 @@ struct Contents {
 #[derive(Debug, Clone, Default)]
 pub struct LoadOptions {
     tags: Option<Vec<String>>,
+    follows_devices: bool,
 }
 
 impl LoadOptions {
     /// The tags of the graph to load, where the file has several. At first, `serve`.
     pub fn tags(self, tags: impl IntoIterator<Item: Into<String>>) -> Self {
-        Self { tags: Some(tags.into_iter().map(Into::into).collect()) }
+        Self { tags: Some(tags.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Whether the variables of a model of TensorFlow 2 go to the devices that its file names,
+    /// where this machine has them. The others, and at first all, go to the
+    /// [`device`](crate::device) that the model is loaded on.
+    pub fn variable_devices(self, follows_devices: bool) -> Self {
+        Self { follows_devices, ..self }
     }
 
     fn choose(&self, mut graphs: Vec<MetaGraphDef>) -> Result<MetaGraphDef> {
@@ -126,9 +136,11 @@ impl SavedModel {
         let tags = meta.info.as_ref().map(|info| info.tags.clone()).unwrap_or_default();
         let checkpoint = folder.checkpoint()?;
         let contents = isolated(|| match meta.object_graph {
-            Some(_) => object_view::load(meta, &folder, checkpoint.as_ref()),
+            Some(_) => object_view::load(meta, &folder, checkpoint.as_ref(), &options),
             None => graph_view::load(meta, &folder, checkpoint.as_ref()),
         })?;
+        // A part that could not be set up fails only when it is used, and time is no such cause.
+        check_deadline()?;
         let mut model = Self {
             tree: Tree::of(&contents.variables),
             folder,

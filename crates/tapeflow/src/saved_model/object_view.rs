@@ -10,12 +10,12 @@ use tapeflow_formats::proto::{
 
 use super::signature::Deferred;
 use super::structure::{entries, items, specs};
-use super::{Contents, Folder, SavedFunction, Signature, graph_view};
+use super::{Contents, Folder, LoadOptions, SavedFunction, Signature, graph_view};
 use crate::checkpoint::{VALUE_SUFFIX, paired, value_key};
 use crate::error::{ensure, error};
-use crate::interop::{Binding, Callable, Capture, CustomGradient, Library, Value};
+use crate::interop::{Binding, Callable, Capture, CustomGradient, Library, Value, role_of};
 use crate::interop::{dtype_of, from_proto, shape_of};
-use crate::{CheckpointReader, Result, Variable};
+use crate::{CheckpointReader, Device, Result, Variable, device};
 
 /// The functions of a table.
 const CREATE: &str = "_create_resource";
@@ -32,13 +32,14 @@ pub(super) fn load(
     mut meta: MetaGraphDef,
     folder: &Folder,
     checkpoint: Option<&CheckpointReader>,
+    options: &LoadOptions,
 ) -> Result<Contents> {
     let (mut graph, objects) =
         (meta.graph.take().unwrap_or_default(), meta.object_graph.take().unwrap_or_default());
     let library = Arc::new(Library::new(&mut graph, Some(folder.bounds.clone())));
     let constants: HashMap<_, _> = graph.nodes.iter().map(|node| (&node.name, node)).collect();
     let value = |object: &SavedObject| match object {
-        SavedObject { variable: Some(saved), .. } => variable(saved).map(Value::Variable),
+        SavedObject { variable: Some(saved), .. } => variable(saved, options).map(Value::Variable),
         SavedObject { constant: Some(saved), .. } => {
             match constants.get(&saved.node).and_then(|node| node.attr("value")) {
                 Some(AttrKind::Tensor(tensor)) => from_proto(tensor).map(Value::from),
@@ -83,10 +84,13 @@ pub(super) fn load(
     })
 }
 
-fn variable(saved: &SavedVariable) -> Result<Variable> {
+fn variable(saved: &SavedVariable, options: &LoadOptions) -> Result<Variable> {
     let shape = saved.shape.as_ref().map_or(Some(crate::Shape::SCALAR), shape_of);
     let name = if saved.name.is_empty() { "Variable" } else { &saved.name };
-    Variable::declared(name, dtype_of(saved.dtype)?, shape, saved.trainable)
+    let role = role_of(saved.trainable, [saved.synchronization, saved.aggregation])?;
+    let is_wanted = |named: &Device| options.follows_devices && named.check().is_ok();
+    let place = saved.device.parse().ok().filter(is_wanted).or(device::scope());
+    device::within(place, || Variable::declared(name, dtype_of(saved.dtype)?, shape, role))
 }
 
 impl Objects {
@@ -131,7 +135,7 @@ impl Objects {
             Some(&key) => Ok(Binding::new(variable, key.to_owned())),
             None => Err(error!(
                 Damaged,
-                "{:?} has no value for the variable '{}'",
+                "{:?} has no value for the variable {:?}",
                 checkpoint.prefix(),
                 variable.name()
             )),

@@ -11,7 +11,7 @@ use crate::ops::RowSparse;
 use crate::{Element, Result, Shape, Tensor, TensorSpec};
 
 #[inline]
-fn byte_len(spec: &TensorSpec) -> Result<usize> {
+pub(super) fn byte_len(spec: &TensorSpec) -> Result<usize> {
     Ok(spec.shape.dims()?.iter().product::<usize>() * spec.dtype.width())
 }
 
@@ -50,15 +50,28 @@ impl Tensor {
 
     /// The elements from number `start` on, under another shape, without a copy.
     pub(crate) fn view(&self, start: usize, spec: &TensorSpec) -> Result<Self> {
+        #[cfg(feature = "gpu")]
+        if let Some(gpu) = crate::device::gpu::open(self.device())? {
+            let len = spec.shape.dims()?.iter().product();
+            return Ok(Self::resident(gpu, gpu.array(self)?.part(start, len), spec));
+        }
         let start = start * spec.dtype.width();
         let storage = self.storage()?.part(start..start + byte_len(spec)?)?;
         Ok(Self::new(spec.clone(), Value::Dense(storage, self.dictionary().cloned())))
+    }
+
+    /// The same elements, in the host's memory.
+    pub(crate) fn host_copy(&self) -> Result<Self> {
+        let value = Value::Dense(self.storage()?.clone(), self.dictionary().cloned());
+        Ok(Self::new(self.inner.spec.clone(), value))
     }
 
     #[inline]
     fn storage(&self) -> Result<&Storage> {
         match &self.inner.value {
             Value::Dense(storage, _) => Ok(storage),
+            #[cfg(feature = "gpu")]
+            Value::Resident(resident) => resident.storage(&self.inner.spec),
             Value::Sparse(rows) => rows.dense(&self.inner.spec)?.storage(),
             Value::Symbolic(_) | Value::Opaque(_) => Err(super::symbolic::no_value()),
             Value::Failed(error) => Err(error.clone()),
@@ -84,7 +97,7 @@ impl Tensor {
     #[inline]
     pub(crate) fn as_scalar<T: Element + Pod>(&self) -> Option<T> {
         match &*self.inner {
-            Inner { spec, value: Value::Dense(storage, _) }
+            Inner { spec, value: Value::Dense(storage, _), .. }
                 if spec.dtype == T::DTYPE && spec.shape.rank() == 0 =>
             {
                 bytemuck::try_pod_read_unaligned(storage.bytes()).ok()
@@ -97,8 +110,7 @@ impl Tensor {
     #[inline]
     pub(crate) fn with_scalar<T: Element + Pod>(&mut self, value: T) -> Self {
         if Arc::strong_count(&self.inner) == 1
-            && let Some(Inner { value: Value::Dense(storage, _), .. }) =
-                Arc::get_mut(&mut self.inner)
+            && let Some(Value::Dense(storage, _)) = Inner::unshared_value(&mut self.inner)
         {
             *storage = Storage::scalar(value);
             return self.clone();
@@ -129,9 +141,9 @@ impl Tensor {
     pub(crate) fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         if !self.is_unshared() {
             let value = Value::Dense(Storage::copy_of(self.bytes()?)?, self.dictionary().cloned());
-            self.inner = Arc::new(Inner { spec: self.inner.spec.clone(), value });
+            self.inner = Arc::new(Inner::new(self.inner.spec.clone(), value));
         }
-        let bytes = Arc::get_mut(&mut self.inner).and_then(|inner| match &mut inner.value {
+        let bytes = Inner::unshared_value(&mut self.inner).and_then(|value| match value {
             Value::Dense(storage, _) => storage.unshared_bytes(),
             _ => None,
         });
@@ -192,7 +204,7 @@ impl Tensor {
 
     /// The rows of a sparse tensor that nothing else can see.
     pub(crate) fn as_unshared_sparse(&mut self) -> Option<&mut RowSparse> {
-        match &mut Arc::get_mut(&mut self.inner)?.value {
+        match Inner::unshared_value(&mut self.inner)? {
             Value::Sparse(rows) => Some(rows),
             _ => None,
         }

@@ -8,6 +8,8 @@ mod identity;
 mod literal;
 #[cfg(feature = "ndarray")]
 mod ndarray;
+#[cfg(feature = "gpu")]
+mod resident;
 mod shape;
 mod sizes;
 mod storage;
@@ -32,7 +34,7 @@ pub(crate) use strings::with_shared_codes;
 use crate::error::{ensure, error};
 use crate::graph::trace::Symbol;
 use crate::ops::RowSparse;
-use crate::{Error, Result};
+use crate::{Device, Error, Result};
 
 /// An immutable array of any [`DType`]. Cloning one is cheap, and the clone is the same tensor to a
 /// gradient tape.
@@ -61,11 +63,37 @@ pub struct Tensor {
 struct Inner {
     spec: TensorSpec,
     value: Value,
+    /// A copy of the elements on the first GPU that was sent them.
+    #[cfg(feature = "gpu")]
+    uploaded: std::sync::OnceLock<(crate::Device, tapeflow_gpu::Spare)>,
+}
+
+impl Inner {
+    #[inline]
+    fn new(spec: TensorSpec, value: Value) -> Self {
+        Self {
+            spec,
+            value,
+            #[cfg(feature = "gpu")]
+            uploaded: Default::default(),
+        }
+    }
+
+    /// The value, to be changed, if nothing else can see it.
+    #[inline]
+    fn unshared_value(inner: &mut Arc<Self>) -> Option<&mut Value> {
+        let inner = Arc::get_mut(inner)?;
+        #[cfg(feature = "gpu")]
+        inner.uploaded.take();
+        Some(&mut inner.value)
+    }
 }
 
 enum Value {
     /// Row-major elements, with a dictionary if they are codes of strings.
     Dense(Storage, Option<strings::Dictionary>),
+    #[cfg(feature = "gpu")]
+    Resident(Box<resident::Resident>),
     Sparse(Box<RowSparse>),
     Symbolic(Symbol),
     /// Something that only certain ops understand: a variable's handle, or a trail.
@@ -124,6 +152,18 @@ impl Tensor {
         Ok(self.shape()?.rank())
     }
 
+    /// Where the elements are. It is the CPU for a tensor that has none yet.
+    #[inline]
+    pub fn device(&self) -> Device {
+        match &self.inner.value {
+            #[cfg(feature = "gpu")]
+            Value::Resident(resident) => resident.device(),
+            #[cfg(feature = "gpu")]
+            Value::Sparse(rows) => rows.device(),
+            _ => Device::Cpu,
+        }
+    }
+
     /// The error of a failed tensor.
     #[inline]
     pub fn check(&self) -> Result<()> {
@@ -161,7 +201,7 @@ impl Tensor {
 
     #[inline]
     fn new(spec: TensorSpec, value: Value) -> Self {
-        Self { id: Id::new(), inner: Arc::new(Inner { spec, value }) }
+        Self { id: Id::new(), inner: Arc::new(Inner::new(spec, value)) }
     }
 
     #[cold]

@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::{Cell, Home, Variable};
+use super::{Cell, Home, Role, Variable};
 use crate::error::ensure;
 use crate::graph::{initializing, naming, trace};
 use crate::op::try_compose;
 use crate::tensor::{Id, adapt};
-use crate::{DType, IntoTensor, Result, Shape, Tensor};
+use crate::{Aggregation, DType, IntoTensor, Result, Shape, Synchronization, Tensor, device};
 
 /// The options of a [`Variable`] that is about to be made.
 ///
@@ -25,7 +25,9 @@ pub struct VariableBuilder {
     value: Option<Tensor>,
     is_literal: bool,
     name: String,
-    trainable: bool,
+    trainable: Option<bool>,
+    synchronization: Synchronization,
+    aggregation: Aggregation,
     dtype: DType,
     shape: Option<Shape>,
     validate_shape: bool,
@@ -49,10 +51,11 @@ impl Variable {
         name: &str,
         dtype: DType,
         shape: Option<Shape>,
-        trainable: bool,
+        role: Role,
     ) -> Result<Self> {
         let builder = Self::uninitialized(dtype, shape.clone().unwrap_or(Shape::SCALAR));
-        builder.name(name).trainable(trainable).validate_shape(shape.is_some()).build()
+        let builder = builder.synchronization(role.synchronization).aggregation(role.aggregation);
+        builder.name(name).trainable(role.trainable).validate_shape(shape.is_some()).build()
     }
 
     /// Starts a variable that will have no value until one is assigned.
@@ -61,7 +64,9 @@ impl Variable {
             value: None,
             is_literal: false,
             name: "Variable".into(),
-            trainable: true,
+            trainable: None,
+            synchronization: Synchronization::Auto,
+            aggregation: Aggregation::None,
             dtype,
             shape: Some(shape.into()),
             validate_shape: true,
@@ -80,9 +85,21 @@ impl VariableBuilder {
         Self { name: name.into(), ..self }
     }
 
-    /// Whether tapes watch the variable of their own accord, as they do at first.
+    /// Whether tapes watch the variable of their own accord, as they do at first unless it is
+    /// synchronized on read.
     pub fn trainable(self, trainable: bool) -> Self {
-        Self { trainable, ..self }
+        Self { trainable: Some(trainable), ..self }
+    }
+
+    /// When the copies that [several ranks](crate::distribute) hold are made one. At first, on
+    /// write.
+    pub fn synchronization(self, synchronization: Synchronization) -> Self {
+        Self { synchronization, ..self }
+    }
+
+    /// How they are made one. At first they are not.
+    pub fn aggregation(self, aggregation: Aggregation) -> Self {
+        Self { aggregation, ..self }
     }
 
     /// The dtype, to which a literal converts. A tensor must have it already.
@@ -104,7 +121,9 @@ impl VariableBuilder {
     /// Makes the variable.
     #[track_caller]
     pub fn build(self) -> Result<Variable> {
-        let Self { value, is_literal, name, trainable, dtype, shape, validate_shape } = self;
+        let Self { value, is_literal, name, dtype, shape, validate_shape, .. } = self;
+        let (synchronization, aggregation) = (self.synchronization, self.aggregation);
+        let trainable = self.trainable.unwrap_or(synchronization != Synchronization::OnRead);
         try_compose("Variable", [], |[]| {
             let value = value.map(|value| if is_literal { adapt(value, dtype) } else { value });
             let first_shape = value.as_ref().map(Tensor::shape).transpose()?;
@@ -130,10 +149,11 @@ impl VariableBuilder {
             let variable = Variable(Arc::new(Cell {
                 id,
                 name: full_name,
-                trainable,
+                role: Role { trainable, synchronization, aggregation },
                 dtype,
                 shape,
                 rank,
+                device: device::scope().filter(|_| dtype == DType::F32).unwrap_or_default(),
                 home,
                 value: Mutex::new(None),
             }));

@@ -14,12 +14,16 @@ pub(crate) use traced::{read_by, tell_tapes};
 pub(crate) use update::{update, update_and_fetch};
 
 use crate::autodiff::{is_overriding, note_alias, note_read};
+use crate::device::gpu;
 use crate::error::error;
 use crate::graph::session_variable;
 use crate::graph::trace::Trace;
 use crate::op::Origin;
 use crate::tensor::Id;
-use crate::{DType, Error, IntoTensor, Result, Shape, Tensor, TensorSpec};
+use crate::{
+    Aggregation, DType, Device, Error, IntoTensor, Result, Shape, Synchronization, Tensor,
+    TensorSpec,
+};
 
 /// A tensor that can be replaced: a weight, a counter, a running statistic.
 ///
@@ -46,14 +50,23 @@ pub struct Variable(Arc<Cell>);
 struct Cell {
     id: Id,
     name: String,
-    trainable: bool,
+    role: Role,
     dtype: DType,
     /// `None` allows any shape.
     shape: Option<Shape>,
     /// The rank of the first value.
     rank: usize,
+    device: Device,
     home: Home,
     value: Mutex<Option<Tensor>>,
+}
+
+/// What a variable is to training.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Role {
+    pub(crate) trainable: bool,
+    pub(crate) synchronization: Synchronization,
+    pub(crate) aggregation: Aggregation,
 }
 
 /// Where a variable's value is.
@@ -81,12 +94,28 @@ impl Variable {
 
     /// Whether tapes watch this variable of their own accord.
     pub fn trainable(&self) -> bool {
-        self.0.trainable
+        self.0.role.trainable
+    }
+
+    /// When the copies that [several ranks](crate::distribute) hold are made one.
+    pub fn synchronization(&self) -> Synchronization {
+        self.0.role.synchronization
+    }
+
+    /// How they are made one.
+    pub fn aggregation(&self) -> Aggregation {
+        self.0.role.aggregation
     }
 
     /// The dtype of every value that it holds.
     pub fn dtype(&self) -> DType {
         self.0.dtype
+    }
+
+    /// Where its value is kept and updated: the [`device`](crate::device) that it was made on if it
+    /// holds `f32`, and otherwise the CPU.
+    pub fn device(&self) -> Device {
+        self.0.device
     }
 
     /// The declared shape, which every value fits, or `None` if it takes any shape.
@@ -153,14 +182,14 @@ impl Variable {
                 session_variable(self, graph.as_ptr()).map(Cow::Owned).ok_or_else(|| {
                     error!(
                         InvalidArgument,
-                        "the variable '{name}' belongs to a graph; use it in \
+                        "the variable {name:?} belongs to a graph; use it in \
                          `Graph::build` or `Session::scope`"
                     )
                 })
             }
             Home::Argument => Err(error!(
                 InvalidArgument,
-                "the argument '{name}' is used outside its traced function"
+                "the argument {name:?} is used outside its traced function"
             )),
         }
     }
@@ -171,9 +200,9 @@ impl Variable {
     }
 
     fn twin(&self, home: Home, shape: Option<Shape>) -> Self {
-        let Cell { ref name, trainable, dtype, rank, .. } = *self.0;
+        let Cell { ref name, role, dtype, rank, device, .. } = *self.0;
         let (id, name, value) = (Id::in_order(), name.clone(), Mutex::new(None));
-        Self(Arc::new(Cell { id, name, trainable, dtype, shape, rank, home, value }))
+        Self(Arc::new(Cell { id, name, role, dtype, shape, rank, device, home, value }))
     }
 
     pub(crate) fn id(&self) -> Id {
@@ -187,7 +216,7 @@ impl Variable {
     fn uninitialized_error(&self) -> Error {
         error!(
             Uninitialized,
-            "the variable '{}' has no value yet; assign one, or run its graph's initializer",
+            "the variable {:?} has no value yet; assign one, or run its graph's initializer",
             self.name()
         )
     }
@@ -197,20 +226,29 @@ impl Variable {
     pub(crate) fn check_fit(&self, found: &TensorSpec, role: &str) -> Result<()> {
         let shape = self.shape().unwrap_or(&found.shape).clone();
         TensorSpec::of(self.dtype(), shape)
-            .check_fit(found, format_args!("{role} '{}'", self.name()))
+            .check_fit(found, format_args!("{role} {:?}", self.name()))
     }
 
     /// Fails unless [`store`](Self::store) would succeed.
     pub(crate) fn check_storable(&self, value: &Tensor) -> Result<()> {
-        self.check_fit(value.spec()?, VALUE).and(value.bytes()).and(self.holder()).map(drop)
+        self.stored_form(value).and(self.holder()).map(drop)
     }
 
     /// Replaces the value now, if `value` fits.
     pub(crate) fn store(&self, value: &Tensor) -> Result<()> {
-        self.check_fit(value.spec()?, VALUE)?;
-        let dense = value.view(0, value.spec()?)?;
-        *self.holder()?.lock() = Some(dense);
+        let value = self.stored_form(value)?;
+        *self.holder()?.lock() = Some(value);
         Ok(())
+    }
+
+    /// `value`, dense and on this variable's device. It keeps any copy that this takes, so a second
+    /// call cannot run out of memory.
+    fn stored_form(&self, value: &Tensor) -> Result<Tensor> {
+        self.check_fit(value.spec()?, VALUE)?;
+        match gpu::open(self.device())? {
+            Some(gpu) => gpu.copy_of(value),
+            None => value.host_copy()?.view(0, value.spec()?),
+        }
     }
 }
 

@@ -134,6 +134,10 @@ impl Op for ReadVariable {
         Ok(inputs.get(1).cloned().map_or_else(|| variable(&inputs[0])?.current(), Ok)?.into())
     }
 
+    fn only_manages(&self) -> bool {
+        true
+    }
+
     fn purity(&self) -> Purity {
         Purity::Reads
     }
@@ -166,6 +170,10 @@ impl Op for Assign {
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         variable(&inputs[0])?.store(&inputs[1])?;
         Ok(token().0.into())
+    }
+
+    fn only_manages(&self) -> bool {
+        true
     }
 
     fn has_effects(&self) -> bool {
@@ -201,6 +209,10 @@ impl Op for Update {
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (handles, operands) = inputs.split_at(self.variables);
         super::update::run_locked(handles.iter().map(variable), &*self.op, operands.iter().cloned())
+    }
+
+    fn only_manages(&self) -> bool {
+        true
     }
 
     fn has_effects(&self) -> bool {

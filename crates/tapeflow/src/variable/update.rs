@@ -5,6 +5,9 @@ use std::sync::Arc;
 use super::Variable;
 use super::traced::traced_update;
 use crate::autodiff::{note_access, note_read};
+#[cfg(feature = "gpu")]
+use crate::device::gpu::{self, Gpu};
+use crate::distribute::{aggregated, check_local_update};
 use crate::graph::require_group;
 use crate::graph::trace::is_tracing;
 use crate::op::{Op, OpRef, Origin, Several, evaluate, evaluate_one};
@@ -13,8 +16,9 @@ use crate::ops::scatter::{Merge, Scatter};
 use crate::ops::slice::SliceUpdate;
 use crate::ops::slicing::Slicing;
 use crate::ops::specs;
+use crate::profiler::Timing;
 use crate::tensor::like;
-use crate::{IntoTensor, Result, SliceItem, Tensor, TensorSpec};
+use crate::{Device, IntoTensor, Result, SliceItem, Tensor, TensorSpec, device};
 
 /// Runs `op` on the values of distinct `variables` followed by `operands`, as one atomic step. Its
 /// outputs become the new values.
@@ -45,7 +49,10 @@ pub(crate) fn update_and_fetch(
     let (name, origin) = (op.name(), Origin::caller());
     let outputs = match is_tracing() {
         true => traced_update(variables, OpRef::BuiltIn(Arc::new(op)), operands),
-        false => run_locked(variables.iter().map(Ok), &op, operands.into_iter()),
+        false => {
+            let _timing = Timing::of(&op, origin);
+            run_locked(variables.iter().map(Ok), &op, operands.into_iter())
+        }
     };
     outputs.map_err(|error| error.at(name, [], origin))
 }
@@ -73,9 +80,15 @@ pub(super) fn run_locked<'a>(
     let mut inputs = Vec::with_capacity(cells.len() + operands.len());
     inputs.extend(cells.iter_mut().flatten().filter_map(|cell| cell.take()));
     inputs.extend(operands);
-    let outputs = evaluate(op, &mut inputs);
-    for (cell, value) in cells.iter_mut().flatten().zip(outputs.as_deref().unwrap_or(&inputs)) {
-        **cell = Some(value.clone());
+    let gpu = holders.iter().map(|holder| holder.device()).find(|&own| own != Device::Cpu);
+    let outputs = match gpu.or(device::scope().and(Some(Device::Cpu))) {
+        Some(device) => device::evaluate_on(device, op, &mut inputs),
+        None => evaluate(op, &mut inputs),
+    };
+    let values = outputs.as_deref().unwrap_or(&inputs).iter().zip(&holders);
+    for (cell, (value, holder)) in cells.iter_mut().flatten().zip(values) {
+        // A value that has no room on its device is as right where it is.
+        **cell = Some(value.moved_to(holder.device()).unwrap_or_else(|_| value.clone()));
     }
     outputs.and_then(|outputs| crate::debugging::inspect(&outputs).map(|()| outputs))
 }
@@ -87,6 +100,7 @@ macro_rules! scatters {
         /// `updates` has a row for each of `indices`, or is one scalar for all.
         #[track_caller]
         pub fn $method(&self, indices: impl IntoTensor, updates: impl IntoTensor) -> Result<()> {
+            check_local_update(self)?;
             let operands = [indices.into_tensor(), like(updates, self.dtype())];
             update(std::slice::from_ref(self), Scatter(Merge::$merge), operands)
         }
@@ -94,10 +108,16 @@ macro_rules! scatters {
 }
 
 impl Variable {
+    /// The argument of an assignment, as it is to be used.
+    #[track_caller]
+    fn written(&self, argument: impl IntoTensor) -> Tensor {
+        aggregated(self, like(argument, self.dtype()))
+    }
+
     /// Replaces the value with one of the same dtype that fits the declared shape.
     #[track_caller]
     pub fn assign(&self, value: impl IntoTensor) -> Result<()> {
-        let value = like(value, self.dtype());
+        let value = self.written(value);
         note_access(self);
         let done = match is_tracing() {
             true => require_group().and(self.traced_assign(value)).map(drop),
@@ -112,17 +132,13 @@ impl Variable {
     /// Adds `delta`, which has the value's shape: it does not broadcast.
     #[track_caller]
     pub fn assign_add(&self, delta: impl IntoTensor) -> Result<()> {
-        update(std::slice::from_ref(self), Combine(Arithmetic::Add), [like(delta, self.dtype())])
+        update(std::slice::from_ref(self), Combine(Arithmetic::Add), [self.written(delta)])
     }
 
     /// Subtracts `delta`, which has the value's shape: it does not broadcast.
     #[track_caller]
     pub fn assign_sub(&self, delta: impl IntoTensor) -> Result<()> {
-        update(
-            std::slice::from_ref(self),
-            Combine(Arithmetic::Subtract),
-            [like(delta, self.dtype())],
-        )
+        update(std::slice::from_ref(self), Combine(Arithmetic::Subtract), [self.written(delta)])
     }
 
     /// As [`assign_add`](Self::assign_add), and in the same atomic step reads the new value.
@@ -131,7 +147,7 @@ impl Variable {
         let sum = update_and_fetch(
             std::slice::from_ref(self),
             Combine(Arithmetic::Add),
-            [like(delta, self.dtype())],
+            [self.written(delta)],
         )?[0]
             .clone();
         let value = self
@@ -147,7 +163,7 @@ impl Variable {
         update(
             std::slice::from_ref(self),
             Combine(Arithmetic::Approach),
-            [goal.clone(), like(share, self.dtype())],
+            [self.written(goal), like(share, self.dtype())],
         )
     }
 
@@ -159,6 +175,7 @@ impl Variable {
         slice: impl AsRef<[SliceItem]>,
         values: impl IntoTensor,
     ) -> Result<()> {
+        check_local_update(self)?;
         let op = SliceUpdate(Slicing::new(slice.as_ref()));
         update(std::slice::from_ref(self), op, [like(values, self.dtype())])
     }
@@ -209,6 +226,21 @@ impl Op for Combine {
         }
         let row = if let Arithmetic::Add = self.0 { &arithmetic::Add } else { &arithmetic::Sub };
         row.run(&mut inputs[..2], outputs)
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let expression = match self.0 {
+            Arithmetic::Add => "x + y",
+            Arithmetic::Subtract => "x - y",
+            Arithmetic::Approach => "x - (x - y) * z",
+        };
+        Ok(gpu.apply(gpu::arithmetic(expression, outputs[0].dtype)?, inputs, &outputs[0])?.into())
     }
 
     fn computes_halves_in_f32(&self) -> bool {

@@ -9,7 +9,7 @@ use tapeflow_kernels::map::{Link, Source};
 
 use crate::Tensor;
 use crate::graph::{Body, Node};
-use crate::op::{OpRef, Purity, Several};
+use crate::op::{Op, OpRef, Purity, Several};
 use crate::ops::broadcast::BroadcastTo;
 use crate::ops::elementwise::chain::Chain;
 use crate::tensor::IdMap;
@@ -18,8 +18,13 @@ use crate::tensor::IdMap;
 const MOST_LINKS: usize = 24;
 
 pub(super) fn fuse(body: Body) -> Body {
+    fuse_where(body, |_, _| true)
+}
+
+/// Takes only the ops that `may_fuse` allows, given their inputs.
+pub(super) fn fuse_where(body: Body, may_fuse: fn(&dyn Op, &[Tensor]) -> bool) -> Body {
     let mut fuser = Fuser { uses: body.uses(), ..Fuser::default() };
-    body.nodes.iter().for_each(|node| fuser.add(node));
+    body.nodes.iter().for_each(|node| fuser.add(node, may_fuse(&*node.op, &node.inputs)));
     fuser.close_all();
     body.with_nodes(fuser.placed)
 }
@@ -36,8 +41,9 @@ struct Fuser<'a> {
 }
 
 impl<'a> Fuser<'a> {
-    fn add(&mut self, node: &'a Node) {
-        let is_link = node.is_plain()
+    fn add(&mut self, node: &'a Node, may_fuse: bool) {
+        let is_link = may_fuse
+            && node.is_plain()
             && node
                 .inputs
                 .first()
@@ -47,6 +53,7 @@ impl<'a> Fuser<'a> {
             let Some(&group) = self.group_of.get(&input.id()) else { continue };
             let joins = is_link
                 && input.spec_unchecked().shape == node.outputs[0].spec_unchecked().shape
+                && self.groups[group].iter().all(|own| own.origin.device() == node.origin.device())
                 && members.len() + self.groups[group].len() < MOST_LINKS;
             if joins { members.append(&mut self.groups[group]) } else { self.close(group) }
         }
@@ -122,7 +129,16 @@ impl<'a> Fuser<'a> {
             total += cost;
         }
         let specs = outputs.iter().map(|output| output.spec_unchecked().clone()).collect();
-        let op = OpRef::BuiltIn(Arc::new(Chain { links, cost: total, outputs: specs }));
+        let op = OpRef::BuiltIn(Arc::new(Chain {
+            links,
+            #[cfg(feature = "gpu")]
+            formulas: members
+                .iter()
+                .map(|node| Chain::formula_of(&*node.op, &node.inputs))
+                .collect(),
+            cost: total,
+            outputs: specs,
+        }));
         Node::checked(op, members[0].origin, operands, outputs)
     }
 }

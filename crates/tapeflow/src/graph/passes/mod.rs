@@ -15,6 +15,7 @@ use std::cell::Cell;
 pub(super) use simplify::specialize;
 
 use super::{Body, Node, Parameter};
+use crate::device::gpu;
 use crate::op::{Cut, OpRef, Origin, Several};
 use crate::tensor::IdMap;
 use crate::{Tensor, TensorSpec, config, debugging, scoped};
@@ -37,31 +38,40 @@ pub(super) enum Effort {
     None,
     /// Those that leave each op its own results, for `check_numerics` to look at.
     Specialize,
-    Full {
+    Cpu {
         threads: usize,
     },
+    /// Those that suit a body of which any part runs on a GPU.
+    Gpu,
 }
 
 impl Effort {
-    pub(super) fn now() -> Self {
+    pub(super) fn now(uses_gpu: bool) -> Self {
         if IS_OFF.get() {
             Self::None
         } else if debugging::is_checking_numerics() {
             Self::Specialize
+        } else if uses_gpu {
+            Self::Gpu
         } else {
-            Self::Full { threads: config::num_threads() }
+            Self::Cpu { threads: config::num_threads() }
         }
     }
 }
 
-/// Rearranges the work of a specialized `body`, for so many `threads`. Its ops are then no longer
-/// those that were traced, and its sums may be taken in another order.
-pub(super) fn optimize(body: Body, threads: usize) -> Body {
-    let body = sums::add_dense_terms(body);
-    let body = convolutions::absorb_padding(body);
-    let body = products::skip_unused_columns(body);
-    let body = products::stack_thin_terms(body);
-    combine(shard::shard(body, threads))
+/// Rearranges the work of a specialized `body`. Its ops are then no longer those that were traced,
+/// and its sums may be taken in another order.
+pub(super) fn optimize(body: Body, effort: Effort) -> Body {
+    let lighten = |body| {
+        products::skip_unused_columns(convolutions::absorb_padding(sums::add_dense_terms(body)))
+    };
+    match effort {
+        Effort::None | Effort::Specialize => body,
+        Effort::Cpu { threads } => {
+            combine(shard::shard(products::stack_thin_terms(lighten(body)), threads))
+        }
+        Effort::Gpu => fuse::fuse_where(lighten(body), gpu::can_fuse),
+    }
 }
 
 /// The passes that come last, within a shard too, since the ops that they make cannot be cut.

@@ -50,13 +50,10 @@ pub(super) fn skip_unused_columns(body: Body) -> Body {
             matmul_with(&x[0], x[1].slice(crate::s![rows]), options)
         })
     };
-    let narrower = body.replacing(narrowed);
+    let has_narrowed = std::cell::Cell::new(false);
+    let narrower = body.replacing(|split| narrowed(split).inspect(|_| has_narrowed.set(true)));
     // Every step of a loop has sliced the same weight.
-    if products.values().any(|(_, transpose)| transpose[1]) {
-        simplify::deduplicate(&narrower)
-    } else {
-        narrower
-    }
+    if has_narrowed.get() { simplify::deduplicate(&narrower) } else { narrower }
 }
 
 /// A sum that has not been taken yet.

@@ -79,15 +79,18 @@ pub(super) fn deduplicate(body: &Body) -> Body {
             return None;
         }
         // Each use of a literal made a tensor of its own.
-        let identity = |input: &Tensor| match input.bytes() {
-            Ok(bytes) if input.dtype().is_numeric() && input.spec_unchecked().shape.rank() == 0 => {
-                *scalars.entry((input.dtype(), bytes.to_vec())).or_insert(input.id())
+        let identity = |input: &Tensor| {
+            let is_scalar = input.dtype().is_numeric() && input.spec_unchecked().shape.rank() == 0;
+            match is_scalar.then(|| input.bytes()) {
+                Some(Ok(bytes)) => {
+                    *scalars.entry((input.dtype(), bytes.to_vec())).or_insert(input.id())
+                }
+                _ => input.id(),
             }
-            _ => input.id(),
         };
         let inputs: Vec<Id> = node.inputs.iter().map(identity).collect();
-        let key =
-            (format!("{:?}", &*node.op), inputs, (purity == Purity::Reads).then_some(effects));
+        let moment = (purity == Purity::Reads).then_some(effects);
+        let key = (format!("{:?}", &*node.op), inputs, moment, node.origin.device());
         let outputs = earlier.entry(key).or_insert_with(|| node.outputs.clone());
         outputs.first().filter(|first| first.id() != node.outputs[0].id()).map(|_| outputs.clone())
     })

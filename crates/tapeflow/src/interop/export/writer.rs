@@ -155,7 +155,8 @@ impl<'a> Writer<'a> {
 
     /// Adds a node under a name from [`unique`](Self::unique).
     pub(crate) fn push(&mut self, name: &str, op: &str, inputs: Vec<String>, attrs: Vec<Attr>) {
-        self.nodes.push(NodeDef { name: name.to_owned(), op: op.to_owned(), inputs, attrs });
+        let (name, op) = (name.to_owned(), op.to_owned());
+        self.nodes.push(NodeDef { name, op, inputs, attrs, device: String::new() });
     }
 
     /// Adds a node under a name like `wanted`, and gives that name.
@@ -226,7 +227,7 @@ impl<'a> Writer<'a> {
             let name = variable.name();
             return Err(error!(
                 InvalidArgument,
-                "the variable '{name}' is used, but the exported module does not hold it"
+                "the variable {name:?} is used, but the exported module does not hold it"
             ));
         }
         let node = self.constant(&format!("{}Const", self.scope), tensor)?;

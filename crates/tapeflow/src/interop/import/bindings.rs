@@ -12,6 +12,7 @@ use super::plan::Outcome;
 use super::planner::Planner;
 use super::value::Value;
 use crate::checkpoint::Assignments;
+use crate::distribute::combined;
 use crate::error::error;
 use crate::graph::trace::isolated;
 use crate::{CheckpointReader, Result, SliceItem, Tensor, TensorSpec, Variable};
@@ -111,7 +112,7 @@ impl Binding {
     /// Puts each variable's value among `entries`.
     pub(crate) fn gather(bindings: &[Self], entries: &mut BTreeMap<String, Tensor>) -> Result<()> {
         for Self { variable, stored } in bindings {
-            let mut value = variable.current()?;
+            let mut value = combined(variable)?;
             if let Some(((dims, _), slice)) = stored.part.as_ref().zip(stored.slice()) {
                 let spec = TensorSpec::new(value.dtype(), dims);
                 spec.shape.check_limits()?;

@@ -9,6 +9,7 @@ use super::plan::Plan;
 use super::planner::Planner;
 use super::value::Value;
 use crate::autodiff::{is_overriding, is_recording};
+use crate::deadline::check_deadline;
 use crate::error::{bail, error};
 use crate::graph::trace::{is_tracing, within_graph_of};
 use crate::graph::{Body, Parameter, Recent, runs_eagerly, token, with_effects};
@@ -132,14 +133,19 @@ impl Callable {
                 with_effects(|| self.interpret(arguments))
             });
         }
-        let traced = self.traces.find(|(own, _)| *own == specs).unwrap_or_else(|| {
-            // A trace needs every rank and axis beforehand, and every branch to be sound. Where
-            // that is too much to ask, the values decide, and the run reports any real error.
-            let trace = Body::trace(specs.iter().cloned().map(Parameter::Tensor), |x| {
-                Ok((self.interpret(x)?, ()))
-            });
-            self.traces.insert((specs.clone(), trace.ok().map(|(body, ())| body)))
-        });
+        let traced = match self.traces.find(|(own, _)| *own == specs) {
+            Some(traced) => traced,
+            None => {
+                // A trace needs every rank and axis beforehand, and every branch to be sound. Where
+                // that is too much to ask, the values decide, and the run reports any real error.
+                let trace = Body::trace(specs.iter().cloned().map(Parameter::Tensor), |x| {
+                    Ok((self.interpret(x)?, ()))
+                });
+                // A trace that ran out of time may succeed at the next call.
+                check_deadline()?;
+                self.traces.insert((specs, trace.ok().map(|(body, ())| body)))
+            }
+        };
         match &traced.1 {
             // Likewise a list in a compiled loop, whose elements must have one shape.
             Some(body) if body.purity() < Purity::Changes => {

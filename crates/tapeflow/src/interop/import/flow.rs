@@ -5,8 +5,8 @@ use std::cell::{Cell, RefCell};
 
 use super::carry::Forms;
 use super::value::Value;
+use crate::deadline::check_deadline;
 use crate::error::{ensure, error};
-use crate::graph::check_deadline;
 use crate::graph::trace::is_tracing;
 use crate::{DType, Result, Tensor, cond, control, not_equal, switch_case, while_loop};
 

@@ -5,7 +5,7 @@
 //! of that: it is planned from the file's nodes for its own feeds, whose ranks are then known and
 //! which may cut off ops that we lack.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tapeflow_formats::proto::{AttrKind, MetaGraphDef, NodeDef};
@@ -20,7 +20,7 @@ use super::value::Value;
 use crate::error::error;
 use crate::graph::trace::{Trace, isolated};
 use crate::graph::{Operation, Recent, gather};
-use crate::interop::{dtype_of, variable_collection};
+use crate::interop::{dtype_of, roles_in, variable_collection};
 use crate::tensor::IdMap;
 use crate::{DType, Error, Result, Tensor, control_dependencies, name_scope, named};
 
@@ -55,11 +55,8 @@ impl Imported {
         let mut graph = meta.graph.take().unwrap_or_default();
         let library = Arc::new(Library::new(&mut graph, None));
         let network = Network::of_graph(graph.nodes, &library)?;
-        let trainable: HashSet<_> =
-            variable_collection(&meta, "trainable_variables")?.into_keys().collect();
-        let variables = library.declare_variables(&network, |name| {
-            meta.collections.is_empty() || trainable.contains(name)
-        })?;
+        let variables =
+            library.declare_variables(&network, roles_in(&meta, meta.collections.is_empty())?)?;
         let bindings = meta
             .saver
             .as_ref()
@@ -95,6 +92,7 @@ impl Imported {
         for (name, variable) in variables {
             let node = initializers
                 .get(&name)
+                .map(|variable| &variable.initializer_name)
                 .filter(|node| !node.is_empty())
                 .cloned()
                 .unwrap_or(format!("{name}/Assign"));

@@ -1,6 +1,5 @@
 //! What all the graphs of one file share: its functions, its variables and its tables.
 
-use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
@@ -13,16 +12,9 @@ use super::network::{Network, Port};
 use super::plan::Plan;
 use super::planner::Planner;
 use super::value::Value;
-use crate::error::{ensure, error};
+use crate::error::error;
 use crate::interop::{dtype_of, shape_of};
-use crate::{Result, Shape, Variable, scoped};
-
-/// How deep calls may nest, which also ends a function that calls itself for ever.
-const DEEPEST: usize = 64;
-
-thread_local! {
-    static DEPTH: Cell<usize> = const { Cell::new(0) };
-}
+use crate::{Result, Shape, Variable};
 
 #[derive(Default)]
 pub(crate) struct Library {
@@ -122,9 +114,8 @@ impl Library {
     }
 
     pub(crate) fn call(self: &Arc<Self>, name: &str, arguments: Vec<Value>) -> Result<Vec<Value>> {
-        let (function, depth) = (self.function(name)?, DEPTH.get() + 1);
-        ensure!(depth <= DEEPEST, TooLarge, "calls nest at most {DEEPEST} deep");
-        let mut results = scoped::with(&DEPTH, depth, || function.plan.run(self, arguments))?;
+        let function = self.function(name)?;
+        let mut results = function.plan.run(self, arguments)?;
         results.truncate(function.result_count);
         Ok(results)
     }
@@ -183,7 +174,7 @@ impl Library {
     pub(crate) fn declare_variables(
         &self,
         network: &Network,
-        is_trainable: impl Fn(&str) -> bool,
+        role_of: impl Fn(&str) -> Result<crate::variable::Role>,
     ) -> Result<Vec<(String, Variable)>> {
         let mut variables = Vec::new();
         for node in network
@@ -203,7 +194,7 @@ impl Library {
                     &node.name,
                     dtype,
                     self.declared_shape(node),
-                    is_trainable(&node.name),
+                    role_of(&node.name)?,
                 )?;
                 variables.push((node.name.clone(), variable.clone()));
                 Ok(Value::Variable(variable))

@@ -13,6 +13,7 @@ mod flow;
 mod gradients;
 mod graph;
 mod library;
+mod limits;
 mod list;
 mod network;
 mod ops;

@@ -1,16 +1,16 @@
 //! The nodes that some fetches need, in order, and the interpreter that runs them.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::call::Call;
-use super::flow;
 use super::library::Library;
 use super::network::{Port, Vertex};
 use super::value::Value;
+use super::{flow, limits};
 use crate::Result;
+use crate::deadline::check_deadline;
 use crate::error::error;
-use crate::graph::check_deadline;
 use crate::op::Origin;
 
 /// A node, or a whole branch or loop of TensorFlow 1.
@@ -49,6 +49,8 @@ pub(super) struct Plan {
     results: Vec<Use>,
     parameters: usize,
     slots: usize,
+    /// How many nodes it has with those of its calls, once that has been counted.
+    pub(super) expanded_size: OnceLock<usize>,
 }
 
 struct Step {
@@ -111,7 +113,16 @@ impl Plan {
         };
         let mut steps: Vec<_> = units.into_iter().rev().map(step).collect();
         steps.reverse();
-        (Self { steps, results, parameters: count, slots: is_used.len() }, parameters)
+        (
+            Self {
+                steps,
+                results,
+                parameters: count,
+                slots: is_used.len(),
+                expanded_size: OnceLock::new(),
+            },
+            parameters,
+        )
     }
 
     /// Every node, with those inside branches and loops.
@@ -130,7 +141,9 @@ impl Plan {
     }
 
     pub(super) fn run(&self, library: &Arc<Library>, arguments: Vec<Value>) -> Result<Vec<Value>> {
-        self.walk(arguments, &mut |unit, inputs| unit.perform(library, inputs))
+        limits::enter(self, library, || {
+            self.walk(arguments, &mut |unit, inputs| unit.perform(library, inputs))
+        })
     }
 
     /// Has `perform` do each unit, and frees each value after its last use.

@@ -7,11 +7,10 @@ use std::collections::{HashMap, HashSet};
 
 use tapeflow_formats::proto::{AttrKind, Bytes};
 
+use super::limits::DEEPEST;
 use super::network::{Network, Port};
 use crate::Result;
 use crate::error::ensure;
-
-const DEEPEST: usize = 64;
 
 /// The place of a scope in the list.
 pub(super) type ScopeId = usize;

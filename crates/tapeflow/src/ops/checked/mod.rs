@@ -3,6 +3,8 @@
 
 mod cuts;
 mod exported;
+#[cfg(feature = "gpu")]
+mod gpu;
 mod table;
 
 use std::cell::RefCell;
@@ -16,7 +18,10 @@ use crate::random::stateless_uniform;
 use crate::{DType, GradientTape, Result, Tensor, complex, or_zeros};
 
 /// Primitives that no function of tensors reaches, and why.
-const EXEMPT: [(&str, &str); 14] = [
+const EXEMPT: [(&str, &str); 18] = [
+    ("AllReduce", "needs several ranks"),
+    ("AllGather", "needs several ranks"),
+    ("WeightedMean", "needs several ranks"),
     ("ConvAndChain", "is made only by the compiler"),
     ("AddProduct", "is made only by the compiler"),
     ("Chain", "is made only by the compiler"),
@@ -29,6 +34,7 @@ const EXEMPT: [(&str, &str); 14] = [
     ("Step", "updates variables"),
     ("Update", "updates variables"),
     ("Row", "stands for the rows, which are counted one by one"),
+    ("WriteSummary", "computes nothing"),
     ("NoOp", "computes nothing"),
     ("Placeholder", "exists only where no tape can reach"),
 ];

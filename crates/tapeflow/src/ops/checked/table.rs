@@ -40,6 +40,10 @@ fn gated(x: &Tensor, flags: Tensor) -> Tensor {
     x * (cast(flags, DType::F64) + 1)
 }
 
+fn to_cpu(x: &Tensor) -> Tensor {
+    x.to_device(Device::Cpu)
+}
+
 /// A well-conditioned matrix, made from any square one.
 fn regular(x: &Tensor) -> Tensor {
     x / 2 + eye(3, x.dtype()) * 3
@@ -108,7 +112,7 @@ macro_rules! unary {
 
 pub(super) fn entries() -> impl Iterator<Item = Entry> {
     let unary = unary! {
-        [ANY, z(ANY)]: negative square abs sign real imag conj angle identity;
+        [ANY, z(ANY)]: negative square abs sign real imag conj angle identity to_cpu;
         [ANY, z(UNIT)]: exp expm1 sin cos sinh cosh tanh sigmoid atan asinh;
         [POSITIVE, z(POSITIVE)]: sqrt rsqrt reciprocal log log1p;
         [UNIT, z(UNIT)]: tan asin acos atanh;
@@ -118,7 +122,7 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
         [within(0.1, 0.9)]: ndtri;
         [ANY]: bessel_i0e bessel_i1e log_sigmoid l2_loss;
         [z(CUBE)]: fft ifft2d fft3d;
-        [ANY]: erf erfc softplus gelu relu elu selu silu softsign;
+        [ANY]: erf erfc softplus gelu approximate_gelu relu elu selu silu softsign;
         [within(-3.0, 9.0)]: relu6;
     };
     unary.chain(table! {

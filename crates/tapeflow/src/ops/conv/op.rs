@@ -1,10 +1,14 @@
 //! The primitive of convolution.
 
 use bytemuck::cast_slice_mut;
+#[cfg(feature = "gpu")]
+use tapeflow_gpu::Part;
 use tapeflow_kernels::conv::{self, Finish, Output};
 use tapeflow_kernels::depthwise;
 
 use crate::autodiff::transposed;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::Gpu;
 use crate::error::{ensure, out_of_memory};
 use crate::interop::Raw;
 use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in};
@@ -146,6 +150,24 @@ impl Op for Conv2d {
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         Ok(self.convolve(inputs, &outputs[0], None)?.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let given = [inputs[0].dims()?, inputs[1].dims()?];
+        let [images, filters, _] = self.arrange(given, outputs[0].shape.dims()?);
+        let (window, arrays) = (self.sliding.window(images, filters)?, gpu.floats(inputs)?);
+        let part = [Part::Images, Part::Filters, Part::Output][self.open()];
+        let out = match self.is_depthwise {
+            true => gpu.depthwise(part, &arrays, &window),
+            false => gpu.convolve(part, &arrays, &window, filters[3]),
+        };
+        gpu.output(out, outputs)
     }
 
     fn cuts(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Vec<Cut>> {

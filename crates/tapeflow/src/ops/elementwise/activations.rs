@@ -123,6 +123,15 @@ pub fn selu(x: impl IntoTensor) -> Tensor {
     })
 }
 
+/// [`gelu`] in the form with `tanh`, which GPT-2 and BERT were trained with.
+#[track_caller]
+pub fn approximate_gelu(x: impl IntoTensor) -> Tensor {
+    compose("ApproximateGelu", [x.into_tensor()], |[x]| {
+        // `(1 + tanh(z)) / 2` is `sigmoid(2z)`, which does not cancel for a negative `z`.
+        Ok(sigmoid((square(&x) * 0.044_715 + 1) * &x * (16.0 / TAU).sqrt()) * x)
+    })
+}
+
 /// `x * sigmoid(x)`, also called swish.
 #[track_caller]
 pub fn silu(x: impl IntoTensor) -> Tensor {

@@ -3,9 +3,13 @@
 use std::fmt;
 
 use smallvec::SmallVec;
+#[cfg(feature = "gpu")]
+use tapeflow_gpu::Formula;
 use tapeflow_kernels::map::{self, Kernel, Link, Operand};
 
 use super::{Row, operand};
+#[cfg(feature = "gpu")]
+use crate::device::gpu::{Gpu, formula_of, no_kernel};
 use crate::op::{Op, Several};
 use crate::ops::select::Select;
 use crate::{DType, Result, Tensor, TensorSpec};
@@ -14,6 +18,9 @@ use crate::{DType, Result, Tensor, TensorSpec};
 #[derive(Clone)]
 pub(crate) struct Chain {
     pub(crate) links: Vec<Link<'static>>,
+    /// Those of the links, if each has one.
+    #[cfg(feature = "gpu")]
+    pub(crate) formulas: Option<Vec<Formula>>,
     pub(crate) cost: usize,
     pub(crate) outputs: Several<TensorSpec>,
 }
@@ -27,6 +34,12 @@ impl Chain {
             }
             _ => op.downcast::<Select>().map(|_| (&map::Select as &dyn Kernel, 1)),
         }
+    }
+
+    /// What a GPU computes for the link that `op` is.
+    #[cfg(feature = "gpu")]
+    pub(crate) fn formula_of(op: &dyn Op, inputs: &[Tensor]) -> Option<Formula> {
+        formula_of(op, inputs.last()?.dtype()).ok()
     }
 
     /// Lends `produce` what turns a run of input number `slot` into that of the one output, in
@@ -78,6 +91,23 @@ impl Op for Chain {
         let bytes = outputs.iter_mut().map(Tensor::bytes_mut).collect::<Result<_>>()?;
         map::run(&self.links, &operands, specs[0].shape.dims()?, self.cost, (0, bytes));
         Ok(outputs)
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let formulas = self.formulas.as_ref().ok_or_else(no_kernel)?;
+        let links = self.links.iter().zip(formulas).map(|(link, &formula)| tapeflow_gpu::Link {
+            formula,
+            inputs: &link.inputs,
+            is_output: link.slot < outputs.len(),
+        });
+        let (operands, dims) = (gpu.operands(inputs, &outputs[0])?, outputs[0].shape.dims()?);
+        gpu.outputs(gpu.map(&links.collect::<Vec<_>>(), &operands, dims.iter().product()), outputs)
     }
 }
 

@@ -23,6 +23,8 @@
 //! - The row's name is that of TensorFlow's op, unless `spelled { |x, y| .. }` before the gradient
 //!   says how to export it.
 //! - `check f` after the cost has `f` vet the values of integer inputs first.
+//!
+//! A row's kernel for GPUs, if it has one, is in `device/gpu/formulas.rs`.
 
 pub(crate) mod activations;
 pub(crate) mod arithmetic;
@@ -41,6 +43,8 @@ use tapeflow_kernels::Real;
 use tapeflow_kernels::map::{self, Kernel, Map, Operand};
 
 use super::specs;
+#[cfg(feature = "gpu")]
+use crate::device::gpu::{Gpu, formula_of};
 use crate::interop::Raw;
 use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream};
 use crate::{DType, Element, Result, Shape, Tensor, TensorSpec};
@@ -109,6 +113,16 @@ impl Op for Row {
         self.check.map_or(Ok(()), |check| check(inputs))?;
         let (kernel, _) = self.kernel(inputs[0].dtype())?;
         Ok(run_kernel(kernel, self.cost, inputs, &outputs[0])?.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        Ok(gpu.apply(formula_of(self, inputs[0].dtype())?, inputs, &outputs[0])?.into())
     }
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {

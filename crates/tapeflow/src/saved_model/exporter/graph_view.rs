@@ -10,7 +10,9 @@ use tapeflow_formats::proto::{
 
 use super::Traced;
 use crate::checkpoint::{ObjectGraph, VALUE_SUFFIX};
-use crate::interop::{Functions, IntoAttr, WireType, Writer, dtype_number, shape_proto};
+use crate::interop::{
+    Functions, IntoAttr, WireType, Writer, dtype_number, role_numbers, shape_proto,
+};
 use crate::{DType, Result, Tensor, Variable, constant};
 
 /// The name of each variable's node, by the number of its object.
@@ -118,7 +120,10 @@ fn saver(
             attrs(),
         );
         let trainable = variable.trainable() && variable.dtype().is_differentiable();
+        let [synchronization, aggregation] = role_numbers(variable);
         let definition = VariableDef {
+            synchronization,
+            aggregation,
             variable_name: format!("{name}:0"),
             initializer_name: assignment.clone(),
             snapshot_name: format!("{read}:0"),

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
-use tapeflow_formats::proto::{self, MetaGraphDef, MetaInfoDef};
+use tapeflow_formats::proto::{self, MetaGraphDef, MetaInfoDef, NodeDef, SavedObjectGraph};
 
 use super::{SERVE, folder};
 use crate::checkpoint::{ObjectGraph, Slots, write_entries};
@@ -23,6 +23,7 @@ use crate::{IntoTensor, Module, Result, TensorSpec, Variable};
 pub struct Exporter {
     objects: Result<ObjectGraph>,
     signatures: BTreeMap<String, Traced>,
+    records_devices: bool,
 }
 
 /// A signature that has been traced. Its function takes the inputs and then the variables' handles.
@@ -44,7 +45,14 @@ impl Exporter {
             }
             None => ObjectGraph::of(&module, Slots::AsChildren),
         };
-        Self { objects, signatures: BTreeMap::new() }
+        Self { objects, signatures: BTreeMap::new(), records_devices: false }
+    }
+
+    /// Whether the file names the device of each variable, as TensorFlow's `SAVE_VARIABLE_DEVICES`
+    /// has it do. At first it does not, and is the same from any device.
+    #[must_use]
+    pub fn variable_devices(self, records_devices: bool) -> Self {
+        Self { records_devices, ..self }
     }
 
     /// Adds a signature, by tracing `body` now on tensors of the specs of `inputs`, where -1 is a
@@ -99,7 +107,7 @@ impl Exporter {
             nodes.get(&variable.id()).copied().ok_or_else(|| {
                 error!(
                     InvalidArgument,
-                    "the variable '{name}' is used, but the exported module does not hold it"
+                    "the variable {name:?} is used, but the exported module does not hold it"
                 )
             })
         };
@@ -121,10 +129,13 @@ impl Exporter {
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let objects = self.objects.as_ref().map_err(Clone::clone)?;
         let mut functions = Functions::default();
-        let (mut meta, nodes, names) =
+        let (mut meta, mut nodes, names) =
             graph_view::write(objects, &self.signatures, &mut functions)?;
-        meta.object_graph =
-            Some(object_view::write(objects, &names, &self.signatures, &mut functions)?);
+        let mut graph = object_view::write(objects, &names, &self.signatures, &mut functions)?;
+        if self.records_devices {
+            record_devices(objects, &mut graph, &mut nodes);
+        }
+        meta.object_graph = Some(graph);
         let info = MetaInfoDef {
             tags: vec![SERVE.into()],
             // The loader of version 1 parses this, as Python's packages spell their versions.
@@ -141,6 +152,18 @@ impl Exporter {
             write_entries(prefix, &entries, &BTreeMap::new())
         })
     }
+}
+
+/// Names each variable's device in both views.
+fn record_devices(objects: &ObjectGraph, graph: &mut SavedObjectGraph, nodes: &mut [NodeDef]) {
+    let mut devices = BTreeMap::new();
+    for (object, _, variable) in objects.variables() {
+        if let Some(saved) = &mut graph.nodes[object].variable {
+            saved.device = variable.device().full_name();
+            devices.insert(saved.name.clone(), saved.device.clone());
+        }
+    }
+    nodes.iter_mut().for_each(|node| node.device = devices.remove(&node.name).unwrap_or_default());
 }
 
 fn distinct<T>(

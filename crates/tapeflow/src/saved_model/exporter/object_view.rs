@@ -12,7 +12,7 @@ use super::Traced;
 use super::graph_view::Names;
 use crate::checkpoint::ObjectGraph;
 use crate::error::ensure;
-use crate::interop::{Functions, WireType, dtype_number, shape_proto};
+use crate::interop::{Functions, WireType, dtype_number, role_numbers, shape_proto};
 use crate::{Result, TensorSpec};
 
 const SIGNATURES: &str = "signatures";
@@ -45,11 +45,15 @@ pub(super) fn write(
     };
     for (node, _, variable) in objects.variables() {
         let (dtype, shape) = (dtype_number(variable.dtype()), Some(shape_proto(variable.shape())));
+        let [synchronization, aggregation] = role_numbers(variable);
         let saved = SavedVariable {
+            synchronization,
+            aggregation,
             dtype,
             shape,
             trainable: variable.trainable(),
             name: names[&node].clone(),
+            device: String::new(),
         };
         graph.nodes[node] = SavedObject { variable: Some(saved), ..SavedObject::default() };
     }

@@ -1,15 +1,16 @@
 //! The op that runs a region in chunks.
 
 use std::fmt;
-use std::ops::Range;
 use std::sync::OnceLock;
 
-use tapeflow_kernels::{buffer, threads};
+use tapeflow_kernels::buffer;
+use tapeflow_kernels::threads::{self, part};
 
 use crate::graph::program::Program;
 use crate::op::{Op, Several, evaluate_one};
 use crate::ops::elementwise::arithmetic;
 use crate::ops::join::{joined, read_part};
+use crate::profiler::Recorder;
 use crate::{Result, Tensor, TensorSpec};
 
 /// A batch of `units` in `chunks`, of which each of `lanes` takes a run, in order. So the sums do
@@ -26,11 +27,6 @@ pub(super) struct Sharded {
     pub(super) programs: Vec<(usize, Program)>,
     /// For the whole batch, with the ops as they were.
     pub(super) plain: Program,
-}
-
-/// Part number `index` of `0..len`, in `parts`.
-fn part(len: usize, parts: usize, index: usize) -> Range<usize> {
-    len * index / parts..len * (index + 1) / parts
 }
 
 /// The spec of a chunk that has `taken` of the `units` of `spec`, along `axis`.
@@ -51,8 +47,8 @@ impl Sharded {
         let mut outputs =
             self.outputs.iter().zip(&*self.specs).map(start).collect::<Result<Vec<_>>>()?;
 
-        for chunk in part(self.chunks, self.lanes, lane) {
-            let units = part(self.units, self.chunks, chunk);
+        for chunk in part(self.chunks, 1, lane, self.lanes) {
+            let units = part(self.units, 1, chunk, self.chunks);
             let argument = |(x, axis): (&Tensor, &Option<usize>)| {
                 let Some(axis) = *axis else { return Ok(x.clone()) };
                 let spec = chunk_spec(x.spec()?, axis, units.len(), self.units);
@@ -71,8 +67,10 @@ impl Sharded {
 
     fn run_lanes(&self, inputs: &[Tensor]) -> Result<Several<Tensor>> {
         let lanes: Vec<_> = (0..self.lanes).map(|_| OnceLock::new()).collect();
+        let recorder = Recorder::current();
         threads::run(self.lanes, &|lane| {
-            lanes[lane].get_or_init(|| buffer::hoarding(|| self.run_lane(lane, inputs)));
+            let run = || Recorder::scope(recorder.as_ref(), || self.run_lane(lane, inputs));
+            lanes[lane].get_or_init(|| buffer::hoarding(run));
         });
         let mut lanes =
             lanes.into_iter().filter_map(OnceLock::into_inner).collect::<Result<Vec<_>>>()?;

@@ -10,6 +10,7 @@ use super::super::call::Call;
 use super::super::table::Table;
 use super::super::value::Value;
 use super::{shapes, table};
+use crate::distribute::check_local_update;
 use crate::error::{bail, ensure, error, from_file};
 use crate::graph::trace::is_tracing;
 use crate::ops::slice::SliceUpdate;
@@ -83,6 +84,7 @@ table! {
         scatter_nd(c, |x, _| Ok(vec![crate::tensor_scatter_nd_sub(&x[0], &x[1], &x[2])]))?
     };
     StridedSliceAssign | ResourceStridedSliceAssign -> output_ref: |c| changing(c, |v| {
+        check_local_update(v)?;
         let (slicing, bounds) = shapes::slicing(c)?;
         update(
             std::slice::from_ref(v),
@@ -151,6 +153,7 @@ fn scatter_nd(c: &Call, rule: fn(&[Tensor], bool) -> Result<Vec<Tensor>>) -> Res
     super::indexing::check_policy(c)?;
     let formula = Formula { name: "ScatterNd", variables: 1, flag: false, rule };
     changing(c, |variable| {
+        check_local_update(variable)?;
         formula.apply(std::slice::from_ref(variable), vec![c.input(1), c.input(2)])
     })
 }

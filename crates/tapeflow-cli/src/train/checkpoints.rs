@@ -1,0 +1,127 @@
+//! What `--checkpoint-dir` keeps.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use tapeflow::optimizers::Optimizer;
+use tapeflow::{self as tf, Checkpoint, CheckpointManager, DType, Module, Tensor, Variable};
+
+use super::means::Means;
+use super::trainer::Trainer;
+
+/// The most work that is lost, where an epoch takes longer.
+const INTERVAL: Duration = Duration::from_secs(300);
+const KEPT: usize = 2;
+
+/// How far a run has come.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Progress {
+    pub(super) steps: usize,
+    /// Those of the epoch under way.
+    pub(super) means: Means,
+}
+
+/// That, as it is stored. The fields' names are the checkpoint's keys.
+#[derive(Module)]
+struct Stored {
+    steps: Variable,
+    sums: Variable,
+    settings: Variable,
+}
+
+pub(super) struct Checkpoints<'a> {
+    folder: &'a Path,
+    trainer: &'a Trainer<'a>,
+    settings: Vec<String>,
+    stored: Stored,
+    last_saved: Instant,
+}
+
+impl<'a> Checkpoints<'a> {
+    /// Makes the folder now, so that a bad path does not wait for the first epoch to end.
+    pub(super) fn new(
+        folder: &'a Path,
+        trainer: &'a Trainer<'a>,
+        settings: Vec<String>,
+    ) -> Result<Self> {
+        std::fs::create_dir_all(folder).with_context(|| format!("--checkpoint-dir {folder:?}"))?;
+        let stored = Stored {
+            steps: Variable::new(0u64)?,
+            sums: Variable::new(Means::default().sums())?,
+            settings: Variable::new(&*settings.join("\n"))?,
+        };
+        Ok(Self { folder, trainer, settings, stored, last_saved: Instant::now() })
+    }
+
+    /// Restores the latest checkpoint, if there is one.
+    pub(super) fn restore(&self) -> Result<Option<Progress>> {
+        let progress = Checkpoint::new().track("progress", &self.stored);
+        let restore = || {
+            let latest = CheckpointManager::new(self.folder).restore_latest(&progress)?;
+            latest.map(|prefix| self.restore_the_rest(&prefix)).transpose()
+        };
+        restore().with_context(|| format!("this run cannot go on from {:?}", self.folder))
+    }
+
+    fn restore_the_rest(&self, prefix: &Path) -> Result<Progress> {
+        let theirs: String = self.stored.settings.value().scalar()?;
+        if let Some((theirs, own)) =
+            theirs.lines().zip(&self.settings).find(|(theirs, own)| theirs != own)
+        {
+            bail!(
+                "that run had {theirs:?}, and this one has {own:?}; \
+                 give it a --checkpoint-dir of its own"
+            );
+        }
+        // The learning rate is the one setting that a run may change.
+        let rate = self.trainer.optimizer.learning_rate().value();
+        self.whole().restore(prefix)?;
+        self.trainer.optimizer.set_learning_rate(rate)?;
+
+        let sums: Vec<f64> = self.stored.sums.value().to_vec()?;
+        let means = Means::from_sums(sums.try_into().map_err(|_| anyhow!("expected four sums"))?);
+        Ok(Progress { steps: self.stored.steps.value().scalar::<u64>()?.try_into()?, means })
+    }
+
+    pub(super) fn is_due(&self) -> bool {
+        self.last_saved.elapsed() >= INTERVAL
+    }
+
+    pub(super) fn save(&mut self, progress: Progress) -> Result<()> {
+        self.trainer.check_finite()?;
+        self.stored.steps.assign(progress.steps as u64)?;
+        self.stored.sums.assign(progress.means.sums())?;
+        CheckpointManager::new(self.folder).max_to_keep(KEPT).save(&self.whole())?;
+        self.last_saved = Instant::now();
+        Ok(())
+    }
+
+    fn whole(&self) -> Checkpoint<'_> {
+        let mut model = BTreeMap::from_iter(self.trainer.objective.model.named_variables());
+        model.retain(|_, variable| variable.is_initialized());
+        Checkpoint::new()
+            .track("model", model)
+            .track("optimizer", &self.trainer.optimizer)
+            .track("progress", &self.stored)
+    }
+}
+
+/// The CRC of the bytes of `tensors`, of which it copies only a little at a time.
+pub(super) fn checksum(tensors: impl IntoIterator<Item = Tensor>) -> tf::Result<u32> {
+    const RUN: usize = 1 << 20;
+    let mut crc = 0;
+    for flat in tensors.into_iter().map(|tensor| tf::reshape(tensor, [-1])) {
+        for start in (0..flat.dims()?[0]).step_by(RUN) {
+            let run = flat.slice(tf::s![start..start + RUN]);
+            let bytes = match run.dtype() {
+                DType::String => run.to_vec::<Box<[u8]>>()?.join(&0),
+                DType::Bool => tf::cast(run, DType::U8).to_vec()?,
+                _ => tf::bitcast(run, DType::U8).to_vec()?,
+            };
+            crc = crc32c::crc32c_append(crc, &bytes);
+        }
+    }
+    Ok(crc)
+}

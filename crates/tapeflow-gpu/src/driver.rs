@@ -1,0 +1,124 @@
+//! Finding adapters, opening one, and hearing of its failures.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use pollster::block_on;
+use wgpu::{DeviceType, ErrorFilter, Features};
+
+use crate::{Error, Result};
+
+/// What an adapter is.
+pub struct AdapterInfo {
+    /// Its own name, and that of the API that reaches it.
+    pub name: String,
+    /// Whether it is a driver that computes on the CPU.
+    pub is_software: bool,
+}
+
+/// The machine's adapters, the likeliest to be fast first.
+pub fn adapters() -> Vec<AdapterInfo> {
+    let describe = |info: wgpu::AdapterInfo| AdapterInfo {
+        name: format!("{}, on {:?}", info.name, info.backend),
+        is_software: info.device_type == DeviceType::Cpu,
+    };
+    ADAPTERS.iter().map(wgpu::Adapter::get_info).map(describe).collect()
+}
+
+static ADAPTERS: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
+    let options = wgpu::InstanceDescriptor {
+        flags: wgpu::InstanceFlags::empty(),
+        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    };
+    let instance = wgpu::Instance::new(options.with_env());
+    let mut adapters = block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY));
+    adapters.sort_by_cached_key(|adapter| match adapter.get_info().device_type {
+        DeviceType::DiscreteGpu => 0,
+        DeviceType::IntegratedGpu | DeviceType::VirtualGpu | DeviceType::Other => 1,
+        DeviceType::Cpu => 2,
+    });
+    // One card is an adapter of each API that reaches it.
+    let backend = adapters.first().map(|best| best.get_info().backend);
+    adapters.retain(|adapter| Some(adapter.get_info().backend) == backend);
+    adapters
+});
+
+pub(crate) struct Driver {
+    pub(crate) device: wgpu::Device,
+    pub(crate) queue: wgpu::Queue,
+    pub(crate) limits: wgpu::Limits,
+    pub(crate) has_i64: bool,
+    /// The first failure of work that had been queued, after which no array can be trusted.
+    fault: Arc<OnceLock<Error>>,
+}
+
+impl Driver {
+    pub(crate) fn open(number: usize) -> Result<Self> {
+        let adapter = ADAPTERS.get(number).ok_or(Error::NoAdapter)?;
+        let (limits, features) = (adapter.limits(), adapter.features() & Features::SHADER_INT64);
+        let request = adapter.request_device(&wgpu::DeviceDescriptor {
+            required_features: features,
+            required_limits: limits.clone(),
+            ..Default::default()
+        });
+        let (device, queue) =
+            block_on(request).map_err(|cause| Error::Driver(cause.to_string()))?;
+
+        let fault = Arc::new(OnceLock::new());
+        let (on_loss, on_error) = (Arc::clone(&fault), Arc::clone(&fault));
+        device.set_device_lost_callback(move |reason, message| {
+            let cause = if message.is_empty() { format!("{reason:?}") } else { message };
+            on_loss.get_or_init(|| Error::Lost(cause));
+        });
+        device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| {
+            on_error.get_or_init(|| Error::Driver(error.to_string()));
+        }));
+        Ok(Self { device, queue, limits, has_i64: !features.is_empty(), fault })
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.fault.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// What `create` makes, unless the driver refuses it. Such a refusal harms nothing else.
+    pub(crate) fn attempt<T>(
+        &self,
+        create: impl FnOnce(&wgpu::Device) -> T,
+    ) -> std::result::Result<T, wgpu::Error> {
+        let scopes = [ErrorFilter::Internal, ErrorFilter::Validation, ErrorFilter::OutOfMemory]
+            .map(|filter| self.device.push_error_scope(filter));
+        let made = create(&self.device);
+        let errors: Vec<_> = scopes.into_iter().rev().filter_map(|s| block_on(s.pop())).collect();
+        errors.into_iter().next().map_or(Ok(made), Err)
+    }
+
+    /// Waits for a submission, or for all.
+    pub(crate) fn wait(&self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<()> {
+        let wait = wgpu::PollType::Wait { submission_index, timeout: None };
+        // `poll` panics if the device is lost meanwhile.
+        match catch_unwind(AssertUnwindSafe(|| self.device.poll(wait))) {
+            Ok(Ok(_)) => {}
+            Ok(Err(cause)) => _ = self.fault.set(Error::Driver(cause.to_string())),
+            Err(_) => _ = self.fault.set(Error::Lost("it has stopped answering".into())),
+        }
+        self.check()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Element, Error, Fold, Gpu};
+
+    #[test]
+    fn a_lost_device_is_an_error_for_all_later_work() {
+        let gpu = Gpu::open(0).unwrap();
+        let x = gpu.upload(Element::F32, &[0; 400]).unwrap();
+        let axis = tapeflow_kernels::reduce::Axis::of(&[100], 0);
+        let queued = gpu.fold(Fold::Sum, &x, axis).unwrap();
+        gpu.driver.device.destroy();
+
+        assert!(matches!(gpu.read(&queued, &mut [0; 4]), Err(Error::Lost(_))));
+        assert!(matches!(gpu.fold(Fold::Sum, &x, axis), Err(Error::Lost(_))));
+        assert!(matches!(gpu.upload(Element::F32, &[0; 4]), Err(Error::Lost(_))));
+    }
+}

@@ -1,0 +1,111 @@
+//! Reading and writing slices that are chosen by index.
+//!
+//! The indices come from the host, which has checked them. It also sorts a scatter's, so that one
+//! thread makes all the updates of a place, in their order and with no atomics.
+
+use tapeflow_kernels::index::Lookup;
+
+use crate::shader::{MOST_STEPS, Shader};
+use crate::{Array, Element, Formula, Gpu, Operand, Result};
+
+const GATHER: &str = "
+fn element(i: u32) {
+    let line = i / p.slice / p.count;
+    let index = u32(indices(line / p.outer * p.count + i / p.slice % p.count));
+    set_out(i, x((line * p.len + index) * p.slice + i % p.slice));
+}";
+
+/// `order` holds places among the indices, in runs that have one batch and one index.
+const SCATTER: &str = "
+fn element(i: u32) {
+    let run = i / p.slice / p.outer;
+    let first = u32(order(u32(starts(run))));
+    let line = first / p.count * p.outer + i / p.slice % p.outer;
+    let at = (line * p.len + u32(indices(first))) * p.slice + i % p.slice;
+    var total = out(at);
+    for (var n = starts(run); n < starts(run + 1u); n++) {
+        let update = (line * p.count + u32(order(u32(n))) % p.count) * p.slice + i % p.slice;
+        total = merge(total, updates(update));
+    }
+    set_out(at, total);
+}";
+
+/// What becomes of a slice and its update: a formula of the two, or with none the update.
+pub type Merge = Option<Formula>;
+
+impl Gpu {
+    /// The chosen slices of `x`, as `[batch, outer, count, slice]`.
+    pub fn gather(&self, x: &Array, lookup: Lookup) -> Result<Array> {
+        let slice = lookup.slice_bytes / x.element.host_width();
+        let out = self.allocate(x.element, lookup.indices.len() * lookup.outer * slice)?;
+        let indices = self.upload_indices(lookup.indices.iter().copied())?;
+        self.indexing(GATHER, lookup, slice, &indices)
+            .input("x", x)
+            .output("out", &out)
+            .for_each(out.len)?;
+        Ok(out)
+    }
+
+    /// Merges `updates`, which are `[batch, outer, count, slice]`, into the chosen slices of `out`.
+    pub fn scatter(
+        &self,
+        merge: Merge,
+        updates: &Operand,
+        lookup: Lookup,
+        out: &mut Array,
+    ) -> Result<()> {
+        let (slice, kind) = (lookup.slice_bytes / out.element.host_width(), out.element.name());
+        let (arguments, expression) =
+            merge.map_or((&["x", "y"][..], "y"), |f| (f.arguments, f.expression));
+        let (old, new) = (arguments[0], arguments[1]);
+
+        // Whatever can run out of memory comes before the first write.
+        let (len, count) = (lookup.indices.len(), lookup.count());
+        let place = |&at: &usize| (at / count, lookup.indices[at]);
+        let sorted = |first: usize| {
+            let mut order: Vec<_> = (first..len.min(first + MOST_STEPS)).collect();
+            order.sort_by_key(place);
+            let ends = order.chunk_by(|a, b| place(a) == place(b)).scan(0, |end, run| {
+                *end += run.len();
+                Some(*end)
+            });
+            Ok((self.upload_indices([0].into_iter().chain(ends))?, self.upload_indices(order)?))
+        };
+        let rounds: Vec<_> = (0..len).step_by(MOST_STEPS).map(sorted).collect::<Result<_>>()?;
+        let indices = self.upload_indices(lookup.indices.iter().copied())?;
+        self.unshare(out)?;
+
+        rounds.iter().try_for_each(|(starts, order)| {
+            self.indexing(SCATTER, lookup, slice, &indices)
+                .define(format_args!(
+                    "fn merge({old}: {kind}, {new}: {kind}) -> {kind} {{ return {expression}; }}"
+                ))
+                .input("starts", starts)
+                .input("order", order)
+                .operand("updates", updates)
+                .output("out", out)
+                .for_each((starts.len - 1) * lookup.outer * slice)
+        })
+    }
+
+    fn indexing<'a>(
+        &'a self,
+        code: &'static str,
+        lookup: Lookup,
+        slice: usize,
+        indices: &'a Array,
+    ) -> Shader<'a> {
+        self.shader(code)
+            .size("outer", lookup.outer)
+            .size("len", lookup.len)
+            .size("count", lookup.count())
+            .size("slice", slice)
+            .input("indices", indices)
+    }
+
+    /// Indices into an array, all of which fit an `i32`.
+    pub(super) fn upload_indices(&self, indices: impl IntoIterator<Item = usize>) -> Result<Array> {
+        let indices: Vec<_> = indices.into_iter().map(|index| index as i32).collect();
+        self.upload(Element::I32, bytemuck::cast_slice(&indices))
+    }
+}

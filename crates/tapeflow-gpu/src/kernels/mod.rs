@@ -1,0 +1,13 @@
+//! The kernels, one family to a file. Each is a method of [`Gpu`](crate::Gpu).
+
+pub(crate) mod descent;
+pub(crate) mod index;
+pub(crate) mod map;
+pub(crate) mod product;
+pub(crate) mod random;
+pub(crate) mod reduce;
+pub(crate) mod windows;
+
+mod attention;
+mod rows;
+mod strided;

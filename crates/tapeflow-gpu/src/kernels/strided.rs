@@ -1,0 +1,24 @@
+//! Moving elements between views.
+
+use tapeflow_kernels::strided::View;
+
+use crate::array::whole;
+use crate::{Array, Gpu, Operand, Result};
+
+impl Gpu {
+    /// The first `len` elements of `source`, as an array of their own.
+    pub fn collect(&self, source: &Operand, len: usize) -> Result<Array> {
+        let mut out = self.allocate(source.element(), len)?;
+        self.write(source, &whole(len), &mut out).map(|()| out)
+    }
+
+    /// Copies `source` over what `view` shows of `out`.
+    pub fn write(&self, source: &Operand, view: &View, out: &mut Array) -> Result<()> {
+        self.unshare(out)?;
+        self.shader("fn element(i: u32) { set_out(place(i), source(i)); }")
+            .operand("source", source)
+            .view("place", view)
+            .output("out", out)
+            .for_each(view.count())
+    }
+}

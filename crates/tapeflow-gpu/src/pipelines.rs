@@ -1,0 +1,81 @@
+//! Shaders that have been compiled.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use crate::{Error, Gpu, Result, lock};
+
+/// Sizes are parameters, so only a program that makes ever new chains gets this far.
+const MOST_KEPT: usize = 4096;
+
+/// A shader's text, in the parts that make it quick to look up.
+#[derive(Default, PartialEq, Eq, Hash)]
+pub(crate) struct Source {
+    pub(crate) generated: String,
+    pub(crate) files: Vec<&'static str>,
+    /// For each binding after that of the parameters, whether it is written.
+    pub(crate) is_written: Vec<bool>,
+}
+
+pub(crate) struct Pipeline {
+    pub(crate) compiled: wgpu::ComputePipeline,
+    pub(crate) layout: wgpu::BindGroupLayout,
+}
+
+#[derive(Default)]
+pub(crate) struct Pipelines(Mutex<HashMap<Source, Arc<Pipeline>>>);
+
+impl Gpu {
+    pub(crate) fn pipeline(&self, source: Source) -> Result<Arc<Pipeline>> {
+        if let Some(pipeline) = lock(&self.pipelines.0).get(&source) {
+            return Ok(Arc::clone(pipeline));
+        }
+        let pipeline = self.driver.attempt(|device| source.compile(device));
+        let pipeline = Arc::new(pipeline.map_err(|error| Error::Driver(error.to_string()))?);
+        let mut pipelines = lock(&self.pipelines.0);
+        if pipelines.len() == MOST_KEPT {
+            pipelines.clear();
+        }
+        pipelines.insert(source, Arc::clone(&pipeline));
+        Ok(pipeline)
+    }
+}
+
+impl Source {
+    fn compile(&self, device: &wgpu::Device) -> Pipeline {
+        use wgpu::BufferBindingType::{Storage, Uniform};
+        let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
+            binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+            count: None,
+        };
+        let arrays = self.is_written.iter().map(|is_written| Storage { read_only: !is_written });
+        let entries: Vec<_> = (0..).zip([Uniform].into_iter().chain(arrays)).map(entry).collect();
+        let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+            label: None,
+            entries: &entries,
+        });
+
+        let text = self.files.concat() + &self.generated;
+        let compiled = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label: None,
+            layout: Some(&device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+                bind_group_layouts: &[Some(&layout)],
+                ..Default::default()
+            })),
+            module: &device.create_shader_module(wgpu::ShaderModuleDescriptor {
+                label: None,
+                source: wgpu::ShaderSource::Wgsl(text.into()),
+            }),
+            entry_point: None,
+            // Every kernel writes its shared memory before it reads it.
+            compilation_options: wgpu::PipelineCompilationOptions {
+                zero_initialize_workgroup_memory: false,
+                ..Default::default()
+            },
+            cache: None,
+        });
+        Pipeline { compiled, layout }
+    }
+}

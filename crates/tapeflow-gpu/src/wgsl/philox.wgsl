@@ -1,0 +1,58 @@
+// Philox 4x32-10, and TensorFlow's ways of turning its bits into numbers, four for each thread.
+
+// The output so many places past the counter, the low word first.
+fn block(skipped: vec2u) -> vec4u {
+    let start = vec4u(p.counter0, p.counter1, p.counter2, p.counter3);
+    var words = start;
+    words.x += skipped.x;
+    words.y += skipped.y + u32(words.x < start.x);
+    words.z += u32(words.y < start.y);
+    words.w += u32(words.z < start.z);
+
+    var key = vec2u(p.key0, p.key1);
+    for (var turn = 0; turn < 10; turn++) {
+        let first = multiply_wide(words.x, 0xD2511F53u);
+        let second = multiply_wide(words.z, 0xCD9E8D57u);
+        words = vec4u(second.x ^ words.y ^ key.x, second.y, first.x ^ words.w ^ key.y, first.y);
+        key += vec2u(0x9E3779B9u, 0xBB67AE85u);
+    }
+    return words;
+}
+
+fn units(bits: vec4u) -> vec4f {
+    return bitcast<vec4f>(vec4u(0x3f800000u) | (bits & vec4u(0x7fffffu))) - 1.0;
+}
+
+fn box_muller(pair: vec2f) -> vec2f {
+    let angle = 6.28318531 * pair.y;
+    return vec2f(sine(angle, 0), sine(angle, 1)) * sqrt(-2.0 * logarithm(max(pair.x, 1e-7)));
+}
+
+fn normals(bits: vec4u) -> vec4f {
+    return vec4f(box_muller(units(bits).xy), box_muller(units(bits).zw));
+}
+
+fn uniform_four(i: u32) -> vec4f { return units(block(vec2u(i, 0u))); }
+fn normal_four(i: u32) -> vec4f { return normals(block(vec2u(i, 0u))); }
+
+// Each four have 256 places of the stream to draw from.
+fn truncated_normal_four(i: u32) -> vec4f {
+    var kept = vec4f();
+    var count = 0;
+    for (var place = i << 8u; count < 4; place++) {
+        let drawn = normals(block(vec2u(place, i >> 24u)));
+        for (var n = 0; n < 4; n++) {
+            if abs(drawn[n]) < 2.0 && count < 4 {
+                kept[count] = drawn[n];
+                count++;
+            }
+        }
+    }
+    return kept;
+}
+
+fn store_four(i: u32, values: vec4f) {
+    for (var n = 0u; n < min(4u, p.len - 4u * i); n++) {
+        set_out(4u * i + n, values[n]);
+    }
+}

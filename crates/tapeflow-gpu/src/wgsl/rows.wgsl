@@ -1,0 +1,49 @@
+// Sharing rows among threads. `p.lanes` neighbours take each row, and call `each_row` for it.
+
+// The elements of its row that a thread takes, as `for (var i = row.first; i < row.end; ...)`.
+struct Row { number: u32, start: u32, first: u32, end: u32 }
+
+var<private> own_thread: u32;
+var<workgroup> shares: array<f32, THREADS>;
+
+fn run(group: u32, thread: u32) {
+    own_thread = thread;
+    // Threads past the last row must reach the barriers too, so they take none of its elements.
+    let wanted = group * (THREADS / p.lanes) + thread / p.lanes;
+    let number = min(wanted, p.rows - 1u);
+    let start = number * p.len;
+    let end = start + p.len;
+    each_row(Row(number, start, select(end, start + thread % p.lanes, wanted == number), end));
+}
+
+fn is_first_lane(row: Row) -> bool { return row.first == row.start; }
+
+// The sum or the maximum of the lanes' shares.
+fn join(share: f32, is_max: bool) -> f32 {
+    var value = share;
+    for (var gap = 1u; gap < p.lanes; gap *= 2u) {
+        shares[own_thread] = value;
+        workgroupBarrier();
+        let other = shares[own_thread ^ gap];
+        value = select(value + other, max(value, other), is_max);
+        workgroupBarrier();
+    }
+    return value;
+}
+
+fn total(share: f32) -> f32 { return join(share, false); }
+
+// Of the row's elements of `x` before `end`, times `scale`: the maximum, and the sum of the
+// exponentials once that is subtracted. A NaN is skipped by the one, and spoils the other.
+fn peak_and_mass(row: Row, end: u32, scale: f32) -> vec2f {
+    var peak = -infinity();
+    for (var i = row.first; i < end; i += p.lanes) {
+        peak = select(peak, x(i) * scale, x(i) * scale > peak);
+    }
+    peak = join(peak, true);
+    var mass = 0.0;
+    for (var i = row.first; i < end; i += p.lanes) {
+        mass += exponential(x(i) * scale - peak);
+    }
+    return vec2f(peak, total(mass));
+}

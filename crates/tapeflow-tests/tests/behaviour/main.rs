@@ -1,0 +1,24 @@
+//! What users can rely on. Expected values are TensorFlow's, NumPy's or worked out on paper.
+
+#![allow(clippy::erasing_op, reason = "a tensor times zero still has a shape and a gradient")]
+
+mod algebra;
+mod arrays;
+mod custom;
+mod datasets;
+mod errors;
+mod keras;
+mod kinks;
+mod layers;
+mod life_cycle;
+mod numbers;
+mod optimizers;
+mod random;
+mod sparse;
+mod targets;
+mod tensors;
+mod threads;
+mod variables;
+mod watching;
+
+use tapeflow_tests::prelude;

@@ -1,0 +1,116 @@
+//! Writes that do not finish. The writer is this program again, running [`writer`].
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+use std::{env, thread};
+
+use tapeflow::saved_model::{Exporter, SavedModel};
+use tapeflow::{Checkpoint, CheckpointManager, Module};
+use tapeflow_tests::damage::Rng;
+
+use crate::prelude::*;
+use crate::{listing, scratch};
+
+const WAYS: [&str; 4] = ["managed", "prefix", "exported", "resaved"];
+
+fn weights() -> [Variable; 4] {
+    [(); 4].map(|()| Variable::new(tf::zeros([20_000], DType::F32)).unwrap())
+}
+
+/// Saves weights whose every element is `version`.
+fn save(way: &str, folder: &Path, version: f32) -> Result<()> {
+    let (weights, path) = (weights(), folder.join(way));
+    let set = |weights: &[Variable]| {
+        weights.iter().try_for_each(|weight| weight.assign(tf::fill([20_000], version)))
+    };
+    set(&weights)?;
+    match way {
+        "managed" => {
+            CheckpointManager::new(path).max_to_keep(1).save(&Checkpoint::of(&weights)).map(drop)
+        }
+        "prefix" => Checkpoint::of(&weights).write(path),
+        "resaved" if path.exists() => {
+            SavedModel::load(&path).and_then(|model| set(&model.variables()).and(model.save(path)))
+        }
+        _ => Exporter::new(&weights).save(path),
+    }
+}
+
+/// The one version that all the saved weights have.
+fn saved_version(way: &str, folder: &Path) -> Result<f32> {
+    let weights = match way {
+        "managed" | "prefix" => {
+            let weights = weights();
+            Checkpoint::of(&weights).restore(folder.join(way)).map(|()| weights.to_vec())?
+        }
+        _ => SavedModel::load(folder.join(way))?.variables(),
+    };
+    let values = tf::stack(&weights, 0).to_vec::<f32>()?;
+    assert!(
+        values.len() == 80_000 && values.iter().all(|&value| value == values[0]),
+        "{way} is mixed"
+    );
+    Ok(values[0])
+}
+
+#[test]
+#[ignore = "the other tests run it"]
+fn writer() -> Result<()> {
+    let Some((way, folder)) = env::var("WAY").ok().zip(env::var_os("FOLDER")) else {
+        return Ok(());
+    };
+    let mut version = saved_version(&way, folder.as_ref())?;
+    loop {
+        eprintln!("{version} is saved");
+        version += 1.0;
+        save(&way, folder.as_ref(), version)?;
+    }
+}
+
+/// The writer, after a line of shell.
+fn start(setup: &str, way: &str, folder: &Path) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", &format!("{setup}\nexec \"$0\" crashes::writer --ignored --nocapture")]);
+    command.arg(env::current_exe().unwrap()).env("WAY", way).env("FOLDER", folder);
+    command.stdout(Stdio::null()).stderr(Stdio::piped());
+    command
+}
+
+#[test]
+fn two_hundred_kills_lose_nothing_that_was_saved_and_mix_nothing() -> Result<()> {
+    let (folder, mut rng) = (scratch(), Rng::with_seed(0));
+    WAYS.iter().try_for_each(|way| save(way, folder.path(), 0.0))?;
+    for way in WAYS.iter().cycle().take(200) {
+        let mut writer = start("", way, folder.path()).spawn().unwrap();
+        let mut lines = BufReader::new(writer.stderr.take().unwrap()).lines().map(Result::unwrap);
+        let first = lines.next().unwrap();
+        thread::sleep(Duration::from_micros(rng.u64(..15_000)));
+        writer.kill().and(writer.wait()).unwrap();
+
+        let last = lines.filter(|line| line.ends_with(" is saved")).last().unwrap_or(first);
+        let reported: f32 = last.trim_end_matches(" is saved").parse().expect(&last);
+        let found = saved_version(way, folder.path())?;
+        assert!(
+            found == reported || found == reported + 1.0,
+            "{way} is at {found}, after {reported}"
+        );
+    }
+    Ok(())
+}
+
+/// A limit on the size of files stands in for a full disk, which only root could make.
+#[test]
+fn a_write_that_finds_no_room_is_an_error_and_changes_nothing() -> Result<()> {
+    let folder = scratch();
+    WAYS.iter().try_for_each(|way| save(way, folder.path(), 5.0))?;
+    let before = listing(&folder);
+    for way in WAYS {
+        let output = start("trap '' XFSZ; ulimit -f 100", way, folder.path()).output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stderr).contains("File too large"), "{output:?}");
+        assert_eq!(saved_version(way, folder.path())?, 5.0);
+    }
+    assert_eq!(listing(&folder), before);
+    Ok(())
+}

@@ -1,0 +1,191 @@
+//! The kernels that are not element-wise, on sizes that fit no tile.
+
+use tapeflow::nn::{self, Conv2dOptions, Mask, Padding, Pool2dOptions};
+use tapeflow::random::{self, Generator};
+use tapeflow::{GatherOptions, MatMulOptions, TensorArray};
+
+use super::*;
+
+#[test]
+fn products_of_any_size_and_transposition() {
+    let sizes = [[1, 1, 1], [65, 17, 63], [3, 1500, 2], [257, 33, 129], [5, 0, 3], [0, 4, 3]];
+    for [rows, terms, cols] in sizes {
+        for [flip_a, flip_b] in [[false, false], [false, true], [true, false], [true, true]] {
+            let matrix = |flip, a, b| noise(&if flip { [b, a] } else { [a, b] });
+            let options = MatMulOptions::default().transpose_a(flip_a).transpose_b(flip_b);
+            agrees([matrix(flip_a, rows, terms), matrix(flip_b, terms, cols)], |x| {
+                tf::matmul_with(&x[0], &x[1], options)
+            });
+        }
+    }
+}
+
+#[test]
+fn batches_of_products_broadcast_and_take_the_large_tiles() {
+    for [a, b] in [
+        [&[3, 1, 5, 7][..], &[2, 7, 4]],
+        [&[2, 3, 5, 7], &[7, 9]],
+        [&[130, 67, 3], &[130, 3, 70]],
+        [&[130, 67, 3], &[130, 3, 5]],
+    ] {
+        agrees([noise(a), noise(b)], |x| tf::matmul(&x[0], &x[1]));
+    }
+}
+
+#[test]
+fn convolutions_with_strides_dilations_and_padding() {
+    let plain = Conv2dOptions::default();
+    for options in [
+        plain,
+        plain.padding(Padding::Same).strides([2, 3]),
+        plain.dilations([2, 1]).strides([1, 2]).padding(Padding::Explicit([[3, 0], [1, 2]])),
+    ] {
+        for (images, filters) in [
+            ([3, 9, 11, 5], [3, 2, 5, 67]),
+            ([2, 17, 19, 1], [1, 1, 1, 3]),
+            ([0, 5, 5, 2], [3, 3, 2, 3]),
+        ] {
+            let inputs = [noise(&images), noise(&filters)];
+            agrees(inputs.clone(), |x| nn::conv2d_with(&x[0], &x[1], options));
+            agrees(inputs, |x| nn::depthwise_conv2d_with(&x[0], &x[1], options));
+        }
+    }
+}
+
+#[test]
+fn pooling_with_ties_and_overlaps() {
+    let same = |window| Pool2dOptions::new(window).padding(Padding::Same);
+    for options in
+        [Pool2dOptions::new([2, 2]), same([3, 2]).strides([2, 1]), same([2, 3]).dilations([2, 1])]
+    {
+        for dims in [[3, 9, 7, 5], [0, 4, 4, 1]] {
+            agrees([tf::round(noise(&dims))], |x| nn::max_pool2d_with(&x[0], options));
+            agrees([noise(&dims)], |x| nn::avg_pool2d_with(&x[0], options));
+        }
+    }
+}
+
+#[test]
+fn reductions_over_short_long_and_empty_axes() {
+    for dims in [[3, 5, 7], [2, 20_001, 1], [3, 0, 2]] {
+        for axes in [&[1][..], &[0, 2], &[0, 1, 2]] {
+            for reduce in [tf::reduce_sum, tf::reduce_mean, tf::reduce_max, tf::reduce_min] {
+                agrees([noise(&dims) + 1], |x| reduce(x[0].clone(), axes));
+            }
+            let (flags, whole) =
+                (tf::less(noise(&dims), 1.7), tf::cast(noise(&dims) * 9, DType::I64));
+            agrees([flags.clone()], |x| tf::reduce_all(&x[0], axes));
+            agrees([tf::logical_not(flags)], |x| tf::reduce_any(&x[0], axes));
+            for whole in [tf::cast(&whole, DType::I32), whole] {
+                for reduce in [tf::reduce_sum, tf::reduce_prod, tf::reduce_max, tf::reduce_min] {
+                    agrees([whole.clone()], |x| reduce(x[0].clone(), axes));
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn the_first_extreme_wins_and_a_nan_never_does() {
+    let with_nan = c([[f32::NAN, 1.0, 1.0], [f32::NAN; 3], [2.0, f32::NAN, f32::INFINITY]]);
+    for x in [tf::round(noise(&[3, 700, 5])), with_nan.clone(), tf::less(noise(&[4, 5]), 0)] {
+        for axis in [0, 1] {
+            agrees([x.clone()], |x| tf::argmax(&x[0], axis));
+            agrees([x.clone()], |x| tf::argmin(&x[0], axis));
+        }
+    }
+    agrees([with_nan], |x| tf::math::is_nan(tf::reduce_max(&x[0], 1)));
+}
+
+#[test]
+fn softmax_and_normalisation_of_short_and_long_rows() {
+    for [rows, len] in [[301, 2], [37, 33], [3, 5001], [0, 4]] {
+        let (x, row) = (noise(&[rows, len]) * 5, noise(&[len]));
+        agrees([x.clone()], |x| nn::softmax(&x[0], -1));
+        agrees([x.clone()], |x| nn::log_softmax(&x[0], -1));
+        agrees([x.clone(), &row + 1, row], |x| nn::layer_norm(&x[0], &x[1], &x[2], 0.5));
+        let labels = tf::math::floormod(tf::range(0, rows as i32, 1) * 7, len);
+        agrees([labels, x], |x| nn::sparse_softmax_cross_entropy_with_logits(&x[0], &x[1]));
+    }
+    agrees([noise(&[5, 3, 7]), noise(&[7])], |x| {
+        nn::fused_batch_norm(&x[0], &x[1], &x[1], &x[1], &x[1], Default::default())[0].clone()
+    });
+}
+
+#[test]
+fn attention_with_shared_keys_and_with_none() {
+    for (queries, keys) in [(19, 19), (5, 70), (70, 5), (3, 0)] {
+        for mask in [Mask::None, Mask::Causal] {
+            let inputs = [noise(&[2, 3, queries, 9]), noise(&[3, keys, 9]), noise(&[keys, 4])];
+            agrees(inputs, |x| nn::attention(&x[0], &x[1], &x[2], mask.clone()));
+        }
+    }
+}
+
+#[test]
+fn elements_of_every_type_are_moved() {
+    for dtype in [DType::F32, DType::I32, DType::I64, DType::Bool] {
+        let x = || [tf::cast(noise(&[5, 3, 67]) * 1.5, dtype)];
+        agrees(x(), |x| tf::transpose(&x[0], [2, 0, 1]));
+        agrees(x(), |x| x[0].slice(s![1.., ..;-2, 3]));
+        agrees(x(), |x| tf::reshape(x[0].slice(s![2..]), [-1]).slice(s![7..9]));
+        agrees(x(), |x| tf::tile(&x[0], [2, 1, 3]));
+        agrees(x(), |x| tf::pad(&x[0], [[1, 0], [0, 2], [3, 3]]));
+        agrees(x(), |x| tf::concat(tf::split_sizes(&x[0], [60, 0, 7], 2).into_iter().rev(), 2));
+        agrees(x(), |x| x[0].clone().with_slice(s![.., 1], x[0].slice(s![0, 2])));
+        agrees(x(), |x| tf::gather(&x[0], [[4, 0], [4, 4]], 0));
+        agrees(x(), |x| tf::gather(&x[0], [0i32; 0], 1));
+        let batched = GatherOptions::default().batch_dims(1).axis(2);
+        agrees(x(), |x| tf::gather_with(&x[0], [[66, 1], [1, 1], [0, 5], [2, 2], [9, 8]], batched));
+    }
+    agrees([noise(&[3])], |x| TensorArray::growing(DType::F32, [3]).write(2, &x[0]).stack());
+}
+
+#[test]
+fn repeated_indices_are_scattered_in_order() {
+    let indices = tf::constant([[3], [0], [3], [3]]);
+    for scatter in [
+        tf::tensor_scatter_nd_update,
+        tf::tensor_scatter_nd_add,
+        tf::tensor_scatter_nd_sub,
+        tf::tensor_scatter_nd_min,
+        tf::tensor_scatter_nd_max,
+    ] {
+        agrees([noise(&[5, 7]), noise(&[4, 7])], |x| scatter(x[0].clone(), &indices, x[1].clone()));
+    }
+    // More lookups than rows, in several sums, and more than one dispatch takes.
+    let many = tf::math::floormod(tf::range(0, 20_000, 1), 3);
+    agrees([noise(&[5, 2])], |x| tf::gather(&x[0], &many, 0) * tf::gather(&x[0], &many + 2, 0));
+}
+
+#[test]
+fn random_numbers_are_those_of_the_cpu() -> Result<()> {
+    let _turn = sharing();
+    let draw = || {
+        let generator = Generator::from_seed(u64::MAX - 5)?;
+        Ok([
+            generator.uniform([1001], 0, 1, DType::F32),
+            random::stateless_uniform([3, 7], [1, 2], 0, 1, DType::F32),
+            generator.normal([1001], 0, 1, DType::F32),
+            generator.truncated_normal([1001], 0, 1, DType::F32),
+        ])
+    };
+    for ((found, expected), tolerance) in
+        strictly(draw)?.iter().zip(draw()?).zip([0.0, 0.0, 1e-6, 1e-6])
+    {
+        assert_eq!(found.device(), GPU);
+        assert_near(found, &expected, tolerance);
+    }
+    Ok(())
+}
+
+#[test]
+fn more_workgroups_than_one_axis_may_have_are_all_run() -> Result<()> {
+    let (_turn, len) = (sharing(), 65_536 * 256 + 77);
+    let (total, last) = strictly(|| {
+        let ones = tf::cast(tf::ones([len], DType::F32), DType::I32);
+        Ok((tf::reduce_sum(&ones, ..), ones.slice(s![-1])))
+    })?;
+    assert_eq!([total.scalar::<i32>()?, last.scalar()?], [len, 1]);
+    Ok(())
+}

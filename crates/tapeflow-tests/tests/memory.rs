@@ -1,0 +1,330 @@
+//! What stays in memory. The allocator counts for the whole process, so these tests take turns.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use peak_alloc::PeakAlloc;
+use tapeflow::layers::{Conv2D, Dense, Dropout, Embedding};
+use tapeflow::optimizers::{Adam, Optimizer, Sgd};
+use tapeflow::saved_model::SavedModel;
+use tapeflow::{self as tf, DType, GradientTape, Module, Result, Tensor, Variable};
+
+#[global_allocator]
+static ALLOCATOR: PeakAlloc = PeakAlloc;
+
+const MB: usize = 1 << 20;
+
+/// Waits for this test's turn. That lasts as long as its thread, so that what the test frees as it
+/// ends does not count for the next.
+fn take_turn() {
+    static TURNS: Mutex<()> = Mutex::new(());
+    thread_local! {
+        static TURN: MutexGuard<'static, ()> = TURNS.lock().unwrap_or_else(PoisonError::into_inner);
+    }
+    TURN.with(|_| ());
+}
+
+/// How far memory rises while `work` runs on what `prepare` made.
+fn growth<T>(
+    prepare: impl FnOnce() -> Result<T> + Send,
+    work: impl FnOnce(&T) -> Result<()> + Send,
+) -> usize {
+    take_turn();
+    let measure = || {
+        tf::config::release_cached_memory();
+        let prepared = prepare().unwrap();
+        ALLOCATOR.reset_peak_usage();
+        let before = ALLOCATOR.current_usage();
+        work(&prepared).unwrap();
+        ALLOCATOR.peak_usage().saturating_sub(before)
+    };
+    // A thread frees its scratch space as it ends, which must not count for the next measure.
+    std::thread::scope(|scope| scope.spawn(measure).join().unwrap())
+}
+
+fn megabyte() -> Result<Variable> {
+    Variable::new(tf::ones([MB / 4], DType::F32))
+}
+
+#[test]
+fn memory_is_flat_over_two_thousand_training_steps() {
+    let prepare = || {
+        let model = (
+            Embedding::new(50, 4)?,
+            Conv2D::new(4, 8, [3, 3])?,
+            Dropout::new(0.1)?,
+            Dense::new(128, 10)?,
+        );
+        let variables = model.trainable_variables();
+        let adam = Adam::new(&variables, 1e-3)?;
+        let step = move || {
+            let tokens = tf::random::uniform([16, 6, 6], 0, 50, DType::I32);
+            let tape = GradientTape::new();
+            let maps = model.2.call(tf::nn::relu(model.1.call(model.0.call(tokens))), true);
+            let loss = tf::nn::sparse_softmax_cross_entropy_with_logits(
+                [3; 16],
+                model.3.call(tf::reshape(maps, [16, -1])),
+            );
+            adam.apply(&tape.gradient(loss, &variables)?)
+        };
+        (0..20).try_for_each(|_| step()).map(|()| step)
+    };
+    // Room for one step's records; a leak of 32 bytes a step would not fit.
+    assert!(growth(prepare, |step| (0..2000).try_for_each(|_| step())) < 64_000);
+}
+
+#[test]
+fn a_kept_loss_keeps_nothing_of_its_tape() {
+    for differentiate in [false, true] {
+        let grown = growth(megabyte, |w| {
+            let step = |_| {
+                let tape = GradientTape::new();
+                let loss = tf::reduce_sum(tf::tanh(w * 2), ..);
+                if differentiate {
+                    w.assign_sub(tape.gradient(&loss, w)?)?;
+                }
+                Ok(loss)
+            };
+            (0..500).map(step).collect::<Result<Vec<Tensor>>>().map(drop)
+        });
+        assert!(grown < 5 * MB, "{grown}");
+    }
+}
+
+#[test]
+fn ops_without_a_tape_and_dropped_variables_leave_nothing() {
+    assert!(growth(megabyte, |w| (0..500).fold(w.value(), |x, _| x * w).check()) < 2 * MB);
+    assert!(growth(|| Ok(()), |()| (0..200).try_for_each(|_| megabyte().map(drop))) < 2 * MB);
+}
+
+#[test]
+fn a_tape_keeps_only_what_the_rules_need() {
+    let grown = growth(megabyte, |w| {
+        let tape = GradientTape::new();
+        let y = (0..500).fold(w.value(), |x, _| (x + w) * 0.5);
+        tape.gradient(y, w).map(drop)
+    });
+    assert!(grown < 6 * MB, "{grown}");
+}
+
+#[test]
+fn what_a_tape_needs_is_kept_until_it_is_reset() {
+    let grown = growth(megabyte, |w| {
+        let tape = GradientTape::new();
+        for _ in 0..30 {
+            (0..10).try_for_each(|_| tf::tanh(w).check())?;
+            tape.reset();
+        }
+        Ok(())
+    });
+    assert!((10 * MB..12 * MB).contains(&grown), "{grown}");
+}
+
+#[test]
+fn updates_are_in_place_and_a_sparse_step_never_builds_the_dense_gradient() {
+    let prepare = || {
+        let table = [Variable::new(tf::ones([1 << 18, 4], DType::F32))?];
+        Ok((
+            Sgd::new(&table, 0.1)?.clip_norm(1.0),
+            Adam::new(&table, 0.1)?,
+            tf::ones_like(&table[0]),
+            table,
+        ))
+    };
+    let grown = growth(prepare, |(sgd, adam, dense, table)| {
+        let tape = GradientTape::new();
+        let rows = tf::gather(&table[0], [5, 7, 5], 0) + tf::gather(&table[0], [9], 0);
+        sgd.apply(&tape.gradient(rows, table)?)?;
+        adam.apply(std::slice::from_ref(dense))?;
+        table[0].assign_add(dense)?;
+        table[0].scatter_add([1], 1)?;
+        table[0].assign_slice(tf::s![2], 0)
+    });
+    assert!(grown < MB, "{grown}");
+}
+
+#[test]
+fn functions_and_their_variables_leave_nothing() {
+    let use_once = |_| {
+        let w = megabyte()?;
+        tf::function(|x: Tensor| tf::cond(true, || Ok(&x * &w), || Ok(-&w)))
+            .call(tf::constant(2f32))
+            .map(drop)
+    };
+    assert!(growth(|| Ok(()), |()| (0..200).try_for_each(use_once)) < 4 * MB);
+}
+
+#[test]
+fn ever_new_shapes_do_not_grow_memory_without_bound() {
+    let body = |x: Tensor| Ok((0..20).fold(x, |x, _| tf::sin(x)));
+    for has_signature in [false, true] {
+        let call = |f: &tf::Function<Tensor, Tensor>, len: usize| {
+            f.call(tf::zeros([len % 40, len / 40], DType::F32)).map(drop)
+        };
+        let prepare = || {
+            let f = tf::function(body);
+            let f = if has_signature {
+                f.input_signature([tf::TensorSpec::new(DType::F32, [-1, -1])])
+            } else {
+                f
+            };
+            (1000..1200).try_for_each(|len| call(&f, len)).map(|()| f)
+        };
+        // Each shape costs several kilobytes for as long as it is kept.
+        let grown = growth(prepare, |f| (0..1000).try_for_each(|len| call(f, len)));
+        assert!(grown < MB / 4, "{grown}");
+    }
+}
+
+#[test]
+fn a_traced_function_frees_each_buffer_after_its_last_use() {
+    let grown = growth(megabyte, |w| {
+        tf::function(|x: Tensor| Ok((0..50).fold(x, |x, _| tf::reverse(&x, 0) + x)))
+            .call(w.value())
+            .map(drop)
+    });
+    assert!(grown < 4 * MB, "{grown}");
+}
+
+#[test]
+fn a_loops_second_derivative_takes_memory_linear_in_its_length() {
+    let curvature = |steps: usize| {
+        let f = tf::function(|xs: Tensor| {
+            let tape = GradientTape::persistent();
+            tape.watch(&xs);
+            let states =
+                tf::scan(|h, x| Ok(tf::sin(h + x)), xs.clone(), tf::zeros([256], DType::F32))?;
+            tape.gradient(tf::square(tape.gradient(states, &xs)?), &xs)
+        });
+        growth(|| Ok(tf::ones([steps, 256], DType::F32)), |xs| f.call(xs.clone()).map(drop))
+    };
+    let (short, long) = (curvature(256), curvature(1024));
+    assert!(long < 5 * short, "{short} and {long}");
+}
+
+#[test]
+fn recomputation_takes_under_a_third_of_the_memory() {
+    let block = |x: Tensor| Ok((0..10).fold(x, |x, _| tf::tanh(x)));
+    let gradient = |x: Tensor, recomputes: bool| {
+        let tape = GradientTape::new();
+        tape.watch(&x);
+        let y = (0..10).try_fold(x.clone(), |x, _| {
+            if recomputes { tf::recompute_grad(x, block) } else { block(x) }
+        })?;
+        tape.gradient(y, &x)
+    };
+    for is_traced in [false, true] {
+        let [plain, recomputed] = [false, true].map(|recomputes| {
+            let f = tf::function(|x| gradient(x, recomputes));
+            growth(megabyte, |w| {
+                if is_traced { f.call(w.value()) } else { gradient(w.value(), recomputes) }
+                    .map(drop)
+            })
+        });
+        assert!(3 * recomputed < plain, "{recomputed} against {plain}");
+    }
+}
+
+#[test]
+fn asking_a_stopped_tape_about_a_loop_again_takes_no_more_memory() {
+    let f = tf::function(|x: Tensor| {
+        let start = (tf::constant(0), x);
+        tf::while_loop(start, |(i, _)| Ok(tf::less(i, 5)), |(i, y)| Ok((i + 1, tf::sin(y))))
+    });
+    let prepare = || {
+        let (w, tape) = (megabyte()?, GradientTape::persistent());
+        let (_, y) = f.call(w.value())?;
+        tape.stop();
+        Ok((w, tape, y))
+    };
+    let grown =
+        growth(prepare, |(w, tape, y)| (0..10).try_for_each(|_| tape.gradient(y, w).map(drop)));
+    assert!(grown < 5 * MB, "{grown}");
+}
+
+#[test]
+fn a_model_is_opened_in_little_more_than_its_weights() {
+    let prepare = || {
+        let (folder, weights) =
+            (tempfile::tempdir().unwrap(), [(); 16].map(|()| megabyte().unwrap()));
+        tf::saved_model::Exporter::new(&weights).save(&folder).map(|()| folder)
+    };
+    let forget_buffers = |folder| Ok((tf::config::release_cached_memory(), folder));
+    let rise = growth(
+        || prepare().and_then(forget_buffers),
+        |(_, folder)| tf::saved_model::SavedModel::load(folder).map(drop),
+    );
+    assert!((16 * MB..20 * MB).contains(&rise), "{rise}");
+}
+
+#[test]
+fn compiling_a_long_function_does_not_keep_every_step_alive() {
+    let input = |step: usize| tf::cumsum(tf::fill([MB / 64, 16], step as f32), 0);
+    let ones = |cols: usize| tf::ones([16, cols], DType::F32);
+    let driven_steps = || {
+        let mut means = Vec::new();
+        let last = (1..100).fold(input(0), |h, step| {
+            means.push(tf::reduce_mean(&h, ..));
+            tf::matmul(h, ones(16) / 16) + input(step)
+        });
+        tf::add_n(means) + last
+    };
+    let late_sum = || {
+        let term = |step| tf::matmul(input(step), ones(1));
+        (0..100).map(term).collect::<Vec<_>>().into_iter().reduce(|sum, term| sum + term).unwrap()
+    };
+    for program in [&driven_steps as &(dyn Fn() -> Tensor + Sync), &late_sum] {
+        let bytes = growth(|| Ok(tf::function(|()| Ok(program()))), |f| f.call(()).map(drop));
+        assert!(bytes < 60 * MB, "{} MB for 100 steps of one", bytes / MB);
+    }
+}
+
+/// How far memory rises while eight threads call a loaded model, and a ninth trains it for as long
+/// as `goes_on` holds of its count of steps.
+fn growth_while_shared(goes_on: impl Fn(usize) -> bool + Send) -> usize {
+    take_turn();
+    let model = SavedModel::load(tapeflow_tests::fixture("module")).unwrap();
+    let (signature, weights) = (model.signature("recurrent").unwrap(), model.trainable_variables());
+    let (sgd, is_done) = (Sgd::new(&weights, 1e-6).unwrap(), AtomicBool::new(false));
+    let call = |rows: usize| signature.call([("x", tf::fill([rows, 4096], 0.1f32))])?.remove("y");
+    let train = || {
+        let tape = GradientTape::new();
+        sgd.apply(&tape.gradient(tf::reduce_mean(tf::square(call(3)?), ..), &weights)?)
+    };
+    let serve = |rows| {
+        while !is_done.load(Ordering::Relaxed) {
+            // The columns are alike, unless the weight changed under an op.
+            let y = call(rows).unwrap();
+            tf::debugging::assert_equal(&y, y.slice(tf::s![.., ..1]), "a torn read").unwrap();
+        }
+    };
+    let is_done = &is_done;
+    growth(
+        || (2..10).try_for_each(|rows| call(rows).map(drop)).and_then(|()| train()),
+        move |()| {
+            std::thread::scope(|scope| {
+                let callers: Vec<_> =
+                    (2..10).map(|rows| scope.spawn(move || serve(rows))).collect();
+                let trained = (0..).take_while(|&steps| goes_on(steps)).try_for_each(|_| train());
+                is_done.store(true, Ordering::Relaxed);
+                callers.into_iter().for_each(|caller| caller.join().unwrap());
+                trained
+            })
+        },
+    )
+}
+
+#[test]
+fn a_model_is_called_by_eight_threads_while_a_ninth_trains_it() {
+    let grown = growth_while_shared(|steps| steps < 100);
+    assert!(grown < 8 * MB, "{grown}");
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn a_model_that_is_shared_for_a_minute_takes_no_more_memory() {
+    let start = std::time::Instant::now();
+    let grown = growth_while_shared(|_| start.elapsed().as_secs() < 60);
+    println!("memory rose by {grown} bytes");
+    assert!(grown < 8 * MB, "{grown}");
+}

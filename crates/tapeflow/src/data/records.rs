@@ -1,0 +1,85 @@
+//! TFRecord files.
+
+use std::fmt;
+use std::path::Path;
+
+use tapeflow_formats::records;
+
+use super::example::serialize_example;
+use crate::Result;
+use crate::error::from_file;
+use crate::io::NamedTensors;
+
+/// How a TFRecord file is compressed.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Compression {
+    /// Not at all.
+    #[default]
+    None,
+    /// As TensorFlow's `compression_type="GZIP"`.
+    Gzip,
+}
+
+/// The records of a TFRecord file, read one at a time with their checksums verified. An error names
+/// its record, counted from 1, and is the last item.
+///
+/// [`parse_example`](super::parse_example) makes tensors of a record.
+pub struct RecordReader(records::Reader);
+
+impl RecordReader {
+    /// Opens a file that is plain, or compressed with gzip or zlib, whatever its name.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        records::Reader::open(path.as_ref()).map(Self).map_err(from_file)
+    }
+}
+
+impl Iterator for RecordReader {
+    type Item = Result<Vec<u8>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        Some(self.0.next()?.map_err(from_file))
+    }
+}
+
+/// Writes a TFRecord file, which appears only when [`finish`](Self::finish) is called. So a program
+/// that stops early never leaves half a dataset that would pass for a whole one.
+#[must_use = "the file appears only at `finish`"]
+pub struct RecordWriter(records::Writer);
+
+impl RecordWriter {
+    /// Starts a file, and makes its folder if need be.
+    pub fn create(path: impl AsRef<Path>, compression: Compression) -> Result<Self> {
+        records::Writer::create(path.as_ref(), compression == Compression::Gzip)
+            .map(Self)
+            .map_err(from_file)
+    }
+
+    /// Appends a record of any bytes.
+    pub fn write(&mut self, record: &[u8]) -> Result<()> {
+        self.0.write(record).map_err(from_file)
+    }
+
+    /// Appends a `tf.train.Example`. It holds each tensor flat: floats as `f32`, and integers and
+    /// booleans as `i64`.
+    pub fn write_example(&mut self, features: &NamedTensors) -> Result<()> {
+        self.write(&serialize_example(features)?)
+    }
+
+    /// Puts the file in its place, over any that is there.
+    pub fn finish(self) -> Result<()> {
+        self.0.finish().map_err(from_file)
+    }
+}
+
+impl fmt::Debug for RecordReader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RecordReader").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for RecordWriter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RecordWriter").finish_non_exhaustive()
+    }
+}

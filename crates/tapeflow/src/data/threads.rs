@@ -1,0 +1,108 @@
+//! The steps of a pipeline that have threads of their own, which end when the step is dropped.
+
+use std::collections::VecDeque;
+use std::iter::{Enumerate, Fuse};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+use tapeflow_kernels::threads;
+
+use crate::distribute::Strategy;
+use crate::random::{draw_seed, set_seed};
+
+/// A channel takes the memory for all its places at once.
+const MOST_READY: usize = 1 << 16;
+
+/// Runs `body` on a thread that leaves the pool to the training step.
+fn spawn(body: impl FnOnce() + Send + 'static) -> JoinHandle<()> {
+    let strategy = Strategy::current();
+    thread::spawn(move || strategy.scope(|| threads::with_count(Some(1), body)))
+}
+
+/// What [`Dataset::map_parallel`](super::Dataset::map_parallel) gives.
+#[must_use = "an iterator does nothing until it is consumed"]
+pub struct MapParallel<I: Iterator, R> {
+    source: Enumerate<Fuse<I>>,
+    jobs: Sender<Job<I::Item, R>>,
+    results: VecDeque<Receiver<thread::Result<R>>>,
+    most_ahead: usize,
+}
+
+struct Job<T, R> {
+    place: usize,
+    item: T,
+    reply: SyncSender<thread::Result<R>>,
+}
+
+impl<I: Iterator<Item: Send + 'static>, R: Send + 'static> MapParallel<I, R> {
+    pub(super) fn new(source: I, function: impl Fn(I::Item) -> R + Send + Sync + 'static) -> Self {
+        let (jobs, queue) = mpsc::channel();
+        let (shared, seed, count) =
+            (Arc::new((Mutex::new(queue), function)), draw_seed(), threads::count());
+        for _ in 0..count {
+            let shared = Arc::clone(&shared);
+            spawn(move || {
+                let (queue, function) = &*shared;
+                let take = || queue.lock().ok()?.recv().ok();
+                while let Some(Job { place, item, reply }) = take() {
+                    set_seed(seed.wrapping_add(place as u64));
+                    let _ = reply.send(panic::catch_unwind(AssertUnwindSafe(|| function(item))));
+                }
+            });
+        }
+        Self {
+            source: source.fuse().enumerate(),
+            jobs,
+            results: VecDeque::new(),
+            most_ahead: 2 * count,
+        }
+    }
+}
+
+impl<I: Iterator, R> Iterator for MapParallel<I, R> {
+    type Item = R;
+
+    fn next(&mut self) -> Option<R> {
+        const LASTING: &str = "the threads last as long as their queue";
+        for (place, item) in self.source.by_ref().take(self.most_ahead - self.results.len()) {
+            let (reply, result) = mpsc::sync_channel(1);
+            self.jobs.send(Job { place, item, reply }).expect(LASTING);
+            self.results.push_back(result);
+        }
+        let result = self.results.pop_front()?.recv().expect(LASTING);
+        Some(result.unwrap_or_else(|cause| panic::resume_unwind(cause)))
+    }
+}
+
+/// What [`Dataset::prefetch`](super::Dataset::prefetch) gives.
+#[must_use = "an iterator does nothing until it is consumed"]
+pub struct Prefetch<T> {
+    ready: Receiver<T>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl<T: Send + 'static> Prefetch<T> {
+    pub(super) fn new(mut source: impl Iterator<Item = T> + Send + 'static, count: usize) -> Self {
+        // The thread holds one more while it waits for room.
+        let (sender, ready) = mpsc::sync_channel(count.min(MOST_READY).saturating_sub(1));
+        let seed = draw_seed();
+        let thread = spawn(move || {
+            set_seed(seed);
+            let _ = source.try_for_each(|item| sender.send(item));
+        });
+        Self { ready, thread: Some(thread) }
+    }
+}
+
+impl<T> Iterator for Prefetch<T> {
+    type Item = T;
+
+    fn next(&mut self) -> Option<T> {
+        self.ready.recv().ok().or_else(|| {
+            // A panic must not pass for the end of the data.
+            panic::resume_unwind(self.thread.take()?.join().err()?)
+        })
+    }
+}

@@ -1,0 +1,70 @@
+//! Copying a tensor to a device.
+
+use super::{Device, gpu};
+use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in};
+use crate::ops::specs;
+use crate::{Result, Tensor, TensorSpec, identity};
+
+impl Tensor {
+    /// This value on `device`, with no copy if it is there. Its gradient is copied back.
+    ///
+    /// A GPU holds `f32`, `i32`, `bool`, and if its driver has them `i64`.
+    #[track_caller]
+    pub fn to_device(&self, device: Device) -> Self {
+        let from = self.has_value().then(|| self.device());
+        apply_built_in(Transfer { from, to: device }, self.clone())
+    }
+
+    /// The kernel of [`to_device`](Self::to_device).
+    pub(crate) fn moved_to(&self, device: Device) -> Result<Self> {
+        if self.device() == device {
+            return Ok(self.clone());
+        }
+        if let Some(rows) = self.as_sparse() {
+            let rows = rows.with_blocks(|block| block.moved_to(device))?;
+            return Ok(Self::sparse(self.spec()?.clone(), rows));
+        }
+        match gpu::open(device)? {
+            Some(gpu) => gpu.copy_of(self),
+            None => self.host_copy(),
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Transfer {
+    /// Unknown in a graph, where whatever takes the gradient fetches it.
+    from: Option<Device>,
+    to: Device,
+}
+
+impl Op for Transfer {
+    fn name(&self) -> &'static str {
+        "ToDevice"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let [x] = specs(inputs)?;
+        self.to.check().map(|()| x.clone().into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(inputs[0].moved_to(self.to)?.into())
+    }
+
+    fn only_manages(&self) -> bool {
+        true
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Keep::NOTHING
+    }
+
+    fn gradient(&self, _: &Backward, dy: Upstream) -> Result<Gradients> {
+        Ok(Some(self.from.iter().fold(dy.first(), |dy, &from| dy.to_device(from))).into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(identity(&inputs[0]).into())
+    }
+}

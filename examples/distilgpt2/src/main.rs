@@ -1,0 +1,173 @@
+//! Fine-tunes distilgpt2 on a text, generates from it, and exports it as a SavedModel.
+
+mod model;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Parser;
+use hf_hub::HFClientSync;
+use tapeflow::data::Batches;
+use tapeflow::optimizers::{Adam, Optimizer};
+use tapeflow::{self as tf, GradientTape, Module, Tensor};
+use tokenizers::{DecodeOptions, EncodeOptions, Tokenizer};
+
+use model::{Config, Gpt2};
+
+/// Fine-tunes distilgpt2 on a text, generates from it, and exports it as a SavedModel.
+#[derive(Parser)]
+struct Options {
+    /// A folder with config.json, tokenizer.json and model.safetensors [default: download them]
+    #[arg(long, value_name = "DIR")]
+    model: Option<PathBuf>,
+    /// A UTF-8 text to fine-tune on [default: none]
+    #[arg(long, value_name = "FILE")]
+    text: Option<PathBuf>,
+    #[arg(long, default_value_t = 30)]
+    steps: usize,
+    #[arg(long, default_value_t = 2)]
+    batch_size: usize,
+    /// The tokens of one example
+    #[arg(long, default_value_t = 128)]
+    length: usize,
+    #[arg(long, default_value_t = 5e-5)]
+    learning_rate: f64,
+    /// The text to continue
+    #[arg(long, default_value = "The gradient of")]
+    prompt: String,
+    /// How many tokens to generate
+    #[arg(long, default_value_t = 40)]
+    tokens: usize,
+    /// 0 takes the likeliest token each time
+    #[arg(long, default_value_t = 0.7)]
+    temperature: f64,
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Write the prompt's tokens and their logits, for compare.py
+    #[arg(long, value_name = "FILE.npz")]
+    logits: Option<PathBuf>,
+    /// A new folder for the SavedModel
+    #[arg(long, value_name = "DIR")]
+    export: Option<PathBuf>,
+}
+
+impl Options {
+    fn file(&self, name: &str) -> Result<PathBuf> {
+        let Some(folder) = &self.model else {
+            let hub = HFClientSync::new()?.model("distilbert", "distilgpt2");
+            return hub
+                .download_file()
+                .filename(name)
+                .send()
+                .with_context(|| format!("downloading {name}"));
+        };
+        let path = folder.join(name);
+        ensure!(path.is_file(), "there is no file {path:?}");
+        Ok(path)
+    }
+}
+
+fn read_config(path: &Path) -> Result<Config> {
+    let json: serde_json::Value = serde_json::from_slice(&fs::read(path)?)?;
+    ensure!(
+        json["model_type"] == "gpt2" && json["activation_function"] == "gelu_new",
+        "it is not that of a GPT-2"
+    );
+    let number =
+        |key: &str| json[key].as_f64().with_context(|| format!("it has no number {key:?}"));
+    Ok(Config {
+        vocabulary: number("vocab_size")? as usize,
+        positions: number("n_positions")? as usize,
+        width: number("n_embd")? as usize,
+        heads: number("n_head")? as usize,
+        layers: number("n_layer")? as usize,
+        epsilon: number("layer_norm_epsilon")?,
+    })
+}
+
+fn encode(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
+    let encoded =
+        tokenizer.encode(text, &EncodeOptions::default()).wait().map_err(|error| anyhow!(error))?;
+    Ok(encoded[0].ids().iter().map(|&token| token.into()).collect())
+}
+
+/// Trains on all of `tokens` but the last batch, on which it measures the loss.
+fn fine_tune(model: &Gpt2, tokens: &[u32], options: &Options) -> Result<()> {
+    let (batch_size, length) = (options.batch_size, options.length + 1);
+    let (rows, count) = (tokens.len() / length, tokens.len());
+    ensure!(
+        rows / 2 >= batch_size,
+        "the text has {count} tokens, which is less than two batches; lower --length"
+    );
+    let examples = tf::reshape(&tokens[..rows * length], [rows, length]);
+    let held_out = examples.slice(tf::s![rows - batch_size..]);
+    let batches = Batches::new(examples.slice(tf::s![..rows - batch_size]), batch_size)?
+        .shuffle(options.seed);
+
+    let weights = model.trainable_variables();
+    let adam = Adam::new(&weights, options.learning_rate)?.global_clip_norm(1.0);
+    let step = tf::function(|batch: Tensor| {
+        let tape = GradientTape::new();
+        let loss = model.loss(&batch);
+        adam.apply(&tape.gradient(&loss, &weights)?)?;
+        Ok(loss)
+    });
+
+    let before: f32 = model.loss(&held_out).scalar()?;
+    for (number, batch) in (1..=options.steps).zip((0..).flat_map(|epoch| batches.epoch(epoch))) {
+        let loss: f32 = step.call(batch)?.scalar()?;
+        ensure!(loss.is_finite(), "the loss is {loss}; lower --learning-rate");
+        eprintln!("step {number}/{}: loss {loss:.3}", options.steps);
+    }
+    eprintln!(
+        "held-out loss: {before:.3} before, {:.3} after",
+        model.loss(&held_out).scalar::<f32>()?
+    );
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    ensure!(options.temperature >= 0.0, "--temperature cannot be negative");
+    if let Some(folder) = &options.export {
+        ensure!(!folder.exists(), "{folder:?} exists; --export makes a new folder");
+    }
+    let read =
+        |path: &PathBuf| fs::read_to_string(path).with_context(|| format!("reading {path:?}"));
+    let text = options.text.as_ref().map(read).transpose()?;
+
+    let config = read_config(&options.file("config.json")?).context("reading config.json")?;
+    let tokenizer =
+        tokenizers::from_file(options.file("tokenizer.json")?).map_err(|error| anyhow!(error))?;
+    let (prompt, most) = (encode(&tokenizer, &options.prompt)?, config.positions);
+    ensure!(!prompt.is_empty(), "--prompt is empty");
+    ensure!((1..=most).contains(&options.length), "--length is between 1 and {most}");
+    ensure!(
+        prompt.len().saturating_add(options.tokens) <= most,
+        "the prompt and --tokens come to more than {most} tokens"
+    );
+
+    let model = Gpt2::new(config)?;
+    model.load(tf::io::read(options.file("model.safetensors")?)?)?;
+    if let Some(text) = text {
+        fine_tune(&model, &encode(&tokenizer, &text)?, &options)?;
+    }
+    if let Some(folder) = &options.export {
+        model.exporter()?.save(folder)?;
+    }
+    if let Some(path) = &options.logits {
+        let ids = tf::reshape(&prompt, [1, -1]);
+        tf::io::Format::Npz
+            .write(path, &[("logits", model.logits(&ids)), ("input_ids", ids)].into())?;
+    }
+
+    tf::random::set_seed(options.seed);
+    let generated = model.generate(&prompt, options.tokens, options.temperature)?;
+    println!(
+        "{}{}",
+        options.prompt,
+        tokenizer.decode(&generated, &DecodeOptions::default()).map_err(|error| anyhow!(error))?
+    );
+    Ok(())
+}

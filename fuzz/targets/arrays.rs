@@ -1,0 +1,5 @@
+//! Reads npy, npz and safetensors.
+
+#![no_main]
+
+tapeflow_fuzz::target!("a.np", "a.safetensors");
