@@ -70,7 +70,11 @@ impl Shell {
         assert_eq!(entries(), before, "something was left behind");
     }
 
+    /// What a pipe would get. A GPU's driver may write warnings of its own to stderr.
+    #[track_caller]
     fn json(&self, line: &str) -> Value {
-        serde_json::from_str(&self.succeeds(line)).unwrap()
+        let output = self.command(line).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        serde_json::from_slice(&output.stdout).unwrap()
     }
 }
