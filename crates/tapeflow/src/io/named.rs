@@ -1,6 +1,7 @@
 //! Tensors by their names.
 
 use std::collections::{BTreeMap, btree_map};
+use std::iter::Map;
 use std::ops::Index;
 
 use crate::checkpoint::by_name;
@@ -54,7 +55,7 @@ impl NamedTensors {
 
     /// Each tensor after its name.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
-        self.0.iter().map(|(name, tensor)| (name.as_str(), tensor))
+        self.into_iter()
     }
 
     /// Gives every variable of `module` its value from here, or else fails and changes none.
@@ -119,11 +120,12 @@ impl IntoIterator for NamedTensors {
 }
 
 impl<'a> IntoIterator for &'a NamedTensors {
-    type Item = (&'a String, &'a Tensor);
-    type IntoIter = btree_map::Iter<'a, String, Tensor>;
+    type Item = (&'a str, &'a Tensor);
+    type IntoIter =
+        Map<btree_map::Iter<'a, String, Tensor>, fn((&'a String, &'a Tensor)) -> Self::Item>;
 
     fn into_iter(self) -> Self::IntoIter {
-        self.0.iter()
+        self.0.iter().map(|(name, tensor)| (name, tensor))
     }
 }
 
