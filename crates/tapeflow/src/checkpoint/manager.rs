@@ -56,7 +56,7 @@ impl CheckpointManager {
     pub fn save(&self, checkpoint: &Checkpoint) -> Result<PathBuf> {
         ensure!(self.max_to_keep > 0, InvalidArgument, "a manager keeps at least one checkpoint");
         let (state, number) =
-            (self.state()?, chiefs_number(self.highest_number().saturating_add(1))?);
+            (self.state()?, chiefs_number(SAVING, self.highest_number().saturating_add(1))?);
         let name = format!("{NAME}{number}");
         checkpoint.write_counted(&self.folder.join(&name), Some(number))?;
         on_chief(SAVING, || self.make_latest(&name, state))?;

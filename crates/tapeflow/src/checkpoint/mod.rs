@@ -89,7 +89,7 @@ impl<'a> Checkpoint<'a> {
     /// Writes `prefix-1`, the next time `prefix-2` and so on, and makes that the latest checkpoint
     /// of its folder. Gives the prefix with its number. Restoring restores the count too.
     pub fn save(&self, prefix: impl AsRef<Path>) -> Result<PathBuf> {
-        let number = chiefs_number(self.saves.get().saturating_add(1))?;
+        let number = chiefs_number(SAVING, self.saves.get().saturating_add(1))?;
         let prefix = files::suffixed(prefix.as_ref(), &format!("-{number}"));
         let name = prefix.file_name().and_then(|name| name.to_str());
         let name =

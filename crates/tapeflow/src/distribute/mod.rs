@@ -52,7 +52,7 @@ use crate::{Error, scoped};
 use world::World;
 
 thread_local! {
- static CURRENT: Cell<Option<Strategy>> = const { Cell::new(None) };
+    static CURRENT: Cell<Option<Strategy>> = const { Cell::new(None) };
 }
 
 /// Runs `body` as one rank of the job. Call it once, from the main thread.

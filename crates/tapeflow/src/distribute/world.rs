@@ -154,13 +154,18 @@ impl World {
     }
 }
 
+/// The purpose of a meeting about work that rank 0 does for all.
+fn for_all(work_name: &str) -> [String; 1] {
+    [format!("{work_name} (which every rank calls, or one inside `alone`)")]
+}
+
 /// Has rank 0 alone do `work`, while the others wait to hear how it went.
 pub(crate) fn on_chief(work_name: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
     use ErrorKind::{InvalidArgument, Io, NotFound, TooLarge, Unsupported};
     /// What a write can fail with. The others get the same, so that they act alike.
     const KINDS: [ErrorKind; 5] = [Io, InvalidArgument, NotFound, TooLarge, Unsupported];
     let Some(world) = World::current() else { return work() };
-    let purpose = [format!("{work_name} (which every rank calls, or one inside `alone`)")];
+    let purpose = for_all(work_name);
     // Meeting first keeps a rank from finding files of a later step than its own.
     world.meet(&purpose, [0; 2])?;
     let done = if world.strategy().is_chief() { World::scope(None, work) } else { Ok(()) };
@@ -181,12 +186,10 @@ pub(crate) fn on_chief(work_name: &str, work: impl FnOnce() -> Result<()>) -> Re
     )))
 }
 
-/// Rank 0's `number`, as the first step of saving a checkpoint.
-pub(crate) fn chiefs_number(number: i64) -> Result<i64> {
+/// Rank 0's `number`, as the first step of the work called `work_name`.
+pub(crate) fn chiefs_number(work_name: &str, number: i64) -> Result<i64> {
     let Some(world) = World::current() else { return Ok(number) };
-    let purpose =
-        ["the saving of a checkpoint (which every rank calls, or one inside `alone`)".to_owned()];
-    Ok(world.meet(&purpose, [number as u64, 0])?[0][0] as i64)
+    Ok(world.meet(&for_all(work_name), [number as u64, 0])?[0][0] as i64)
 }
 
 /// Fails unless every rank has the same `fact`.

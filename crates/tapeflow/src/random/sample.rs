@@ -170,8 +170,7 @@ impl Op for Sample {
             }
             _ => return Err(no_kernel()),
         };
-        let len = outputs[0].shape.dims()?.iter().product();
-        gpu.output(gpu.draw(distribution, decode(&inputs[0])?, len), outputs)
+        gpu.output(gpu.draw(distribution, decode(&inputs[0])?, outputs[0].count()?), outputs)
     }
 
     fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {

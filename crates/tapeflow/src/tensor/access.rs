@@ -12,7 +12,7 @@ use crate::{Element, Result, Shape, Tensor, TensorSpec};
 
 #[inline]
 pub(super) fn byte_len(spec: &TensorSpec) -> Result<usize> {
-    Ok(spec.shape.dims()?.iter().product::<usize>() * spec.dtype.width())
+    Ok(spec.count()? * spec.dtype.width())
 }
 
 impl Tensor {
@@ -52,8 +52,7 @@ impl Tensor {
     pub(crate) fn view(&self, start: usize, spec: &TensorSpec) -> Result<Self> {
         #[cfg(feature = "gpu")]
         if let Some(gpu) = crate::device::gpu::open(self.device())? {
-            let len = spec.shape.dims()?.iter().product();
-            return Ok(Self::resident(gpu, gpu.array(self)?.part(start, len), spec));
+            return Ok(Self::resident(gpu, gpu.array(self)?.part(start, spec.count()?), spec));
         }
         let start = start * spec.dtype.width();
         let storage = self.storage()?.part(start..start + byte_len(spec)?)?;

@@ -36,6 +36,9 @@ use crate::graph::trace::Symbol;
 use crate::ops::RowSparse;
 use crate::{Device, Error, Result};
 
+/// A part of a tensor that is less than one in so many is copied, and not shared.
+pub(crate) const LEAST_SHARE: usize = 8;
+
 /// An immutable array of any [`DType`]. Cloning one is cheap, and the clone is the same tensor to a
 /// gradient tape.
 ///

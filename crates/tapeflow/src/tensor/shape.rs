@@ -184,6 +184,12 @@ impl TensorSpec {
         Self { dtype, shape }
     }
 
+    /// The number of elements, which must be known.
+    #[inline]
+    pub(crate) fn count(&self) -> Result<usize> {
+        Ok(self.shape.dims()?.iter().product())
+    }
+
     /// The dtype.
     pub fn dtype(&self) -> DType {
         self.dtype

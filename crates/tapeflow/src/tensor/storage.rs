@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tapeflow_kernels::buffer::{Buffer, Memo};
 
+use super::LEAST_SHARE;
 use crate::Result;
 use crate::error::out_of_memory;
 
@@ -80,7 +81,6 @@ impl Storage {
 
     /// A part of these bytes. A small part is copied, so that it does not keep the rest alive.
     pub(super) fn part(&self, part: Range<usize>) -> Result<Self> {
-        const LEAST_SHARE: usize = 8;
         match self {
             Self::Shared(buffer, range) if part.len() >= buffer.len() / LEAST_SHARE => {
                 Ok(Self::Shared(buffer.clone(), range.start + part.start..range.start + part.end))

@@ -247,7 +247,7 @@ impl Variable {
         self.check_fit(value.spec()?, VALUE)?;
         match gpu::open(self.device())? {
             Some(gpu) => gpu.copy_of(value),
-            None => value.host_copy()?.view(0, value.spec()?),
+            None => value.host_copy(),
         }
     }
 }

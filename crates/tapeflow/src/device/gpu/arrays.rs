@@ -7,6 +7,7 @@ use super::{Gpu, from_gpu, no_kernel};
 use crate::error::ensure;
 use crate::op::Several;
 use crate::ops::reshape::read_view;
+use crate::tensor::LEAST_SHARE;
 use crate::{DType, Device, Result, Tensor, TensorSpec};
 
 /// What a GPU calls `dtype`, if it has it.
@@ -20,11 +21,12 @@ pub(crate) fn element(dtype: DType) -> Result<Element> {
     }
 }
 
-fn len(spec: &TensorSpec) -> Result<usize> {
-    Ok(spec.shape.dims()?.iter().product())
-}
-
 impl Gpu {
+    /// As [`element`], if this adapter has it too.
+    fn held(&self, dtype: DType) -> Option<Element> {
+        element(dtype).ok().filter(|&kind| self.holds(kind))
+    }
+
     /// The elements of `x`. If they must be copied here, the copy may serve next time.
     pub(crate) fn array(&'static self, x: &Tensor) -> Result<Array> {
         x.array_on(self, || match x.as_sparse() {
@@ -48,9 +50,8 @@ impl Gpu {
     }
 
     fn viewed(&'static self, x: &Tensor, view: View) -> Result<Operand> {
-        let kind =
-            element(x.dtype()).ok().filter(|&kind| self.holds(kind)).ok_or_else(no_kernel)?;
-        Ok(match x.device() == Device::Cpu && len(x.spec()?)? == 1 {
+        let kind = self.held(x.dtype()).ok_or_else(no_kernel)?;
+        Ok(match x.device() == Device::Cpu && x.spec()?.count()? == 1 {
             true => Operand::scalar(kind, x.bytes()?),
             false => Operand::Array(self.array(x)?, view),
         })
@@ -92,11 +93,11 @@ impl Gpu {
     }
 
     pub(crate) fn stale(&'static self, spec: &TensorSpec) -> Result<Tensor> {
-        self.tensor(self.allocate(element(spec.dtype)?, len(spec)?), spec)
+        self.tensor(self.allocate(element(spec.dtype)?, spec.count()?), spec)
     }
 
     pub(crate) fn zeroed(&'static self, spec: &TensorSpec) -> Result<Tensor> {
-        self.tensor(self.collect(&Operand::Scalar(element(spec.dtype)?, 0), len(spec)?), spec)
+        self.tensor(self.collect(&Operand::Scalar(element(spec.dtype)?, 0), spec.count()?), spec)
     }
 
     /// Copies `x`, broadcast to `dims`, over what `view` shows of `out`.
@@ -113,8 +114,7 @@ impl Gpu {
     /// `x`, moved here.
     pub(crate) fn copy_of(&'static self, x: &Tensor) -> Result<Tensor> {
         let (device, dtype) = (self.device, x.dtype());
-        let is_held = element(dtype).is_ok_and(|kind| self.holds(kind));
-        ensure!(is_held, DType, "{device} cannot hold {dtype}");
+        ensure!(self.held(dtype).is_some(), DType, "{device} cannot hold {dtype}");
         Ok(Tensor::resident(self, self.array(x)?, x.spec()?))
     }
 
@@ -125,7 +125,7 @@ impl Gpu {
         inputs: &[Tensor],
         spec: &TensorSpec,
     ) -> Result<Tensor> {
-        self.tensor(self.map_one(formula, &self.operands(inputs, spec)?, len(spec)?), spec)
+        self.tensor(self.map_one(formula, &self.operands(inputs, spec)?, spec.count()?), spec)
     }
 
     /// Each of `inputs`, broadcast to `spec`.
@@ -144,8 +144,7 @@ impl Gpu {
         view: &View,
         spec: &TensorSpec,
     ) -> Result<Tensor> {
-        const LEAST_SHARE: usize = 8;
-        let (len, whole) = (len(spec)?, len(x.spec()?)?);
+        let (len, whole) = (spec.count()?, x.spec()?.count()?);
         let is_shared = x.as_sparse().is_none() && len >= whole / LEAST_SHARE;
         match view.contiguous_start() {
             _ if len == 0 => Tensor::stale(spec),

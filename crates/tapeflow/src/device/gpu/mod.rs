@@ -129,10 +129,6 @@ impl Gpu {
             reads: traffic.reads,
         }
     }
-
-    pub(crate) fn set_memory_limit(&self, bytes: Option<u64>) {
-        self.kernels.set_memory_limit(bytes);
-    }
 }
 
 pub(crate) fn from_gpu(error: tapeflow_gpu::Error) -> Error {

@@ -106,8 +106,8 @@ impl Op for Chain {
             inputs: &link.inputs,
             is_output: link.slot < outputs.len(),
         });
-        let (operands, dims) = (gpu.operands(inputs, &outputs[0])?, outputs[0].shape.dims()?);
-        gpu.outputs(gpu.map(&links.collect::<Vec<_>>(), &operands, dims.iter().product()), outputs)
+        let operands = gpu.operands(inputs, &outputs[0])?;
+        gpu.outputs(gpu.map(&links.collect::<Vec<_>>(), &operands, outputs[0].count()?), outputs)
     }
 }
 
