@@ -11,6 +11,7 @@ mod language_model;
 mod limits;
 mod loaded;
 mod records;
+mod released;
 mod resuming;
 mod summaries;
 
