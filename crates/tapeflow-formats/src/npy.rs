@@ -8,6 +8,9 @@ use crate::array::{checked_len, filled, positions};
 use crate::error::{ensure, error};
 use crate::{Array, DataType, Elements, Result};
 
+/// What every file starts with.
+pub const MAGIC: &[u8] = b"\x93NUMPY";
+
 /// The types that have a fixed size, each with its letter.
 const NUMBERS: [(DataType, TypeChar); 14] = {
     use DataType::*;
@@ -30,9 +33,49 @@ const NUMBERS: [(DataType, TypeChar); 14] = {
     ]
 };
 
+/// The format has no place for notes, and strict readers take only spaces after the header. So the
+/// mark is this end of a header, followed by this many spaces at least, which no writer needs.
+const MARK: (&str, usize) = (")}", 128);
+
+/// The bytes before the header's text, and that text.
+fn read_start(file: &mut impl Read) -> Result<[Vec<u8>; 2]> {
+    let (mut start, mut len) = (vec![0; MAGIC.len() + 2], [0; 4]);
+    file.read_exact(&mut start)?;
+    ensure!(start.starts_with(MAGIC), Damaged, "this is no NumPy array");
+    let len_width = if start[MAGIC.len()] == 1 { 2 } else { 4 };
+    file.read_exact(&mut len[..len_width])?;
+    start.extend(&len[..len_width]);
+    let (len, mut text) = (u32::from_le_bytes(len), Vec::new());
+    file.take(len.into()).read_to_end(&mut text)?;
+    ensure!(text.len() == len as usize, Damaged, "the header is cut short");
+    Ok([start, text])
+}
+
+fn read_header(file: &mut impl Read) -> Result<NpyHeader> {
+    let [start, mut text] = read_start(file)?;
+    // Python 2 wrote sizes as `3L`, and some texts as `u'<f4'`.
+    for place in 1..text.len() {
+        match text[place - 1..=place] {
+            [b'0'..=b'9', b'L'] => text[place] = b' ',
+            [b'u', b'\''] if place > 1 && b"{ ".contains(&text[place - 2]) => {
+                text[place - 1] = b' '
+            }
+            _ => {}
+        }
+    }
+    Ok(NpyHeader::from_reader(start.as_slice().chain(text.as_slice()))?)
+}
+
+/// Whether the file was written with a mark.
+pub fn is_marked(mut file: impl Read) -> Result<bool> {
+    let [_, text] = read_start(&mut file)?;
+    let literal = text.trim_ascii_end();
+    Ok(literal.ends_with(MARK.0.as_bytes()) && text.len() - literal.len() > MARK.1)
+}
+
 /// Reads an array of either order of axes and either order of bytes. Unicode becomes UTF-8.
 pub fn read(mut file: impl Read) -> Result<Array<'static>> {
-    let header = NpyHeader::from_reader(&mut file)?;
+    let header = read_header(&mut file)?;
     let DType::Plain(stored) = header.dtype() else {
         return Err(error!(Unsupported, "an array of records is no tensor; save each field alone"));
     };
@@ -96,7 +139,7 @@ fn as_utf8(bytes: &[u8]) -> Result<Box<[u8]>> {
 }
 
 /// Writes an array. NumPy has no bfloat16, so that becomes the float32 of the same value.
-pub fn write(mut file: impl Write, array: &Array) -> Result<()> {
+pub fn write(mut file: impl Write, array: &Array, is_marked: bool) -> Result<()> {
     let (descriptor, bytes) = match &array.elements {
         Elements::Strings(strings) => {
             let is_kept = strings.iter().all(|string| string.last() != Some(&0));
@@ -119,8 +162,8 @@ pub fn write(mut file: impl Write, array: &Array) -> Result<()> {
     let shape: String = array.dims.iter().map(|size| format!("{size}, ")).collect();
     let header = format!("{{'descr': '{descriptor}', 'fortran_order': False, 'shape': ({shape})}}");
     // With the ten bytes before it and a newline, the header fills blocks of 64 bytes.
-    let len = (header.len() + 11).next_multiple_of(64) - 10;
-    file.write_all(b"\x93NUMPY\x01\x00")?;
+    let len = (header.len() + 11).next_multiple_of(64) - 10 + if is_marked { MARK.1 } else { 0 };
+    file.write_all(&[MAGIC, &[1, 0]].concat())?;
     file.write_all(&(len as u16).to_le_bytes())?;
     writeln!(file, "{header:0$}", len - 1)?;
     Ok(file.write_all(&bytes)?)

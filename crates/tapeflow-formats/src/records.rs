@@ -4,7 +4,7 @@
 //! compressed file is all of that in one stream.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, BufWriter, IntoInnerError, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, IntoInnerError, Read, Write};
 use std::path::{Path, PathBuf};
 
 use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
@@ -51,10 +51,33 @@ impl Reader {
             .is_some_and(|(len, rest)| rest.starts_with(&checksum(len).to_le_bytes()));
         let stream: Box<dyn BufRead + Send> = match start {
             [0x1f, 0x8b, ..] if !is_plain => Box::new(BufReader::new(MultiGzDecoder::new(file))),
-            [0x78, ..] if !is_plain => Box::new(BufReader::new(ZlibDecoder::new(file))),
+            &[method, flags, ..] if !is_plain && is_zlib(method, flags) => {
+                Box::new(BufReader::new(ZlibStreams(ZlibDecoder::new(Box::new(file)))))
+            }
             _ => Box::new(file),
         };
         Ok(Self { path: path.to_owned(), stream: Some(stream), count: 0 })
+    }
+}
+
+/// Whether these start a zlib stream: deflate, in a window of any size, with their own check.
+fn is_zlib(method: u8, flags: u8) -> bool {
+    method & 0x8f == 8 && u16::from_be_bytes([method, flags]).is_multiple_of(31)
+}
+
+/// One zlib stream after another, as in files that have been joined with `cat`.
+struct ZlibStreams(ZlibDecoder<Box<dyn BufRead + Send>>);
+
+impl Read for ZlibStreams {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let len = self.0.read(out)?;
+            if len > 0 || out.is_empty() || self.0.get_mut().fill_buf()?.is_empty() {
+                return Ok(len);
+            }
+            let rest = self.0.reset(Box::new(io::empty()));
+            self.0.reset(rest);
+        }
     }
 }
 
@@ -116,10 +139,7 @@ enum Sink {
 impl Writer {
     /// Starts the file that is to be at `path`.
     pub fn create(path: &Path, is_gzipped: bool) -> Result<Self> {
-        let (staged, file) = at(path, || {
-            ensure!(!path.is_dir(), Io, "expected a file's name, and not a folder's");
-            Staged::empty(path)
-        })?;
+        let (staged, file) = at(path, || Staged::empty(&files::destination(path)?))?;
         let sink = match is_gzipped {
             true => Sink::Gzip(Box::new(GzEncoder::new(file, flate2::Compression::default()))),
             false => Sink::Plain(BufWriter::new(file)),
@@ -138,14 +158,23 @@ impl Writer {
 
     /// Gives the file its name, in place of any that had it.
     pub fn finish(self) -> Result<()> {
+        self.end(Staged::publish)
+    }
+
+    /// Keeps the records so far beside the file's path, and says where.
+    pub fn set_aside(self) -> Result<PathBuf> {
+        self.end(|staged| staged.set_aside(".unfinished"))
+    }
+
+    fn end<T>(self, keep: impl FnOnce(Staged) -> Result<T>) -> Result<T> {
         at(&self.path, || {
             ensure!(!self.is_torn, Io, "the file is not kept, since a record could not be written");
             let file = match self.sink {
                 Sink::Plain(out) => out.into_inner().map_err(IntoInnerError::into_error)?,
                 Sink::Gzip(out) => out.finish()?,
             };
-            file.sync_all()?;
-            self.staged.publish(&self.path)
+            files::sync(&file)?;
+            keep(self.staged)
         })
     }
 }

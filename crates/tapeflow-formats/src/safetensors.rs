@@ -1,12 +1,17 @@
 //! Hugging Face's file of named arrays.
 
-use std::io::{Read, Write};
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::path::{Component, Path, PathBuf};
 
-use safetensors::tensor::{Metadata, TensorView};
+use safetensors::tensor::{Metadata as Header, TensorView};
 use safetensors::{Dtype, SafeTensorError};
 
-use crate::error::{ensure, error};
-use crate::{Array, DataType, Elements, Error, Result};
+use crate::error::{at, ensure, error};
+use crate::{Array, DataType, Elements, Error, Result, files};
+
+/// Texts by their names.
+pub type Metadata = BTreeMap<String, String>;
 
 const TYPES: [(DataType, Dtype); 14] = [
     (DataType::Bool, Dtype::BOOL),
@@ -31,41 +36,76 @@ const NOTES: &str = "__metadata__";
 /// The limit of the format's own reader.
 const LONGEST_HEADER: u64 = 100_000_000;
 
-/// Reads the arrays of a file, one at a time.
-pub fn read(mut file: impl Read) -> Result<impl Iterator<Item = Result<(String, Array<'static>)>>> {
-    let mut next = move |len: u64| {
-        let mut bytes = Vec::new();
-        file.by_ref().take(len).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 == len, Damaged, "the file is cut short, or is no safetensors");
-        Ok(bytes)
-    };
-    let header_len = next(8)?.iter().rev().fold(0, |len, &byte| len << 8 | u64::from(byte));
-    ensure!(
-        header_len <= LONGEST_HEADER,
-        Damaged,
-        "the header is past 100 MB, or this is no safetensors"
-    );
+fn read_bytes(file: &mut impl Read, len: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.take(len).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 == len, Damaged, "the file is cut short, or is no safetensors");
+    Ok(bytes)
+}
+
+fn read_header(file: &mut impl Read) -> Result<Header> {
+    let len = read_bytes(file, 8)?.iter().rev().fold(0, |len, &byte| len << 8 | u64::from(byte));
+    ensure!(len <= LONGEST_HEADER, Damaged, "the header is past 100 MB, or this is no safetensors");
     // The crate checks that the arrays follow one another, and have the sizes of their shapes.
-    let header: Metadata = serde_json::from_slice(&next(header_len)?)
-        .map_err(|error| error!(Damaged, "the header is wrong: {error}"))?;
-    Ok(header.offset_keys().into_iter().filter_map(move |key| {
-        let info = header.info(&key)?;
-        let Some(&(dtype, _)) = TYPES.iter().find(|(_, own)| *own == info.dtype) else {
-            return Some(Err(error!(
-                Unsupported,
-                "no tensor holds {}, as {key:?} does", info.dtype
-            )));
-        };
-        let (start, end) = info.data_offsets;
-        Some(next((end - start) as u64).map(|bytes| {
-            let (dims, elements) = (info.shape.clone(), Elements::Numbers(bytes.into()));
-            (key, Array { dtype, dims, elements })
-        }))
+    serde_json::from_slice(&read_bytes(file, len)?)
+        .map_err(|error| error!(Damaged, "the header is wrong: {error}"))
+}
+
+/// Reads only the metadata.
+pub fn read_metadata(mut file: impl Read) -> Result<Metadata> {
+    Ok(read_header(&mut file)?.metadata().clone().into_iter().flatten().collect())
+}
+
+/// Reads the wanted arrays of a file, one at a time.
+pub fn read(
+    mut file: impl Read + Seek,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Result<impl Iterator<Item = Result<(String, Array<'static>)>>> {
+    let (header, data_start) = (read_header(&mut file)?, file.stream_position()?);
+    let keys = header.offset_keys().into_iter().filter(move |key| is_wanted(key));
+    Ok(keys.map(move |key| {
+        let info = header.info(&key).expect("the key is the header's own");
+        let known = TYPES.iter().find(|(_, own)| *own == info.dtype);
+        let unknown = || error!(Unsupported, "no tensor holds {}, as {key:?} does", info.dtype);
+        let (dtype, (start, end)) = (known.ok_or_else(unknown)?.0, info.data_offsets);
+        file.seek(SeekFrom::Start(data_start.saturating_add(start as u64)))?;
+        let elements = Elements::Numbers(read_bytes(&mut file, (end - start) as u64)?.into());
+        Ok((key, Array { dtype, dims: info.shape.clone(), elements }))
     }))
 }
 
+/// Whether `path` is named as the index of a sharded model, such as `model.safetensors.index.json`.
+pub fn is_index(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    name.contains(".safetensors.index.") && name.ends_with(".json")
+}
+
+/// The shards that the index at `path` lists, each with the names of its arrays.
+pub fn read_index(path: &Path) -> Result<BTreeMap<PathBuf, BTreeSet<String>>> {
+    let bytes = files::read(path)?;
+    at(path, || {
+        let wrong = |error| error!(Damaged, "this is no index with a `weight_map`: {error}");
+        let mut index: BTreeMap<String, serde_json::Value> =
+            serde_json::from_slice(&bytes).map_err(wrong)?;
+        let places: BTreeMap<String, PathBuf> =
+            serde_json::from_value(index.remove("weight_map").unwrap_or_default())
+                .map_err(wrong)?;
+        let mut shards = BTreeMap::<_, BTreeSet<_>>::new();
+        for (name, shard) in places {
+            let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+            ensure!(
+                shard.components().all(is_inside),
+                Io,
+                "the shard {shard:?} is outside its folder"
+            );
+            shards.entry(files::folder_of(path).join(shard)).or_default().insert(name);
+        }
+        Ok(shards)
+    })
+}
+
 /// Writes a file.
-pub fn write(mut file: impl Write, arrays: &[(&str, Array)]) -> Result<()> {
+pub fn write(mut file: impl Write, arrays: &[(&str, Array)], metadata: &Metadata) -> Result<()> {
     let mut views = Vec::new();
     for (key, array) in arrays {
         ensure!(*key != NOTES, Unsupported, "safetensors reserves the name {NOTES:?}");
@@ -76,7 +116,8 @@ pub fn write(mut file: impl Write, arrays: &[(&str, Array)]) -> Result<()> {
         };
         views.push((key, TensorView::new(dtype, array.dims.clone(), bytes).map_err(converted)?));
     }
-    Ok(file.write_all(&safetensors::serialize(views, None).map_err(converted)?)?)
+    let notes = (!metadata.is_empty()).then(|| metadata.clone().into_iter().collect());
+    Ok(file.write_all(&safetensors::serialize(views, notes).map_err(converted)?)?)
 }
 
 fn converted(error: SafeTensorError) -> Error {

@@ -4,6 +4,7 @@ use std::fmt::Write;
 use std::path::Path;
 
 use crate::error::{at, error};
+use crate::files::Lock;
 use crate::{ErrorKind, Result, files};
 
 const FILE_NAME: &str = "checkpoint";
@@ -55,6 +56,21 @@ impl State {
             _ => return None,
         }
         Some(())
+    }
+
+    /// Waits for the turn to read the state of `folder` and to write it back.
+    pub fn lock(folder: &Path) -> Result<Lock> {
+        Lock::on(&folder.join(FILE_NAME))
+    }
+
+    /// Runs `read`, and runs it again if the state of `folder` has been replaced meanwhile.
+    pub fn undisturbed<T>(folder: &Path, read: impl FnMut() -> T) -> T {
+        files::undisturbed(|| folder.join(FILE_NAME), read)
+    }
+
+    /// Fails unless the state of `folder` could be written.
+    pub fn check_write(folder: &Path) -> Result<()> {
+        files::check_write(&folder.join(FILE_NAME), 1)
     }
 
     /// Replaces the state of `folder`.

@@ -11,7 +11,8 @@ mod writer;
 use std::path::{Path, PathBuf};
 
 pub use reader::{Entry, Reader};
-pub use writer::{Stored, remove, write};
+pub use writer::{Stored, Tensors, check_write, remove, write};
+pub(crate) use writer::{write_data, write_index, write_over_links};
 
 use crate::files::suffixed;
 use crate::proto::{TensorShapeProto, VersionDef};
@@ -52,6 +53,11 @@ const VERSION: i32 = 1;
 /// The path of the index of the bundle at `prefix`.
 pub fn index_path(prefix: &Path) -> PathBuf {
     suffixed(prefix, ".index")
+}
+
+/// The paths of the data and the index of a bundle of one shard.
+pub(crate) fn paths(prefix: &Path) -> [PathBuf; 2] {
+    [shard_path(prefix, 0, 1), index_path(prefix)]
 }
 
 fn shard_path(prefix: &Path, shard: u32, shards: u32) -> PathBuf {

@@ -43,6 +43,19 @@ impl Reader {
 
     /// As [`open`](Self::open), reading no file outside `bounds`.
     pub fn open_within(prefix: &Path, bounds: Option<Bounds>) -> Result<Self> {
+        files::undisturbed(
+            || index_path(prefix),
+            || {
+                let reader = Self::read_index(prefix, bounds.clone())?;
+                // With its shard open, the bundle stays whole for this reader if it is replaced. A
+                // missing shard is an error only once a tensor is read.
+                _ = reader.seek(&Record::default(), |_| Ok(()));
+                Ok(reader)
+            },
+        )
+    }
+
+    fn read_index(prefix: &Path, bounds: Option<Bounds>) -> Result<Self> {
         let index = index_path(prefix);
         if !index.exists() && prefix.is_file() {
             return Err(not_a_prefix(prefix)?.in_file(prefix));
@@ -143,11 +156,16 @@ fn verify(record: &Record, crc: u32) -> Result<()> {
     Ok(())
 }
 
-/// Why the file at `path` is no bundle's prefix.
-fn not_a_prefix(path: &Path) -> Result<crate::Error> {
+/// Whether the file at `path` ends as an index does.
+pub(super) fn is_table_file(path: &Path) -> Result<bool> {
     let (mut file, mut end) = (files::open(path)?, [0; 8]);
     let has_end = file.seek(SeekFrom::End(-8)).and_then(|_| file.read_exact(&mut end)).is_ok();
-    Ok(match has_end && table::is_table(&end) {
+    Ok(has_end && table::is_table(&end))
+}
+
+/// Why the file at `path` is no bundle's prefix.
+fn not_a_prefix(path: &Path) -> Result<crate::Error> {
+    Ok(match is_table_file(path)? {
         true => error!(
             Unsupported,
             "this checkpoint has the one-file format of before TensorFlow 0.12; restore it in \

@@ -1,4 +1,6 @@
-use tapeflow::io::{self, NamedTensors};
+use std::fs;
+
+use tapeflow::io::{self, Format, Metadata, NamedTensors};
 use tapeflow::layers::Dense;
 use tapeflow::optimizers::{Adam, Optimizer};
 use tapeflow::{Checkpoint, Complex};
@@ -96,5 +98,76 @@ fn a_checkpoint_that_has_been_through_npz_still_restores() -> Result<()> {
     let adam = Adam::new(std::slice::from_ref(&w), 0.5)?;
     Checkpoint::new().track("w", &w).track("opt", &adam).restore(&folder)?;
     assert_is(adam.slot(&w, "m").unwrap(), [0.2, 0.4]);
+    Ok(())
+}
+
+#[test]
+fn an_npy_header_of_python_2_is_read() -> Result<()> {
+    let folder = scratch();
+    let header = "{u'descr': u'|u1', 'fortran_order': False, 'shape': (2L, 3L), }      \n";
+    let bytes =
+        [b"\x93NUMPY\x01\0", &[header.len() as u8, 0][..], header.as_bytes(), &[1, 2, 3, 4, 5, 6]];
+    // NumPy goes by a file's first bytes, whatever its name.
+    for name in ["old.npy", "old.npz"] {
+        fs::write(folder.path().join(name), bytes.concat()).unwrap();
+        assert_is(&io::read(folder.path().join(name))?["old"], [[1, 2, 3], [4, 5, 6]]);
+    }
+    Ok(())
+}
+
+#[test]
+fn safetensors_keeps_metadata_and_the_other_formats_refuse_it() -> Result<()> {
+    let (folder, arrays) = (scratch(), NamedTensors::from([("a", [1, 2])]));
+    let metadata = Metadata::from([("note".into(), "é\n\"".into())]);
+    let path = folder.path().join("a.safetensors");
+    Format::Safetensors.write_with_metadata(&path, &arrays, &metadata)?;
+    assert_eq!(Format::Safetensors.read_metadata(&path)?, metadata);
+    for format in [Format::Npy, Format::Npz, Format::Checkpoint] {
+        let written = format.write_with_metadata(folder.path().join("b"), &arrays, &metadata);
+        assert_fails(written, ErrorKind::Unsupported, "metadata");
+    }
+    Ok(())
+}
+
+#[test]
+fn an_output_is_told_from_other_files() -> Result<()> {
+    let (folder, arrays) = (scratch(), NamedTensors::from([("a", [1, 2])]));
+    for path in ["a.npy", "a.npz", "a.safetensors"].map(|name| folder.path().join(name)) {
+        let format = Format::of(&path);
+        assert!(!format.is_output(&path));
+        format.write(&path, &arrays)?;
+        assert!(!format.is_output(&path));
+        format.write_output(&path, &arrays)?;
+        assert!(format.is_output(&path) && format.read_metadata(&path)?.is_empty());
+        assert_is(&io::read(path)?["a"], [1, 2]);
+    }
+    assert!(!Format::Npz.is_output(fixture("arrays.npz")));
+    Ok(())
+}
+
+#[test]
+fn sharded_safetensors_are_read_by_their_index_or_their_folder() -> Result<()> {
+    let folder = scratch();
+    let (index, [first, second]) = (
+        folder.path().join("model.safetensors.index.json"),
+        [1, 2].map(|number| format!("model-0000{number}-of-00002.safetensors")),
+    );
+    io::write(folder.path().join(&first), &[("a", 1), ("b", 2)].into())?;
+    assert!(io::read(&folder).is_err());
+    io::write(folder.path().join(&second), &[("b", 0), ("c", 3)].into())?;
+    let read = |places: serde_json::Value| {
+        let text = serde_json::json!({"metadata": {"total_size": 12}, "weight_map": places});
+        fs::write(&index, text.to_string()).unwrap();
+        io::read(&index)
+    };
+    let by_index = read(serde_json::json!({"a": first, "b": first, "c": second}))?;
+    for tensors in [by_index, io::read(&folder)?] {
+        assert_is(tf::stack(tensors.iter().map(|(_, tensor)| tensor), 0), [1, 2, 3]);
+    }
+    assert_fails(read(serde_json::json!({"a": second})), ErrorKind::Damaged, "lacks it");
+    assert_fails(read(serde_json::json!({"a": "gone"})), ErrorKind::NotFound, "gone");
+    assert_fails(read(serde_json::json!({"a": "../a"})), ErrorKind::Io, "outside its folder");
+    assert_fails(read(serde_json::json!(null)), ErrorKind::Damaged, "weight_map");
+    assert_fails(io::write(&index, &[("a", 1)].into()), ErrorKind::Unsupported, "index of shards");
     Ok(())
 }

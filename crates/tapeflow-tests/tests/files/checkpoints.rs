@@ -28,10 +28,11 @@ fn keys_follow_the_objects_and_escape_their_names() -> Result<()> {
         l: Vec<Variable>,
         d: BTreeMap<&'static str, Variable>,
         n: Variable,
-        plain: Tensor,
+        #[module(skip)]
+        _plain: Tensor,
     }
     let n = Variable::builder(4).trainable(false).build()?;
-    let model = Model { w: v(1), l: vec![v(2)], d: [("a/b.c", v(3))].into(), n, plain: c(5) };
+    let model = Model { w: v(1), l: vec![v(2)], d: [("a/b.c", v(3))].into(), n, _plain: c(5) };
     let folder = scratch();
     Checkpoint::new().track("model", &model).write(folder.path().join("k"))?;
 
@@ -276,6 +277,91 @@ fn a_manager_removes_nothing_outside_its_folder() -> Result<()> {
     manager.save(&Checkpoint::new().track("a", v(0)))?;
     assert_eq!(listing(&elsewhere).len(), 2);
     Ok(())
+}
+
+#[test]
+fn a_manager_keeps_a_checkpoint_that_was_saved_by_hand() -> Result<()> {
+    for name in ["best", "ckpt"] {
+        let (folder, checkpoint) = (scratch(), Checkpoint::new().track("w", v(1)));
+        let manager = CheckpointManager::new(folder.path()).max_to_keep(1);
+        manager.save(&checkpoint)?;
+        let by_hand = checkpoint.save(folder.path().join(name))?;
+        assert_eq!(manager.latest()?.as_ref(), Some(&by_hand));
+        manager.save(&checkpoint).and(manager.save(&checkpoint))?;
+        checkpoint.restore(by_hand)?;
+        // Nor has the manager lost track of its own.
+        assert_eq!(listing(&folder).len(), 5);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_manager_keeps_what_a_manager_of_another_name_has_listed() -> Result<()> {
+    let (folder, checkpoint) = (scratch(), Checkpoint::new().track("w", v(1)));
+    checkpoint.write(folder.path().join("model-7"))?;
+    let list = "all_model_checkpoint_paths: \"model-7\"\nall_model_checkpoint_timestamps: 5\n";
+    fs::write(folder.path().join("checkpoint"), list).unwrap();
+    let manager = CheckpointManager::new(folder.path()).max_to_keep(1);
+    manager.save(&checkpoint).and(manager.save(&checkpoint))?;
+    assert_eq!(manager.checkpoints()?, ["model-7", "ckpt-2"].map(|name| folder.path().join(name)));
+    checkpoint.restore(folder.path().join("model-7"))
+}
+
+#[test]
+fn the_checkpoint_that_is_listed_is_the_one_restored() -> Result<()> {
+    let (parent, w) = (scratch(), v(0));
+    let (folder, checkpoint) = (parent.path().join("run"), Checkpoint::new().track("w", &w));
+    for (value, prefix) in [(1, "run/best/ckpt-1"), (2, "run/ckpt-1"), (3, "other/ckpt-1")] {
+        w.assign(value).and(checkpoint.write(parent.path().join(prefix)))?;
+    }
+    let restored = |listed: &std::path::Path| {
+        fs::write(folder.join("checkpoint"), format!("model_checkpoint_path: {listed:?}\n"))
+            .unwrap();
+        let manager = CheckpointManager::new(&folder).max_to_keep(1);
+        let by_manager = w.assign(0).and(manager.restore_latest(&checkpoint)).map(|_| w.value())?;
+        w.assign(0).and(checkpoint.restore(&folder))?;
+        assert_is(&w, &by_manager);
+        Ok(by_manager)
+    };
+    assert_is(restored("best/ckpt-1".as_ref())?, 1);
+    assert_is(restored("../other/ckpt-1".as_ref())?, 3);
+    assert_is(restored(&folder.join("best/ckpt-1"))?, 1);
+    assert_is(restored(&parent.path().join("moved/best/ckpt-1"))?, 1);
+    assert_is(restored(&parent.path().join("moved/ckpt-1"))?, 2);
+    assert_fails(restored("gone/ckpt-1".as_ref()), ErrorKind::NotFound, "is missing");
+    let elsewhere = parent.path().join("other/ckpt-1");
+    assert_fails(restored(&elsewhere), ErrorKind::InvalidArgument, "another of that name");
+    // A copy of a folder holds the same checkpoint as the one that it lists.
+    w.assign(2).and(checkpoint.write(&elsewhere))?;
+    assert_is(restored(&elsewhere)?, 2);
+    Ok(())
+}
+
+#[test]
+fn a_restore_takes_the_learning_rate_of_the_file() -> Result<()> {
+    let (folder, w) = (scratch(), [v(1)]);
+    let (saved, restored) = (Sgd::new(&w, 0.25)?, Sgd::new(&w, 0.5)?);
+    Checkpoint::new().track("opt", &saved).write(folder.path().join("k"))?;
+    Checkpoint::new().track("opt", &restored).restore(&folder)?;
+    restored.apply(&[c(1)])?;
+    assert_is(&w[0], 0.75);
+    Ok(())
+}
+
+#[test]
+fn an_archive_is_called_one() {
+    let folder = scratch();
+    let mut tar = vec![0; 1024];
+    tar[257..262].copy_from_slice(b"ustar");
+    let [zip, gzip] =
+        ["arrays.npz", "records/gzip.tfrecord"].map(|name| fs::read(fixture(name)).unwrap());
+    for (name, bytes) in [("model.zip", zip), ("model.tar.gz", gzip), ("model.tar", tar)] {
+        let path = folder.path().join(name);
+        fs::write(&path, bytes).unwrap();
+        assert_fails(tf::saved_model::SavedModel::load(&path), ErrorKind::Unsupported, "unpack it");
+        assert_fails(tf::Graph::import(&path), ErrorKind::Unsupported, "unpack it");
+        assert_fails(CheckpointReader::open(&path), ErrorKind::Unsupported, "unpack it");
+    }
 }
 
 #[test]

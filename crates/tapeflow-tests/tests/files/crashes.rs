@@ -4,16 +4,16 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use tapeflow::saved_model::{Exporter, SavedModel};
-use tapeflow::{Checkpoint, CheckpointManager, Module};
+use tapeflow::{Checkpoint, CheckpointManager, Module, TensorSpec};
 use tapeflow_tests::damage::Rng;
 
 use crate::prelude::*;
 use crate::{listing, scratch};
 
-const WAYS: [&str; 4] = ["managed", "prefix", "exported", "resaved"];
+const WAYS: [&str; 5] = ["managed", "prefix", "exported", "resaved", "regraphed"];
 
 fn weights() -> [Variable; 4] {
     [(); 4].map(|()| Variable::new(tf::zeros([20_000], DType::F32)).unwrap())
@@ -34,6 +34,9 @@ fn save(way: &str, folder: &Path, version: f32) -> Result<()> {
         "resaved" if path.exists() => {
             SavedModel::load(&path).and_then(|model| set(&model.variables()).and(model.save(path)))
         }
+        "regraphed" => Exporter::new(&weights)
+            .signature("version", [] as [(&str, TensorSpec); 0], |_| Ok([("y", c(version))]))?
+            .save(path),
         _ => Exporter::new(&weights).save(path),
     }
 }
@@ -45,7 +48,14 @@ fn saved_version(way: &str, folder: &Path) -> Result<f32> {
             let weights = weights();
             Checkpoint::of(&weights).restore(folder.join(way)).map(|()| weights.to_vec())?
         }
-        _ => SavedModel::load(folder.join(way))?.variables(),
+        _ => {
+            let model = SavedModel::load(folder.join(way))?;
+            if let Ok(signature) = model.signature("version") {
+                let of_graph = signature.call([] as [(&str, Tensor); 0])?.remove("y")?;
+                assert_is(tf::reduce_max(&model.variables()[0], ..), of_graph);
+            }
+            model.variables()
+        }
     };
     let values = tf::stack(&weights, 0).to_vec::<f32>()?;
     assert!(
@@ -62,17 +72,32 @@ fn writer() -> Result<()> {
         return Ok(());
     };
     let mut version = saved_version(&way, folder.as_ref())?;
-    loop {
+    for _ in 0..env::var("SAVES").map_or(usize::MAX, |count| count.parse().unwrap()) {
         eprintln!("{version} is saved");
         version += 1.0;
         save(&way, folder.as_ref(), version)?;
     }
+    Ok(())
 }
 
-/// The writer, after a line of shell.
+/// Removes what the manual says can be removed.
+fn tidy(folder: &Path) {
+    for path in listing(folder).iter().map(|name| folder.join(name)) {
+        if path.file_name().unwrap().to_str().unwrap().starts_with(".tapeflow-partial-") {
+            fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)).unwrap();
+        } else if path.is_dir() {
+            tidy(&path);
+        }
+    }
+}
+
+/// The writer, after a line of shell, which may name a program to run it `UNDER`.
 fn start(setup: &str, way: &str, folder: &Path) -> Command {
     let mut command = Command::new("sh");
-    command.args(["-c", &format!("{setup}\nexec \"$0\" crashes::writer --ignored --nocapture")]);
+    command.args([
+        "-c",
+        &format!("{setup}\nexec $UNDER \"$0\" crashes::writer --ignored --nocapture"),
+    ]);
     command.arg(env::current_exe().unwrap()).env("WAY", way).env("FOLDER", folder);
     command.stdout(Stdio::null()).stderr(Stdio::piped());
     command
@@ -91,6 +116,7 @@ fn two_hundred_kills_lose_nothing_that_was_saved_and_mix_nothing() -> Result<()>
 
         let last = lines.filter(|line| line.ends_with(" is saved")).last().unwrap_or(first);
         let reported: f32 = last.trim_end_matches(" is saved").parse().expect(&last);
+        tidy(folder.path());
         let found = saved_version(way, folder.path())?;
         assert!(
             found == reported || found == reported + 1.0,
@@ -112,5 +138,52 @@ fn a_write_that_finds_no_room_is_an_error_and_changes_nothing() -> Result<()> {
         assert_eq!(saved_version(way, folder.path())?, 5.0);
     }
     assert_eq!(listing(&folder), before);
+    Ok(())
+}
+
+/// A line of shell that has `strace` tamper with some of the writer's system calls.
+fn tampering(calls: &str, how: &str) -> String {
+    format!("UNDER='strace -f -o /dev/null -e trace={calls} -e inject={calls}:{how}'")
+}
+
+#[test]
+#[ignore = "needs strace"]
+fn a_kill_at_each_step_of_a_write_leaves_the_old_or_the_new() -> Result<()> {
+    let folder = scratch();
+    for (way, call) in
+        WAYS.into_iter().flat_map(|way| ["/^rename", "/^unlink"].map(|call| (way, call)))
+    {
+        for step in 1.. {
+            save(way, folder.path(), 0.0)?;
+            let setup = tampering(call, &format!("signal=KILL:when={step}"));
+            let status =
+                start(&setup, way, folder.path()).env("SAVES", "1").output().unwrap().status;
+            tidy(folder.path());
+            let found = saved_version(way, folder.path())?;
+            assert!(found == 1.0 || found == 0.0 && !status.success(), "{way} at {call} {step}");
+            if status.success() {
+                assert!(step > 2);
+                break;
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs strace"]
+fn two_processes_write_where_the_file_system_cannot_sync_lock_or_link() -> Result<()> {
+    let folder = scratch();
+    for (way, error) in WAYS.into_iter().zip(["EINVAL", "ENOSYS", "EOPNOTSUPP"].iter().cycle()) {
+        save(way, folder.path(), 0.0)?;
+        let setup =
+            tampering("fsync,flock,linkat,renameat2,/chmod,/chown", &format!("error={error}"));
+        let writers =
+            [(); 2].map(|()| start(&setup, way, folder.path()).env("SAVES", "20").spawn());
+        for output in writers.map(|writer| writer.unwrap().wait_with_output().unwrap()) {
+            assert!(output.status.success(), "{output:?}");
+        }
+        assert!(saved_version(way, folder.path())? >= 20.0);
+    }
     Ok(())
 }

@@ -10,9 +10,12 @@ mod graphs;
 mod language_model;
 mod limits;
 mod loaded;
+#[cfg(unix)]
+mod owning;
 mod records;
 mod released;
 mod resuming;
 mod summaries;
+mod writers;
 
 use tapeflow_tests::{fixture, handover, listing, prelude, scratch};

@@ -77,17 +77,47 @@ fn no_changed_record_is_accepted_and_a_cut_one_is_named() -> Result<()> {
 }
 
 #[test]
-fn what_an_example_cannot_hold_is_refused_and_an_unfinished_file_never_appears() -> Result<()> {
+fn a_zlib_file_is_read_with_a_small_window_and_joined_to_another() -> Result<()> {
+    let folder = scratch();
+    let read = |bytes: &[u8]| {
+        fs::write(folder.path().join("a"), bytes).unwrap();
+        records(folder.path().join("a"))
+    };
+    // What TensorFlow writes with `TFRecordOptions("ZLIB", window_bits=12)`.
+    let hello = b"\x48\x89\x63\x65\x80\x80\x57\x9b\x58\xec\x32\x52\x73\x72\xf2\x77\xcb\xcb\x48\
+                  \x02\x00\x29\x61\x05\x07";
+    assert_eq!(read(hello)?, [b"hello"]);
+    assert_eq!(read(&hello.repeat(3))?, [b"hello"; 3]);
+    for len in 1..hello.len() {
+        assert!(read(&[hello, &hello[..len]].concat()).is_err(), "{len}");
+    }
+    Ok(())
+}
+
+#[test]
+fn what_an_example_cannot_hold_is_refused() -> Result<()> {
     let folder = scratch();
     let mut file = RecordWriter::create(folder.path().join("a"), Compression::Gzip)?;
     assert_fails(file.write_example(&[("n", [u64::MAX])].into()), ErrorKind::OutOfRange, "\"n\"");
+    assert_fails(file.write_example(&[("x", [1e300])].into()), ErrorKind::OutOfRange, "\"x\"");
     assert_fails(
         file.write_example(&[("z", tf::complex(c(1), c(2)))].into()),
         ErrorKind::DType,
         "complex64",
     );
-    file.write(b"one")?;
     drop(file);
     assert!(listing(&folder).is_empty());
+    Ok(())
+}
+
+#[test]
+fn a_dropped_writer_keeps_its_records_under_another_name() -> Result<()> {
+    let folder = scratch();
+    for (record, compression) in [(b"one", Compression::Gzip), (b"two", Compression::None)] {
+        RecordWriter::create(folder.path().join("a"), compression)?.write(record)?;
+    }
+    assert_eq!(listing(&folder), ["a.unfinished", "a.unfinished-2"]);
+    assert_eq!(records(folder.path().join("a.unfinished"))?, [b"one"]);
+    assert_eq!(records(folder.path().join("a.unfinished-2"))?, [b"two"]);
     Ok(())
 }

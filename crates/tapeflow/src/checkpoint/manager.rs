@@ -1,12 +1,12 @@
 //! A folder of numbered checkpoints.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use tapeflow_formats::bundle::{self, index_path};
 use tapeflow_formats::state::State;
 
-use super::{Checkpoint, SAVING};
+use super::{Checkpoint, List, SAVE_COUNTER, SAVING, VALUE_SUFFIX, write_entries};
 use crate::Result;
 use crate::distribute::{agree_on, chiefs_number, on_chief};
 use crate::error::{ensure, error, from_file};
@@ -41,67 +41,95 @@ pub struct CheckpointManager {
 const NAME: &str = "ckpt-";
 
 impl CheckpointManager {
-    /// A manager of `folder`, which need not exist yet. At first it keeps every checkpoint.
+    /// A manager of `folder`, which need not exist yet. By default it keeps every checkpoint.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
         Self { folder: folder.into(), max_to_keep: usize::MAX }
     }
 
-    /// Has each save remove the oldest checkpoints beyond this many.
+    /// Has each save remove the oldest checkpoints beyond this many. Only those that a manager has
+    /// written count, and only they are removed.
     #[must_use]
     pub fn max_to_keep(self, max_to_keep: usize) -> Self {
         Self { max_to_keep, ..self }
     }
 
     /// Writes `checkpoint` under a number above all those in the folder, and gives its prefix.
+    /// Managers of one folder take turns.
     pub fn save(&self, checkpoint: &Checkpoint) -> Result<PathBuf> {
+        self.check_options()?;
+        let (mut entries, mut number) = (checkpoint.entries(Some(0))?, 0);
+        on_chief(SAVING, || {
+            let _lock = State::lock(&self.folder).map_err(from_file)?;
+            let list = List::read(&self.folder)?;
+            number = self.next_number(&list)?;
+            entries.insert(format!("{SAVE_COUNTER}{VALUE_SUFFIX}"), crate::constant(number));
+            write_entries(&self.folder.join(name_of(number)), &entries)?;
+            self.make_latest(&name_of(number), list)
+        })?;
+        let number = chiefs_number(SAVING, number)?;
+        checkpoint.saves.set(number);
+        Ok(self.folder.join(name_of(number)))
+    }
+
+    /// Fails if [`save`](Self::save) could not write to the folder, which is better known before
+    /// training than after. It leaves nothing behind.
+    pub fn check_save(&self) -> Result<()> {
+        self.check_options()?;
+        State::check_write(&self.folder).map_err(from_file)?;
+        let number = self.next_number(&List::read(&self.folder)?)?;
+        bundle::check_write(&self.folder.join(name_of(number))).map_err(from_file)
+    }
+
+    fn check_options(&self) -> Result<()> {
         ensure!(self.max_to_keep > 0, InvalidArgument, "a manager keeps at least one checkpoint");
-        let (state, number) =
-            (self.state()?, chiefs_number(SAVING, self.highest_number().saturating_add(1))?);
-        let name = format!("{NAME}{number}");
-        checkpoint.write_counted(&self.folder.join(&name), Some(number))?;
-        on_chief(SAVING, || self.make_latest(&name, state))?;
-        Ok(self.folder.join(name))
+        Ok(())
+    }
+
+    fn next_number(&self, list: &List) -> Result<i64> {
+        let entries = self.folder.read_dir().into_iter().flatten().flatten();
+        let present = entries
+            .filter_map(|entry| number_of(entry.file_name().to_str()?.strip_suffix(".index")?));
+        let listed = list.kept().iter().filter_map(|listed| number_of(last_name(listed)));
+        let next = present.chain(listed).max().unwrap_or(0).checked_add(1);
+        next.ok_or_else(|| error!(OutOfRange, "the numbers in {:?} are used up", self.folder))
     }
 
     /// Lists the checkpoint called `name`, and removes those that are then too many.
-    fn make_latest(&self, name: &str, mut state: State) -> Result<()> {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
-        state.timestamps.resize(state.kept.len(), now);
-        let mut kept: Vec<_> =
-            state.kept.into_iter().zip(state.timestamps).filter(|(old, _)| *old != name).collect();
-        kept.push((name.to_owned(), now));
-        let dropped: Vec<_> = kept.drain(..kept.len().saturating_sub(self.max_to_keep)).collect();
-        let (kept, timestamps) = kept.into_iter().unzip();
-        let last_preserved = state.last_preserved.or(Some(now - 1.0));
-        State { latest: name.to_owned(), kept, timestamps, last_preserved }
-            .write(&self.folder)
-            .map_err(from_file)?;
-
+    fn make_latest(&self, name: &str, mut list: List) -> Result<()> {
         // Whatever the file lists, nothing outside the folder is removed.
-        for old in dropped.iter().map(|(old, _)| self.resolve(old)) {
-            if old.parent() == Some(&self.folder) && old != self.folder.join(name) {
-                bundle::remove(&old).map_err(from_file)?;
-            }
-        }
-        Ok(())
+        let is_own = |listed: &&String| {
+            let name = last_name(listed);
+            number_of(name).is_some()
+                && list.resolve(listed).is_ok_and(|prefix| prefix == self.folder.join(name))
+        };
+        let own: HashSet<_> = list.kept().iter().filter(is_own).cloned().collect();
+        let dropped = list
+            .add_managed(name, self.max_to_keep, |listed| listed == name || own.contains(listed));
+        list.write()?;
+        let remove = |old: &String| bundle::remove(&self.folder.join(last_name(old)));
+        dropped.iter().try_for_each(remove).map_err(from_file)
     }
 
     /// The prefix of the latest checkpoint, if there is one.
     pub fn latest(&self) -> Result<Option<PathBuf>> {
-        let latest = self.state()?.latest;
-        let prefix = self.resolve(&latest);
-        if !latest.is_empty() && !index_path(&prefix).is_file() {
-            return Err(error!(
+        State::undisturbed(&self.folder, || {
+            let list = List::read(&self.folder)?;
+            let Some(latest) = list.latest() else { return Ok(None) };
+            let prefix = list.resolve(latest)?;
+            ensure!(
+                index_path(&prefix).is_file(),
                 NotFound,
-                "the latest checkpoint of {:?}, {latest:?}, is missing", self.folder
-            ));
-        }
-        Ok((!latest.is_empty()).then_some(prefix))
+                "the latest checkpoint of {:?}, {latest:?}, is missing",
+                self.folder
+            );
+            Ok(Some(prefix))
+        })
     }
 
     /// The prefixes of the checkpoints that are kept, the oldest first.
     pub fn checkpoints(&self) -> Result<Vec<PathBuf>> {
-        Ok(self.state()?.kept.iter().map(|listed| self.resolve(listed)).collect())
+        let list = List::read(&self.folder)?;
+        list.kept().iter().map(|listed| list.resolve(listed)).collect()
     }
 
     /// Restores the latest checkpoint if there is one, and gives its prefix.
@@ -116,21 +144,16 @@ impl CheckpointManager {
         })?;
         latest.map(|prefix| checkpoint.restore(&prefix).map(|()| prefix)).transpose()
     }
+}
 
-    fn state(&self) -> Result<State> {
-        Ok(State::read(&self.folder).map_err(from_file)?.unwrap_or_default())
-    }
+fn name_of(number: i64) -> String {
+    format!("{NAME}{number}")
+}
 
-    /// Older files list absolute paths, which a folder that has been moved or copied has left
-    /// behind.
-    fn resolve(&self, listed: &str) -> PathBuf {
-        let here = self.folder.join(listed.rsplit(['/', '\\']).next().unwrap_or(listed));
-        if index_path(&here).is_file() { here } else { self.folder.join(Path::new(listed)) }
-    }
+fn number_of(name: &str) -> Option<i64> {
+    name.strip_prefix(NAME)?.parse().ok().filter(|&number| number >= 0)
+}
 
-    fn highest_number(&self) -> i64 {
-        let number = |name: &str| name.strip_prefix(NAME)?.strip_suffix(".index")?.parse().ok();
-        let entries = self.folder.read_dir().into_iter().flatten().flatten();
-        entries.filter_map(|entry| number(entry.file_name().to_str()?)).max().unwrap_or(0)
-    }
+fn last_name(listed: &str) -> &str {
+    listed.rsplit(['/', '\\']).next().unwrap_or(listed)
 }

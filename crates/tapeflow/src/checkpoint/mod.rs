@@ -1,5 +1,6 @@
 //! Checkpoints, in TensorFlow's own format.
 
+mod list;
 mod manager;
 mod objects;
 mod reader;
@@ -10,7 +11,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use tapeflow_formats::bundle::{self, Stored};
+use tapeflow_formats::bundle;
 use tapeflow_formats::files;
 use tapeflow_formats::state::State;
 
@@ -27,6 +28,7 @@ use crate::error::{ensure, error, from_file};
 use crate::graph::trace::{is_tracing, isolated};
 use crate::interop::to_array;
 use crate::{Module, Result, Tensor};
+use list::List;
 
 const SAVE_COUNTER: &str = "save_counter";
 pub(crate) const SAVING: &str = "the saving of a checkpoint";
@@ -82,36 +84,45 @@ impl<'a> Checkpoint<'a> {
 
     /// Writes `prefix.index` and `prefix.data-00000-of-00001`, and makes their folder if need be.
     /// Whenever the program stops, `prefix` is the whole old checkpoint or the whole new one.
+    ///
+    /// The values are those of one moment, also while another thread trains. Writers of one prefix
+    /// take turns.
     pub fn write(&self, prefix: impl AsRef<Path>) -> Result<()> {
-        self.write_counted(prefix.as_ref(), None)
+        let entries = self.entries(None)?;
+        on_chief(SAVING, || write_entries(prefix.as_ref(), &entries))
     }
 
     /// Writes `prefix-1`, the next time `prefix-2` and so on, and makes that the latest checkpoint
     /// of its folder. Gives the prefix with its number. Restoring restores the count too.
+    ///
+    /// A [`CheckpointManager`] of that folder never removes it.
     pub fn save(&self, prefix: impl AsRef<Path>) -> Result<PathBuf> {
         let number = chiefs_number(SAVING, self.saves.get().saturating_add(1))?;
         let prefix = files::suffixed(prefix.as_ref(), &format!("-{number}"));
         let name = prefix.file_name().and_then(|name| name.to_str());
         let name =
             name.ok_or_else(|| error!(InvalidArgument, "the name of {prefix:?} is not Unicode"))?;
-        self.write_counted(&prefix, Some(number))?;
-        let state =
-            State { latest: name.to_owned(), kept: vec![name.to_owned()], ..State::default() };
-        on_chief(SAVING, || state.write(files::folder_of(&prefix)).map_err(from_file))?;
+        let (folder, entries) = (files::folder_of(&prefix), self.entries(Some(number))?);
+        on_chief(SAVING, || {
+            let _lock = State::lock(folder).map_err(from_file)?;
+            let mut list = List::read(folder)?;
+            write_entries(&prefix, &entries)?;
+            list.add_unmanaged(name);
+            list.write()
+        })?;
+        self.saves.set(number);
         Ok(prefix)
     }
 
-    fn write_counted(&self, prefix: &Path, number: Option<i64>) -> Result<()> {
+    /// All that the file is to hold, with the count of saves if there is one.
+    fn entries(&self, number: Option<i64>) -> Result<BTreeMap<String, Tensor>> {
         let graph = self.objects(number)?;
         ensure!(
-            graph.variables().next().is_some(),
+            graph.variables().count() > usize::from(number.is_some()),
             InvalidArgument,
             "the checkpoint tracks no variable"
         );
-        let entries = graph.entries()?;
-        on_chief(SAVING, || write_entries(prefix, &entries, &BTreeMap::new()))?;
-        self.saves.set(number.unwrap_or(self.saves.get()));
-        Ok(())
+        graph.entries()
     }
 
     /// Gives every tracked variable its value from the file, or else fails and changes none. The
@@ -181,23 +192,17 @@ impl fmt::Debug for Checkpoint<'_> {
     }
 }
 
-/// Writes `tensors`, and the entries that were kept from another checkpoint.
-pub(crate) fn write_entries(
-    prefix: &Path,
-    tensors: &BTreeMap<String, Tensor>,
-    kept: &BTreeMap<String, Stored>,
-) -> Result<()> {
-    let is_folder =
-        prefix.file_name().is_none() || prefix.to_string_lossy().ends_with(std::path::is_separator);
+/// Writes a checkpoint of `tensors`.
+pub(crate) fn write_entries(prefix: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
     ensure!(
-        !is_folder,
+        !files::names_folder(prefix),
         InvalidArgument,
         "{prefix:?} is a folder; add a name for the checkpoint's files"
     );
-    let mut entries: BTreeMap<_, _> =
-        kept.iter().map(|(key, stored)| (&**key, stored.borrowed())).collect();
-    for (key, tensor) in tensors {
-        entries.insert(key, to_array(tensor)?.into());
-    }
-    bundle::write(prefix, &entries).map_err(from_file)
+    bundle::write(prefix, &stored(tensors)?).map_err(from_file)
+}
+
+/// `tensors` as a checkpoint holds them.
+pub(crate) fn stored(tensors: &BTreeMap<String, Tensor>) -> Result<bundle::Tensors<'_>> {
+    tensors.iter().map(|(key, tensor)| Ok((&**key, to_array(tensor)?.into()))).collect()
 }

@@ -6,7 +6,7 @@ use tapeflow_formats::proto::{
     Edge, Message, SerializedTensor, SlotEdge, TrackableObject, TrackableObjectGraph,
 };
 
-use crate::distribute::combined;
+use crate::distribute::values_to_save;
 use crate::error::{ensure, error};
 use crate::module::Address;
 use crate::tensor::IdMap;
@@ -167,14 +167,18 @@ impl ObjectGraph {
 
     /// All that a checkpoint of these objects holds.
     pub(crate) fn entries(&self) -> Result<BTreeMap<String, Tensor>> {
-        let entry = |(&node, held): (&usize, &Held)| {
-            let value = match held {
-                Held::Variable(variable) => combined(variable)?,
-                Held::Setting(value) => crate::constant(*value as f32),
-            };
-            Ok((self.nodes[node].attributes[0].key.clone(), value))
-        };
-        self.held.iter().map(entry).chain([encoded(self.nodes.clone())]).collect()
+        let key = |node: usize| self.nodes[node].attributes[0].key.clone();
+        let (nodes, variables): (Vec<_>, Vec<_>) =
+            self.variables().map(|(node, _, variable)| (node, variable)).unzip();
+        let mut entries: BTreeMap<_, _> =
+            nodes.into_iter().map(key).zip(values_to_save(&variables)?).collect();
+        for (&node, held) in &self.held {
+            if let Held::Setting(value) = held {
+                entries.insert(key(node), crate::constant(*value as f32));
+            }
+        }
+        entries.extend([encoded(self.nodes.clone())?]);
+        Ok(entries)
     }
 }
 

@@ -4,14 +4,15 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use tapeflow_formats::bundle::{Entry, Reader, index_path};
-use tapeflow_formats::files::{Bounds, folder_of};
+use tapeflow_formats::files::{Bounds, folder_of, undisturbed};
+use tapeflow_formats::model::{DEFINITION, definition_in, variables_prefix};
 use tapeflow_formats::proto::{Message, TrackableObject, TrackableObjectGraph};
+use tapeflow_formats::state::State;
 
 use super::{CheckpointManager, OBJECT_GRAPH};
 use crate::error::{error, from_file, some_of};
 use crate::interop::read_entry;
 use crate::io::TensorInfo;
-use crate::saved_model::{DEFINITION, variables_prefix};
 use crate::{Result, Tensor};
 
 /// The tensors of a checkpoint, by their keys. Each is read, and its checksum verified, when it is
@@ -44,16 +45,19 @@ impl CheckpointReader {
             _ if names_folder && path.is_file() => return Self::in_folder(folder_of(path)),
             "index" | "meta" => path.with_extension(""),
             _ if extension.starts_with("data-") => path.with_extension(""),
-            _ => crate::io::refuse_keras(path).map(|()| path.to_owned())?,
+            _ => crate::io::refuse_foreign(path).map(|()| path.to_owned())?,
         };
         Reader::open(&prefix).map(Self).map_err(from_file)
     }
 
     fn in_folder(folder: &Path) -> Result<Self> {
-        if folder.join(DEFINITION).is_file() {
-            return Self::of_model(Bounds::around(&folder.join(DEFINITION)).map_err(from_file)?);
-        }
-        Reader::open(&latest_or_only(folder)?).map(Self).map_err(from_file)
+        let definition = || definition_in(folder);
+        let of_model = || Self::of_model(Bounds::around(&definition()).map_err(from_file)?);
+        let of_list = || Reader::open(&latest_or_only(folder)?).map(Self).map_err(from_file);
+        undisturbed(definition, || match definition().is_file() {
+            true => of_model(),
+            false => State::undisturbed(folder, of_list),
+        })
     }
 
     /// The variables of the SavedModel that lies within `bounds`.

@@ -33,7 +33,7 @@ impl Assignments {
     }
 
     pub(crate) fn commit(self) -> Result<()> {
-        self.0.iter().try_for_each(|(variable, value)| variable.store(value))
+        Variable::store_together(&self.0)
     }
 }
 

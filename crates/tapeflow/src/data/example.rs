@@ -56,7 +56,13 @@ fn as_feature(tensor: &Tensor) -> Result<Feature> {
             feature.strings = Some(BytesList { values });
         }
         dtype if dtype.is_floating() => {
-            feature.floats = Some(FloatList { values: convert(tensor, DType::F32)?.to_vec()? });
+            let values: Vec<f32> = convert(tensor, DType::F32)?.to_vec()?;
+            if dtype == DType::F64 {
+                let mut pairs = tensor.to_vec::<f64>()?.into_iter().zip(&values);
+                let fits = pairs.all(|(wide, narrow)| wide.is_finite() == narrow.is_finite());
+                ensure!(fits, OutOfRange, "an Example holds no float beyond {:e}", f32::MAX);
+            }
+            feature.floats = Some(FloatList { values });
         }
         dtype if dtype.is_complex() => bail!(DType, "an Example cannot hold {dtype}"),
         dtype => {

@@ -1,6 +1,7 @@
 //! TFRecord files.
 
 use std::fmt;
+use std::io::{self, Write};
 use std::path::Path;
 
 use tapeflow_formats::records;
@@ -44,20 +45,27 @@ impl Iterator for RecordReader {
 
 /// Writes a TFRecord file, which appears only when [`finish`](Self::finish) is called. So a program
 /// that stops early never leaves half a dataset that would pass for a whole one.
+///
+/// One that is dropped before that keeps its records in `PATH.unfinished`, and says so on stderr.
 #[must_use = "the file appears only at `finish`"]
-pub struct RecordWriter(records::Writer);
+pub struct RecordWriter {
+    /// `None` once it has ended.
+    file: Option<records::Writer>,
+    has_records: bool,
+}
 
 impl RecordWriter {
-    /// Starts a file, and makes its folder if need be.
+    /// Starts a file, whose folder is made if need be.
     pub fn create(path: impl AsRef<Path>, compression: Compression) -> Result<Self> {
-        records::Writer::create(path.as_ref(), compression == Compression::Gzip)
-            .map(Self)
-            .map_err(from_file)
+        let file = records::Writer::create(path.as_ref(), compression == Compression::Gzip);
+        Ok(Self { file: Some(file.map_err(from_file)?), has_records: false })
     }
 
     /// Appends a record of any bytes.
     pub fn write(&mut self, record: &[u8]) -> Result<()> {
-        self.0.write(record).map_err(from_file)
+        self.file.iter_mut().try_for_each(|file| file.write(record)).map_err(from_file)?;
+        self.has_records = true;
+        Ok(())
     }
 
     /// Appends a `tf.train.Example`. It holds each tensor flat: floats as `f32`, and integers and
@@ -67,8 +75,19 @@ impl RecordWriter {
     }
 
     /// Puts the file in its place, over any that is there.
-    pub fn finish(self) -> Result<()> {
-        self.0.finish().map_err(from_file)
+    pub fn finish(mut self) -> Result<()> {
+        self.file.take().map_or(Ok(()), records::Writer::finish).map_err(from_file)
+    }
+}
+
+impl Drop for RecordWriter {
+    fn drop(&mut self) {
+        let Some(file) = self.file.take().filter(|_| self.has_records) else { return };
+        let fate = match file.set_aside() {
+            Ok(path) => format!("its records are in {path:?}"),
+            Err(error) => from_file(error).to_string(),
+        };
+        _ = writeln!(io::stderr(), "warning: a RecordWriter was dropped before `finish`; {fate}");
     }
 }
 

@@ -45,7 +45,7 @@ use std::fmt::Display;
 pub use collectives::Reduction;
 pub use optimizer::Distributed;
 pub use variables::{Aggregation, Synchronization};
-pub(crate) use variables::{aggregated, check_local_update, combined, localized};
+pub(crate) use variables::{aggregated, check_local_update, localized, values_to_save};
 pub(crate) use world::{agree_on, chiefs_number, on_chief};
 
 use crate::{Error, scoped};

@@ -132,15 +132,15 @@ pub(crate) fn check_local_update(variable: &Variable) -> Result<()> {
     Ok(())
 }
 
-/// The value of `variable` that is to be saved.
-pub(crate) fn combined(variable: &Variable) -> Result<Tensor> {
-    let value = variable.current()?;
-    match variable.aggregation_on_read().and_then(|how| Some((how, World::current()?))) {
-        Some((how, world)) => {
-            reduce(&world, how, &value, &format!("the saving of {:?}", variable.name()))
-        }
+/// The values of `variables` at one moment, for the job as a whole.
+pub(crate) fn values_to_save(variables: &[&Variable]) -> Result<Vec<Tensor>> {
+    let values = Variable::read_together(variables.iter().copied())?;
+    let Some(world) = World::current() else { return Ok(values) };
+    let combined = |(variable, value): (&&Variable, Tensor)| match variable.aggregation_on_read() {
+        Some(how) => reduce(&world, how, &value, &format!("the saving of {:?}", variable.name())),
         None => Ok(value),
-    }
+    };
+    variables.iter().zip(values).map(combined).collect()
 }
 
 /// This rank's part of such a `value`. Rank 0 takes the whole of a sum, which is exact for any

@@ -47,7 +47,7 @@ impl Graph {
     /// ```
     pub fn import(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        crate::io::refuse_keras(path)?;
+        crate::io::refuse_foreign(path)?;
         let is_model = path.join("saved_model.pb").is_file() || path.ends_with("saved_model.pb");
         ensure!(
             !is_model,
@@ -122,7 +122,7 @@ impl Session {
         let mut entries = BTreeMap::new();
         self.scope(|| Binding::gather(&self.graph().bindings(), &mut entries))?;
         ensure!(!entries.is_empty(), InvalidArgument, "the graph has no variables to save");
-        on_chief(SAVING, || write_entries(prefix.as_ref(), &entries, &BTreeMap::new()))
+        on_chief(SAVING, || write_entries(prefix.as_ref(), &entries))
     }
 
     /// Gives each of the graph's variables its value from such a checkpoint, or else fails and

@@ -7,7 +7,7 @@ use std::ops::Index;
 use crate::checkpoint::by_name;
 use crate::error::{ensure, error, some_of};
 use crate::nest::Leaf;
-use crate::{IntoTensor, Module, Nest, RestoreReport, Result, Tensor, Traceable};
+use crate::{IntoTensor, Module, Nest, RestoreReport, Result, Tensor, Traceable, Variable};
 
 /// Tensors in the order of their names: the arrays of a file, or what a signature takes or gives.
 ///
@@ -17,16 +17,18 @@ use crate::{IntoTensor, Module, Nest, RestoreReport, Result, Tensor, Traceable};
 pub struct NamedTensors(BTreeMap<String, Tensor>);
 
 impl NamedTensors {
-    /// The present values of a module's variables, by their paths.
+    /// The present values of a module's variables, by their paths. They are of one moment, also
+    /// while another thread trains.
     pub fn of(module: &(impl Module + ?Sized)) -> Result<Self> {
+        let (paths, variables): (Vec<_>, Vec<_>) = module.named_variables().into_iter().unzip();
         let mut tensors = BTreeMap::new();
-        for (path, variable) in module.named_variables() {
+        for (path, value) in paths.into_iter().zip(Variable::read_together(&variables)?) {
             ensure!(
                 !tensors.contains_key(&path),
                 InvalidArgument,
                 "two variables have the path {path:?}"
             );
-            tensors.insert(path, variable.current()?);
+            tensors.insert(path, value);
         }
         Ok(Self(tensors))
     }

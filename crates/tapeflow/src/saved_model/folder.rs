@@ -3,26 +3,16 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use tapeflow_formats::bundle::index_path;
+use tapeflow_formats::bundle::{self, index_path};
 use tapeflow_formats::files;
+use tapeflow_formats::model::{
+    self, ASSETS, COMPANIONS, Companions, DEFINITION, Model, Occupant, variables_prefix,
+};
 use tapeflow_formats::proto::Bytes;
 
-use crate::distribute::on_chief;
+use crate::distribute::{Strategy, on_chief};
 use crate::error::{bail, ensure, error, from_file};
 use crate::{CheckpointReader, Result, Tensor};
-
-pub(crate) const DEFINITION: &str = "saved_model.pb";
-const VARIABLES: &str = "variables";
-const ASSETS: &str = "assets";
-/// What goes with a model into a copy of it.
-const COMPANIONS: [&str; 3] = [ASSETS, "assets.extra", "keras_metadata.pb"];
-/// What describes a model and is not kept. The fingerprint has a hash of the old variables.
-const OUTDATED: [&str; 4] = ["fingerprint.pb", "saved_model.pbtxt", "saved_model.cpb", "debug"];
-
-/// The prefix of the checkpoint of the model in `folder`.
-pub(crate) fn variables_prefix(folder: &Path) -> PathBuf {
-    folder.join(VARIABLES).join(VARIABLES)
-}
 
 /// The folder of a model that has been loaded.
 pub(super) struct Folder {
@@ -33,14 +23,24 @@ pub(super) struct Folder {
 }
 
 impl Folder {
-    /// Also gives the bytes of the definition.
-    pub(super) fn open(path: &Path) -> Result<(Self, Bytes)> {
-        let (folder, definition) = match path.is_dir() {
-            true => (path, path.join(DEFINITION)),
-            false => (files::folder_of(path), path.to_owned()),
+    /// Also gives the bytes of the definition, and the checkpoint if there is one. They are of one
+    /// model, also while another is being saved there.
+    pub(super) fn open(path: &Path) -> Result<(Self, Bytes, Option<CheckpointReader>)> {
+        let definition = || match path.is_dir() || path.ends_with(DEFINITION) {
+            true => model::definition_in(folder_named(path)),
+            false => path.to_owned(),
         };
+        files::undisturbed(definition, || {
+            let (folder, bytes) = Self::read(path, definition())?;
+            let checkpoint = folder.checkpoint()?;
+            Ok((folder, bytes, checkpoint))
+        })
+    }
+
+    fn read(path: &Path, definition: PathBuf) -> Result<(Self, Bytes)> {
+        let folder = files::folder_of(&definition);
         if !path.is_dir() {
-            crate::io::refuse_keras(path)?;
+            crate::io::refuse_foreign(path)?;
         }
         let other_form = |extension| {
             definition.with_extension(extension).is_file()
@@ -72,7 +72,7 @@ impl Folder {
         }
         let bytes = files::read(&definition).map_err(from_file)?;
         let bounds = files::Bounds::around(&definition).map_err(from_file)?;
-        let companions = files_under(bounds.folder(), COMPANIONS.map(PathBuf::from).into());
+        let companions = files::files_under(bounds.folder(), COMPANIONS.map(PathBuf::from).into());
         Ok((Self { bounds, definition, companions }, bytes))
     }
 
@@ -80,7 +80,7 @@ impl Folder {
         &self.definition
     }
 
-    pub(super) fn checkpoint(&self) -> Result<Option<CheckpointReader>> {
+    fn checkpoint(&self) -> Result<Option<CheckpointReader>> {
         let exists = index_path(&variables_prefix(self.bounds.folder())).exists();
         exists.then(|| CheckpointReader::of_model(self.bounds.clone())).transpose()
     }
@@ -108,52 +108,66 @@ impl Folder {
     }
 
     /// Where each companion is now, and its place in the folder.
-    pub(super) fn companions(&self) -> Result<Vec<(PathBuf, &Path)>> {
-        let found = |file| {
-            Ok((self.bounds.admit(&self.bounds.folder().join(file)).map_err(from_file)?, file))
+    fn companions(&self) -> tapeflow_formats::Result<Companions> {
+        let bounds = match model::present_folder(self.bounds.folder()) {
+            same if same == self.bounds.folder() => self.bounds.clone(),
+            moved => files::Bounds::around(&moved.join(DEFINITION))?,
         };
-        self.companions.iter().map(PathBuf::as_path).map(found).collect()
+        let found = |file: &PathBuf| Ok((bounds.admit(&bounds.folder().join(file))?, file.clone()));
+        self.companions.iter().map(found).collect()
     }
-}
 
-/// The files among `pending` and under them, in order. A link counts as a file.
-fn files_under(folder: &Path, mut pending: Vec<PathBuf>) -> Vec<PathBuf> {
-    let mut found = Vec::new();
-    while let Some(path) = pending.pop() {
-        match folder.join(&path).symlink_metadata() {
-            Ok(metadata) if metadata.is_dir() => {
-                let entries = folder.join(&path).read_dir().into_iter().flatten().flatten();
-                pending.extend(entries.map(|entry| path.join(entry.file_name())));
-            }
-            Ok(_) => found.push(path),
-            Err(_) => {}
+    /// Fails unless a model with these companions, and `len` bytes besides, could be saved at `path`.
+    pub(super) fn check_write(&self, path: &Path, len: u64) -> Result<()> {
+        let folder = destination(path)?;
+        if Occupant::of(folder) == Occupant::Other {
+            return Err(refusal(folder, Occupant::Other));
+        }
+        let companions = self.companions().map_err(from_file)?;
+        match Strategy::current().is_chief() {
+            true => model::check_write(folder, &companions, len).map_err(from_file),
+            false => Ok(()),
         }
     }
-    found.sort();
-    found
 }
 
-/// The folder that `path` names, if a model may be written there.
-pub(super) fn destination(path: &Path) -> Result<&Path> {
-    let path = if path.ends_with(DEFINITION) { files::folder_of(path) } else { path };
-    crate::io::refuse_keras(path)?;
-    let is_empty = || path.read_dir().is_ok_and(|mut entries| entries.next().is_none());
-    let is_free = !path.exists() || path.join(DEFINITION).is_file() || is_empty();
-    ensure!(
-        is_free,
-        InvalidArgument,
-        "{path:?} exists, and is neither a SavedModel nor an empty folder"
-    );
-    let blocker = path.ancestors().skip(1).find(|folder| folder.is_file());
-    blocker.map_or(Ok(path), |file| Err(error!(InvalidArgument, "{file:?} is not a folder")))
+/// The folder of the model that `path` names, itself or by its definition.
+fn folder_named(path: &Path) -> &Path {
+    if path.ends_with(DEFINITION) && !path.is_dir() { files::folder_of(path) } else { path }
 }
 
-/// Writes a model's folder, of which `fill` writes all but the definition. It is given the folder
-/// and the prefix of the checkpoint.
+fn destination(path: &Path) -> Result<&Path> {
+    ensure!(!path.as_os_str().is_empty(), InvalidArgument, "the path for the model is empty");
+    let folder = folder_named(path);
+    crate::io::refuse_keras(folder)?;
+    let blocker = folder.ancestors().skip(1).find(|above| above.is_file());
+    blocker.map_or(Ok(folder), |file| Err(error!(InvalidArgument, "{file:?} is not a folder")))
+}
+
+fn refusal(folder: &Path, occupant: Occupant) -> crate::Error {
+    match occupant {
+        Occupant::Model => error!(InvalidArgument, "{folder:?} holds a model already"),
+        _ => error!(
+            InvalidArgument,
+            "{folder:?} exists, and is neither a SavedModel nor an empty folder"
+        ),
+    }
+}
+
+/// What a save does where there is a model already.
+#[derive(Clone, Copy)]
+pub(super) enum IfTaken {
+    Replace,
+    Fail,
+}
+
+/// Writes a model's folder, with the companions of the one that it was loaded from.
 pub(super) fn write(
     path: &Path,
     definition: &[u8],
-    fill: impl FnOnce(&Path, &Path) -> Result<()>,
+    variables: &bundle::Tensors,
+    source: Option<&Folder>,
+    if_taken: IfTaken,
 ) -> Result<()> {
     on_chief("the saving of a model", || {
         ensure!(
@@ -161,17 +175,13 @@ pub(super) fn write(
             InvalidArgument,
             "a model cannot be saved inside a trace or `Graph::build`"
         );
-        let path = destination(path)?;
-        let staged = files::StagedFolder::new(path).map_err(from_file)?;
-        files::write_bytes(&staged.path().join(DEFINITION), definition).map_err(from_file)?;
-        fill(staged.path(), &variables_prefix(staged.path()))?;
-        let is_replaced = |name: &OsStr| {
-            [DEFINITION, VARIABLES]
-                .iter()
-                .chain(&COMPANIONS)
-                .chain(&OUTDATED)
-                .any(|own| name == *own)
+        let folder = destination(path)?;
+        let companions = &|| source.map_or(Ok(Vec::new()), Folder::companions);
+        let replaces = match if_taken {
+            IfTaken::Replace => &[Occupant::Nothing, Occupant::Model][..],
+            IfTaken::Fail => &[Occupant::Nothing],
         };
-        staged.publish(is_replaced).map_err(from_file)
+        let obstacle = Model { definition, variables, companions }.write(folder, replaces);
+        obstacle.map_err(from_file)?.map_or(Ok(()), |occupant| Err(refusal(folder, occupant)))
     })
 }

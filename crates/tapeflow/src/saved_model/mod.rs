@@ -38,18 +38,17 @@ use tapeflow_formats::proto::{self, Bytes, Message, MetaGraphDef};
 
 pub use crate::interop::supported_ops;
 pub use exporter::Exporter;
-pub(crate) use folder::{DEFINITION, variables_prefix};
 pub use function::SavedFunction;
 pub use signature::Signature;
 pub use structure::Structure;
 
-use crate::checkpoint::write_entries;
+use crate::checkpoint::stored;
 use crate::deadline::check_deadline;
 use crate::error::{error, from_file, some_of};
 use crate::graph::trace::isolated;
 use crate::interop::Binding;
 use crate::{CheckpointReader, Module, Result, Tensor, Variable};
-use folder::Folder;
+use folder::{Folder, IfTaken};
 use object_view::Objects;
 use tree::Tree;
 
@@ -127,14 +126,13 @@ impl SavedModel {
 
     /// As [`load`](Self::load), with options.
     pub fn load_with(path: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
-        let (folder, definition) = Folder::open(path.as_ref())?;
+        let (folder, definition, checkpoint) = Folder::open(path.as_ref())?;
         let in_model =
             |error: crate::Error| error.within(format_args!("{:?}", folder.definition_path()));
         let model = proto::SavedModel::decode(definition.clone())
             .map_err(|error| in_model(error!(Damaged, "{error}")))?;
         let meta = options.choose(model.meta_graphs).map_err(in_model)?;
         let tags = meta.info.as_ref().map(|info| info.tags.clone()).unwrap_or_default();
-        let checkpoint = folder.checkpoint()?;
         let contents = isolated(|| match meta.object_graph {
             Some(_) => object_view::load(meta, &folder, checkpoint.as_ref(), &options),
             None => graph_view::load(meta, &folder, checkpoint.as_ref()),
@@ -224,26 +222,38 @@ impl SavedModel {
     /// Saves the model with its variables' present values. Its graph is written back byte for byte,
     /// so nothing of it is lost, and its assets are copied from where it was loaded.
     ///
-    /// `path` must be new, an empty folder or a SavedModel, which may be this one. That is replaced
-    /// in one step, and if saving fails it stays as it was.
+    /// `path` must be new, an empty folder or a SavedModel, which may be this one. Whenever the
+    /// program stops, it holds the whole old model or the whole new one. The folder stays where it
+    /// is, with its other files. The values are those of one moment, also while another thread
+    /// trains.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let mut entries = self.sliced_entries.clone();
-        Binding::gather(&self.contents.bindings, &mut entries)?;
-        folder::write(path.as_ref(), &self.definition, |target, prefix| {
-            for (source, file) in self.folder.companions()? {
-                tapeflow_formats::files::copy(&source, &target.join(file)).map_err(from_file)?;
-            }
-            match entries.is_empty() && self.other_entries.is_empty() {
-                true => Ok(()),
-                false => write_entries(prefix, &entries, &self.other_entries),
-            }
-        })
+        self.write(path.as_ref(), IfTaken::Replace)
     }
 
-    /// Fails if [`save`](Self::save) would refuse `path` or miss an asset, which is better known
-    /// before training than after.
+    /// As [`save`](Self::save), but it fails and changes nothing if there is a model at `path`. Of
+    /// several writers that race for one path, one succeeds.
+    pub fn save_new(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.write(path.as_ref(), IfTaken::Fail)
+    }
+
+    fn write(&self, path: &Path, if_taken: IfTaken) -> Result<()> {
+        let mut entries = self.sliced_entries.clone();
+        Binding::gather(&self.contents.bindings, &mut entries)?;
+        let kept = self.other_entries.iter().map(|(key, entry)| (&**key, entry.borrowed()));
+        let variables = kept.chain(stored(&entries)?).collect();
+        folder::write(path, &self.definition, &variables, Some(&self.folder), if_taken)
+    }
+
+    /// Fails if [`save`](Self::save) would refuse `path`, miss an asset, or find no room or no
+    /// permission there, which is better known before training than after. To find out, it writes
+    /// as many bytes as the model has, and removes them.
     pub fn check_save(&self, path: impl AsRef<Path>) -> Result<()> {
-        folder::destination(path.as_ref()).and(self.folder.companions()).map(drop)
+        let size = |value: Tensor| Some(value.shape().ok()?.len()? * value.dtype().width());
+        let values = self.contents.bindings.iter().map(|binding| binding.variable.current());
+        let sizes =
+            values.flatten().filter_map(size).chain(self.other_entries.values().map(Stored::size));
+        self.folder
+            .check_write(path.as_ref(), (self.definition.len() + sizes.sum::<usize>()) as u64)
     }
 }
 

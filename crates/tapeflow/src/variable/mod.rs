@@ -1,6 +1,7 @@
 //! Variables: the one mutable thing.
 
 mod builder;
+mod together;
 mod traced;
 mod update;
 

@@ -12,7 +12,7 @@ use super::plan::Outcome;
 use super::planner::Planner;
 use super::value::Value;
 use crate::checkpoint::Assignments;
-use crate::distribute::combined;
+use crate::distribute::values_to_save;
 use crate::error::error;
 use crate::graph::trace::isolated;
 use crate::{CheckpointReader, Result, SliceItem, Tensor, TensorSpec, Variable};
@@ -111,8 +111,8 @@ impl Binding {
 
     /// Puts each variable's value among `entries`.
     pub(crate) fn gather(bindings: &[Self], entries: &mut BTreeMap<String, Tensor>) -> Result<()> {
-        for Self { variable, stored } in bindings {
-            let mut value = combined(variable)?;
+        let variables: Vec<_> = bindings.iter().map(|binding| &binding.variable).collect();
+        for (Self { stored, .. }, mut value) in bindings.iter().zip(values_to_save(&variables)?) {
             if let Some(((dims, _), slice)) = stored.part.as_ref().zip(stored.slice()) {
                 let spec = TensorSpec::new(value.dtype(), dims);
                 spec.shape.check_limits()?;

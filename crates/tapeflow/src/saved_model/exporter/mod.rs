@@ -9,8 +9,9 @@ use std::path::Path;
 
 use tapeflow_formats::proto::{self, MetaGraphDef, MetaInfoDef, NodeDef, SavedObjectGraph};
 
-use super::{SERVE, folder};
-use crate::checkpoint::{ObjectGraph, Slots, write_entries};
+use super::SERVE;
+use super::folder::{self, IfTaken};
+use crate::checkpoint::{ObjectGraph, Slots, stored};
 use crate::error::{ensure, error};
 use crate::graph::trace::isolated;
 use crate::graph::{Body, Parameter};
@@ -148,9 +149,7 @@ impl Exporter {
             encoded(&proto::SavedModel { schema_version: 1, meta_graphs: vec![meta] })?,
             objects.entries()?,
         );
-        folder::write(path.as_ref(), &definition, |_, prefix| {
-            write_entries(prefix, &entries, &BTreeMap::new())
-        })
+        folder::write(path.as_ref(), &definition, &stored(&entries)?, None, IfTaken::Replace)
     }
 }
 
