@@ -5,40 +5,57 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use tapeflow::io::{Format, NamedTensors};
+use tapeflow::io::{self, Format, NamedTensors};
 
 use crate::arrays::format_of;
 
 #[derive(Args)]
 pub(crate) struct ArraysOutput {
-    /// Where to write the arrays
+    /// Where to write the arrays: a .npz, .npy or .safetensors file
     #[arg(long, value_name = "OUT.npz")]
     output: PathBuf,
-    /// Replace the file even if it is the inputs, or is not named as an npz or an npy
+    /// Replace the file even if it is the inputs, or no earlier output of `run` or `grad`
     #[arg(long)]
     force: bool,
 }
 
 impl ArraysOutput {
-    /// Fails if writing would replace anything but earlier results.
+    /// Fails if the file cannot be written, or if that would replace anything but an earlier output.
     pub(crate) fn check(&self, inputs: Option<&Path>) -> Result<()> {
-        let holds_results = matches!(Format::of(&self.output), Format::Npz | Format::Npy);
+        ensure!(!self.output.is_dir(), "{:?} is a folder; name a file in it", self.output);
+        if let Some(extension) = self.output.extension() {
+            ensure!(
+                Format::of(&self.output) != Format::Checkpoint && extension != "json",
+                "a .{} file cannot be written; name a .npz, .npy or .safetensors file",
+                extension.display()
+            );
+        }
         let is_inputs = inputs
             .is_some_and(|inputs| inputs.canonicalize().ok() == self.output.canonicalize().ok());
-        ensure!(!self.output.is_dir(), "{:?} is a folder; name a file in it", self.output);
-        check_free(&self.output, self.force || holds_results && !is_inputs)
+        check_free(&self.output, self.force || self.is_earlier_output() && !is_inputs)?;
+        Ok(io::check_write(&self.output)?)
     }
 
     pub(crate) fn write(&self, arrays: &NamedTensors) -> Result<()> {
-        Ok(format_of(&self.output).write(&self.output, arrays)?)
+        // Another file may have taken the name during the work.
+        check_free(&self.output, self.force || self.is_earlier_output())?;
+        Ok(format_of(&self.output).write_output(&self.output, arrays)?)
+    }
+
+    fn is_earlier_output(&self) -> bool {
+        format_of(&self.output).is_output(&self.output)
     }
 }
 
 /// Fails if something is at `path`, other than an empty file or folder, unless it `may_replace`
 /// that.
 pub(crate) fn check_free(path: &Path, may_replace: bool) -> Result<()> {
+    // A new file system has the first, and a write that was killed leaves the second.
+    let is_nothing = |name: &str| name == "lost+found" || name.starts_with(".tapeflow-partial-");
     let is_empty = match path.read_dir() {
-        Ok(mut entries) => entries.next().is_none(),
+        Ok(entries) => {
+            entries.flatten().all(|entry| is_nothing(&entry.file_name().to_string_lossy()))
+        }
         Err(_) => !path.metadata().is_ok_and(|metadata| metadata.len() > 0 || !metadata.is_file()),
     };
     ensure!(is_empty || may_replace, "{path:?} exists; --force replaces it");

@@ -19,13 +19,14 @@ fn command_for(files: &Files) -> String {
         "run in/graph.pb --fetch y:0 --inputs x.npz --output out.npz".into()
     } else {
         let name = files.0.keys().find(|name| name.starts_with("a.")).unwrap_or(&"");
-        format!("convert in/{name} out.npz --skip iterator* --force")
+        format!("convert in/{name} out.npz --skip iterator*")
     }
 }
 
 /// What the command wrote, if it succeeded. It has 2 GB of memory.
 fn outcome(shell: &Shell, files: &Files, line: &str) -> Result<Option<Vec<u8>>, String> {
     let _ = fs::remove_dir_all(shell.path("in"));
+    let _ = fs::remove_file(shell.path("out.npz"));
     files.write(&shell.path("in"));
     let mut command = Command::new("sh");
     command.args([

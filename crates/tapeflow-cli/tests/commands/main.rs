@@ -1,9 +1,11 @@
 //! The commands, on the files that TensorFlow wrote for the library's tests.
 
+mod converting;
 #[cfg(target_os = "linux")]
 mod damaged;
 mod devices;
 mod inspecting;
+mod outputs;
 mod training;
 
 use std::path::PathBuf;
