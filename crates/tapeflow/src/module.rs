@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use crate::nest::for_tuples;
 use crate::optimizers::State;
-use crate::{DType, Tensor, Variable};
+use crate::{DType, Variable};
 
 /// Something that holds variables. Derive it.
 ///
 /// Each field must be a module too, or be marked `#[module(skip)]`. Variables and layers are
-/// modules, and so are vectors, arrays, tuples, options, boxes and maps of modules. Numbers,
-/// strings and tensors are modules that hold no variables.
+/// modules, and so are vectors, arrays, tuples, options, boxes and maps of modules. Numbers and
+/// strings are settings: modules that hold no variables, and are not saved.
 ///
 /// ```
 /// use tapeflow::layers::Dense;
@@ -32,6 +32,20 @@ use crate::{DType, Tensor, Variable};
 /// assert_eq!(mlp.named_variables()[3].0, "layers/1/bias");
 /// # Ok::<(), tf::Error>(())
 /// ```
+///
+/// A tensor is no module, since a restore could not replace it. Keep one that is to be saved in a
+/// variable that is not trainable, and skip one that the program makes anew.
+///
+/// ```compile_fail,E0277
+/// #[derive(tapeflow::Module)]
+/// struct Projection {
+///     table: tapeflow::Tensor,
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    note = "a checkpoint keeps only variables: hold a tensor that is to be saved in a `Variable`, \
+            or mark the field `#[module(skip)]`"
+)]
 pub trait Module {
     /// Calls `visit` with the name of each direct part and the part, always in the same order.
     fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module));
@@ -128,8 +142,7 @@ without_variables!(
     f64,
     str,
     String,
-    DType,
-    Tensor
+    DType
 );
 
 macro_rules! pointers {
