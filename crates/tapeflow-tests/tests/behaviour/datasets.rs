@@ -89,3 +89,38 @@ fn an_endless_source_is_read_only_a_little_ahead() {
 fn a_panic_on_a_thread_does_not_pass_for_the_end() {
     (0..10).map_parallel(|i| assert!(i < 5, "a bad item")).prefetch(2).for_each(drop);
 }
+
+/// The rows of each batch of items with these lengths, and the number of errors.
+fn batched(lengths: impl Iterator<Item = usize>, size: usize) -> (Vec<Vec<usize>>, usize) {
+    let items = lengths.enumerate().map(|(place, len)| tf::fill([len], place as i64));
+    let (good, bad): (Vec<_>, Vec<_>) = items.batch(size).partition(Result::is_ok);
+    let rows = |batch: Result<Tensor>| batch.unwrap().slice(s![.., 0]).to_vec::<i64>().unwrap();
+    let rows = good.into_iter().map(|batch| rows(batch).iter().map(|&row| row as usize).collect());
+    (rows.collect(), bad.len())
+}
+
+#[test]
+fn odd_items_cost_only_themselves_wherever_they_stand_in_a_batch() {
+    for odd in [&[0][..], &[32], &[32, 33, 34], &[31, 33, 64, 999]] {
+        let (batches, errors) =
+            batched((0..1000).map(|i| if odd.contains(&i) { 5 } else { 4 }), 32);
+        let good: Vec<_> = (0..1000).filter(|i| !odd.contains(i)).collect();
+        assert_eq!(batches, good.chunks(32).collect::<Vec<_>>());
+        assert_eq!(errors, odd.len());
+    }
+}
+
+#[test]
+fn items_may_change_their_shape_from_batch_to_batch() {
+    assert_eq!(batched([1, 1, 2, 2, 3].into_iter(), 2), (vec![vec![0, 1], vec![2, 3], vec![4]], 0));
+    // A change in the middle of a batch costs the items before it.
+    assert_eq!(batched([1, 1, 2, 2, 2, 2].into_iter(), 3), (vec![vec![2, 3, 4], vec![5]], 2));
+}
+
+#[test]
+fn endless_bad_items_are_reported_as_they_come() {
+    let ragged = (1..).map(|len: usize| tf::zeros([len], DType::F32));
+    assert!(ragged.batch(4).take(20).all(|batch| batch.is_err()));
+    let failed = std::iter::repeat_with(|| tf::matmul(c(1), c(1)));
+    assert!(failed.batch(4).take(20).all(|batch| batch.is_err()));
+}

@@ -1,10 +1,11 @@
 //! Stacking a stream's items.
 
+use std::cmp::Reverse;
 use std::iter::Fuse;
 
 use crate::error::{ensure, error};
 use crate::graph::{flatten, layout, refill};
-use crate::{Result, Tensor, Traceable, stack};
+use crate::{Error, Result, Tensor, Traceable, stack};
 
 /// What can be batched: a tensor or a structure of them, or a [`Result`] of one.
 pub trait Sample {
@@ -38,7 +39,9 @@ pub struct Batch<I: Iterator<Item: Sample>> {
     source: Option<Fuse<I>>,
     size: usize,
     drop_remainder: bool,
-    waiting: Vec<<I::Item as Sample>::Tensors>,
+    /// The items that are alike, by the order of their first, and the errors between them. Which
+    /// items are the odd ones shows only as the groups grow.
+    waiting: Vec<Result<Vec<<I::Item as Sample>::Tensors>>>,
 }
 
 impl<I: Iterator<Item: Sample>> Batch<I> {
@@ -51,31 +54,70 @@ impl<I: Iterator<Item: Sample>> Batch<I> {
         Self { drop_remainder, ..self }
     }
 
-    fn add(&mut self, sample: I::Item) -> Result<()> {
-        let sample = sample.into_tensors()?;
-        let first = self.waiting.first().unwrap_or(&sample);
-        let (theirs, own) = (layout(first), layout(&sample));
+    fn add(&mut self, sample: I::Item) {
+        let sample = match sample.into_tensors() {
+            Ok(sample) => sample,
+            Err(error) => return self.waiting.push(Err(error)),
+        };
+        let mut groups = self.waiting.iter_mut().flatten();
+        match groups.find(|group| check_alike(&group[0], &sample).is_ok()) {
+            Some(group) => group.push(sample),
+            None => {
+                let is_sound = flatten(&sample).iter().try_for_each(Tensor::check);
+                self.waiting.push(is_sound.map(|()| vec![sample]));
+            }
+        }
+    }
+
+    /// The number of items at `place`, which is 0 for an error.
+    fn len_at(&self, place: usize) -> usize {
+        self.waiting[place].as_ref().map_or(0, Vec::len)
+    }
+
+    /// Gives up the oldest item of the rarest kind, as an error. `usual` is the batch's own kind.
+    fn refuse_one(&mut self, usual: usize) -> Option<Error> {
+        let others = (0..self.waiting.len()).filter(|&place| place != usual);
+        let place = others.min_by_key(|&place| self.len_at(place).max(1))?;
+        let error = match (&self.waiting[usual], &self.waiting[place]) {
+            (Ok(usual), Ok(odd)) => check_alike(&usual[0], &odd[0]).err(),
+            (Err(error), _) | (_, Err(error)) => Some(error.clone()),
+        };
+        match &mut self.waiting[place] {
+            Ok(odd) if odd.len() > 1 => drop(odd.remove(0)),
+            _ => drop(self.waiting.remove(place)),
+        }
+        error
+    }
+}
+
+fn check_alike<T: Traceable>(usual: &T, sample: &T) -> Result<()> {
+    let (theirs, own) = (layout(usual), layout(sample));
+    ensure!(
+        theirs == own,
+        InvalidArgument,
+        "one item of a batch has the structure {theirs} and another {own}"
+    );
+    for (theirs, own) in flatten(usual).iter().zip(flatten(sample)) {
+        let (theirs, own) = (theirs.spec()?, own.spec()?);
+        ensure!(
+            theirs.dtype == own.dtype,
+            DType,
+            "one item of a batch has {theirs} where another has {own}"
+        );
         ensure!(
             theirs == own,
-            InvalidArgument,
-            "one item of a batch has the structure {theirs} and another {own}"
+            Shape,
+            "one item of a batch has {theirs} where another has {own}; pad them alike"
         );
-        for (theirs, own) in flatten(first).iter().zip(flatten(&sample)) {
-            let (theirs, own) = (theirs.spec()?, own.spec()?);
-            ensure!(
-                theirs.dtype == own.dtype,
-                DType,
-                "one item of a batch has {theirs} where another has {own}"
-            );
-            ensure!(
-                theirs == own,
-                Shape,
-                "one item of a batch has {theirs} where another has {own}; pad them alike"
-            );
-        }
-        self.waiting.push(sample);
-        Ok(())
     }
+    Ok(())
+}
+
+fn stacked<T: Traceable>(samples: &[T]) -> Result<T> {
+    let rows: Vec<_> = samples.iter().map(flatten).collect();
+    let column = |index: usize| stack(rows.iter().map(|row| &row[index]), 0);
+    let columns: Vec<_> = (0..rows[0].len()).map(column).collect();
+    columns.iter().try_for_each(Tensor::check).map(|()| refill(&samples[0], columns))
 }
 
 impl<I: Iterator<Item: Sample>> Iterator for Batch<I> {
@@ -88,19 +130,25 @@ impl<I: Iterator<Item: Sample>> Iterator for Batch<I> {
                 .take()
                 .map(|_| Err(error!(InvalidArgument, "a batch has at least one item")));
         }
-        while self.waiting.len() < self.size
-            && let Some(sample) = self.source.as_mut()?.next()
-        {
-            if let Err(error) = self.add(sample) {
+        loop {
+            let places = 0..self.waiting.len();
+            let usual = places.clone().min_by_key(|&place| Reverse(self.len_at(place)));
+            let count = usual.map_or(0, |usual| self.len_at(usual));
+            if usual.is_some() && count == 0 {
+                return self.waiting.remove(0).err().map(Err);
+            }
+            let odd = places.map(|place| self.len_at(place).max(1)).sum::<usize>() - count;
+            if count.max(odd) < self.size
+                && let Some(sample) = self.source.as_mut()?.next()
+            {
+                self.add(sample);
+                continue;
+            }
+            if let Some(error) = self.refuse_one(usual?) {
                 return Some(Err(error));
             }
+            let samples = self.waiting.pop()?.ok()?;
+            return (count == self.size || !self.drop_remainder).then(|| stacked(&samples));
         }
-        let samples = std::mem::take(&mut self.waiting);
-        let first =
-            samples.first().filter(|_| samples.len() == self.size || !self.drop_remainder)?;
-        let rows: Vec<_> = samples.iter().map(flatten).collect();
-        let column = |index: usize| stack(rows.iter().map(|row| &row[index]), 0);
-        let columns: Vec<_> = (0..rows[0].len()).map(column).collect();
-        Some(columns.iter().try_for_each(Tensor::check).map(|()| refill(first, columns)))
     }
 }

@@ -60,7 +60,7 @@ pub trait Dataset: Iterator + Sized {
 
     /// Stacks each `size` items along a new first axis. The last batch may be short.
     ///
-    /// An item that is an error, or that differs from the others of its batch in dtype, shape or
+    /// An item that is an error, or that differs from most of its batch in dtype, shape or
     /// structure, comes out as an error. The batch goes on without it.
     fn batch(self, size: usize) -> Batch<Self>
     where
