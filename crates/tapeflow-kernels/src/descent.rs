@@ -70,7 +70,11 @@ impl Step {
 
     /// Adam's learning rate, which makes up for its means starting at zero.
     pub fn unbiased_rate<T: Real>(&self, beta_1: f64, beta_2: f64) -> T {
-        let unbias = |beta| T::ONE - T::of(beta).powf(T::of(self.number as f64));
+        let unbias = |beta: f64| match T::of(beta) < T::ONE {
+            true => T::ONE - T::of(beta).powf(T::of(self.number as f64)),
+            // A beta may be so near 1 that it rounds to it.
+            false => T::of(1.0 - beta.powf(self.number as f64)),
+        };
         T::of(self.learning_rate) * unbias(beta_2).sqrt() / unbias(beta_1)
     }
 

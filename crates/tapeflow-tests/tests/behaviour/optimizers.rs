@@ -1,6 +1,9 @@
 //! The optimizers, against Keras's steps from `w = [1, -2]` with the gradient `2w`.
 
 use tapeflow::Complex;
+use tapeflow::optimizers::schedules::{
+    CosineDecay, ExponentialDecay, PiecewiseConstantDecay, Schedule, WarmUp,
+};
 use tapeflow::optimizers::{Adagrad, Adam, AdamW, Optimizer, RmsProp, Sgd};
 
 use crate::prelude::*;
@@ -210,5 +213,116 @@ fn weights_of_every_float_dtype_train_together() -> Result<()> {
     assert_is(&w[0], 0.75);
     assert_is(tf::round(&w[1] * 1000), 1250);
     assert_is(&w[2], Complex::new(0.75, -1.75));
+    Ok(())
+}
+
+/// One of each kind, with the same learning rate.
+fn every_kind(w: &[Variable], rate: f64) -> Result<[Box<dyn Optimizer>; 6]> {
+    Ok([
+        Box::new(Sgd::new(w, rate)?),
+        Box::new(Sgd::new(w, rate)?.momentum(0.5).clip_norm(0.5)),
+        Box::new(Adam::new(w, rate)?),
+        Box::new(AdamW::new(w, rate)?.weight_decay(0.5)),
+        Box::new(RmsProp::new(w, rate)?),
+        Box::new(Adagrad::new(w, rate)?),
+    ])
+}
+
+#[test]
+fn small_steps_move_a_half_precision_variable_as_they_move_one_of_f32() -> Result<()> {
+    for (dtype, rate) in [(DType::BF16, 1e-3), (DType::F16, 1e-4)] {
+        let start = tf::cast([1.0, -3.0], dtype);
+        let w = [v([1, -3]), Variable::new(&start)?];
+        for (index, optimizer) in every_kind(&w, rate)?.iter().enumerate() {
+            let step = |()| optimizer.apply(&[c([1, -1]), tf::cast([1, -1], dtype)]);
+            let traced = tf::function(step);
+            w[0].assign([1, -3]).and(w[1].assign(&start))?;
+            (0..100).try_for_each(|_| step(()).and(traced.call(())))?;
+            let values = |x: Tensor| tf::cast(x, DType::F32).to_vec::<f32>();
+            let found = values(w[1].value())?;
+            assert_eq!(found, values(tf::cast(&w[0], dtype))?, "{dtype} {index}");
+            assert!(found[0] < 1.0);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_half_precision_variable_goes_on_from_what_is_assigned_to_it() -> Result<()> {
+    let half = |x: Tensor| tf::cast(x, DType::BF16);
+    let w = [Variable::builder(half(c([1000]))).shape([-1]).build()?];
+    let sgd = Sgd::new(&w, 1.0)?;
+    // The weight cannot show this step, which must not outlast the assignment.
+    sgd.apply(&[half(c([1]))])?;
+    assert_is(&w[0], [1000]);
+    w[0].assign([3]).and(sgd.apply(&[half(c([1]))]))?;
+    assert_is(&w[0], [2]);
+    w[0].assign([5, 6]).and(sgd.apply(&[half(c([1, 1]))]))?;
+    assert_is(&w[0], [4, 5]);
+    Ok(())
+}
+
+#[test]
+fn the_learning_rate_cannot_be_set_under_a_schedule() -> Result<()> {
+    let w = [v(1)];
+    let sgd = Sgd::new(&w, 0.1)?.schedule(ExponentialDecay::new(0.25, 100, 0.5));
+    assert_fails(sgd.set_learning_rate(0.5), ErrorKind::InvalidArgument, "schedule");
+    sgd.apply(&[c(1)])?;
+    assert_is(&w[0], 0.75);
+    Ok(())
+}
+
+#[test]
+fn a_senseless_schedule_fails_the_first_step_and_names_its_option() {
+    #[track_caller]
+    fn assert_refused(schedule: impl Schedule + Clone, cause: &str) {
+        let w = [v(1)];
+        let plain = Sgd::new(&w, 0.1).unwrap().schedule(schedule.clone());
+        assert_fails(plain.apply(&[c(1)]), ErrorKind::InvalidArgument, cause);
+        let warm = Sgd::new(&w, 0.1).unwrap().schedule(WarmUp::new(5, schedule));
+        let traced = tf::function(|()| warm.apply(&[c(1)]));
+        assert_fails(traced.call(()), ErrorKind::InvalidArgument, cause);
+        assert_is(&w[0], 1);
+    }
+    assert_refused(ExponentialDecay::new(0.1, 0, 1.0), "decay_steps");
+    assert_refused(ExponentialDecay::new(-0.1, 5, 0.5), "initial rate");
+    for rate in [0.0, -0.5, f64::NAN, f64::INFINITY] {
+        assert_refused(ExponentialDecay::new(0.1, 5, rate), "decay_rate");
+    }
+    assert_refused(CosineDecay::new(0.1, 0), "decay_steps");
+    assert_refused(CosineDecay::new(0.1, 5).alpha(-0.1), "alpha");
+    assert_refused(PiecewiseConstantDecay::new(0.1, [(1000, -1.0)]), "rate cannot be -1");
+    assert_refused(PiecewiseConstantDecay::new(0.1, [(9, 0.2), (9, 0.3)]), "twice at step 9");
+}
+
+#[test]
+fn options_at_the_edge_of_their_range_give_the_limit() -> Result<()> {
+    let w = [v([1, 1])];
+    let without_epsilon: [Box<dyn Optimizer>; 4] = [
+        Box::new(Adam::new(&w, 0.25)?.epsilon(0.0)),
+        Box::new(Adam::new(&w, 0.25)?.epsilon(0.0).beta_1(1.0 - 1e-9).beta_2(1.0 - 1e-9)),
+        Box::new(RmsProp::new(&w, 0.25)?.epsilon(0.0).rho(0.0)),
+        Box::new(Adagrad::new(&w, 0.25)?.epsilon(0.0).initial_accumulator_value(0.0)),
+    ];
+    for optimizer in without_epsilon {
+        w[0].assign([1, 1]).and(optimizer.apply(&[c([0, 2])]))?;
+        assert_is(tf::round(&w[0] * 1000), [1000, 750]);
+    }
+    assert_fails(Sgd::new(&w, f64::INFINITY), ErrorKind::InvalidArgument, "learning rate");
+    let endless = Adagrad::new(&w, 0.1)?.initial_accumulator_value(f64::INFINITY);
+    assert_fails(endless.apply(&[c([1, 1])]), ErrorKind::InvalidArgument, "accumulator");
+    Ok(())
+}
+
+#[test]
+fn gradients_whose_squares_overflow_are_clipped_to_their_norm() -> Result<()> {
+    for (dtype, size) in [(DType::F32, 1e20), (DType::F64, 1e200)] {
+        let w = [(); 2].map(|()| Variable::new(tf::zeros([], dtype)).unwrap());
+        let gradients = [3.0, 4.0].map(|share| tf::cast(share * size, dtype));
+        Sgd::new(&w, 1.0)?.global_clip_norm(1.0).apply(&gradients)?;
+        assert_is(tf::stack(&w, 0), [-0.6, -0.8]);
+        Sgd::new(&w, 1.0)?.clip_norm(1.0).apply(&gradients)?;
+        assert_is(tf::stack(&w, 0), [-1.6, -1.8]);
+    }
     Ok(())
 }

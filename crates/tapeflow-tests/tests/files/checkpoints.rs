@@ -349,6 +349,58 @@ fn a_restore_takes_the_learning_rate_of_the_file() -> Result<()> {
 }
 
 #[test]
+fn the_steps_that_a_half_precision_weight_cannot_show_are_saved_and_may_be_absent() -> Result<()> {
+    let (folder, one) = (scratch(), tf::ones([], DType::BF16));
+    let [whole, without] = ["whole", "without"].map(|name| folder.path().join(name));
+    let w = [Variable::new(&one)?];
+    // Four of these steps make the least that the weight can show.
+    let sgd = Sgd::new(&w, 1.0 / 1024.0)?;
+    let checkpoint = Checkpoint::new().track("w", &w).track("sgd", &sgd);
+    let after = |steps| {
+        (0..steps).try_for_each(|_| sgd.apply(std::slice::from_ref(&one)))?;
+        tf::cast(&w[0], DType::F32).scalar::<f32>()
+    };
+    assert_eq!(after(2)?, 1.0);
+    checkpoint.write(&whole)?;
+    let others = tf::io::read(&whole)?.into_iter().filter(|(key, _)| !key.contains("master"));
+    tf::io::write(&without, &others.collect())?;
+
+    checkpoint.restore(&without)?;
+    assert_eq!(after(1)?, 1.0);
+    checkpoint.restore(&whole)?;
+    assert_eq!(after(1)?, 1.0 - 1.0 / 256.0);
+    Checkpoint::of(&sgd).write(&whole)
+}
+
+#[test]
+fn a_graph_and_an_export_keep_the_small_steps_of_a_half_precision_weight() -> Result<()> {
+    let (folder, one) = (scratch(), || tf::ones([], DType::BF16));
+    let trainee = || {
+        let w = Variable::builder(one()).name("w").build()?;
+        Sgd::new(std::slice::from_ref(&w), 1.0 / 1024.0).map(|sgd| (w, sgd))
+    };
+    let (graph, expected) = (tf::Graph::new(), 1.0 - 1.0 / 256.0);
+    let (w, step) = graph.build(|| {
+        let (w, sgd) = trainee()?;
+        Ok((w.value(), tf::group(|| sgd.apply(&[one()]))?))
+    })?;
+    let (session, prefix) = (tf::Session::new(&graph), folder.path().join("k"));
+    let saved = [("w", one()), ("iter", tf::constant(0i64)), ("learning_rate", c(1.0 / 1024.0))];
+    tf::io::write(&prefix, &saved.into()).and(session.restore(&prefix))?;
+    (0..4).try_for_each(|_| session.run(&step, &[]).map(drop))?;
+    assert_is(session.run(&w, &[])?, expected);
+
+    let (state, path) = (trainee()?, folder.path().join("model"));
+    let step = |_: &_| state.1.apply(&[one()]).map(|()| [("w", state.0.value())]);
+    let none = [] as [(&str, tf::TensorSpec); 0];
+    tf::saved_model::Exporter::new(&state).signature("step", none, step)?.save(&path)?;
+    let model = tf::saved_model::SavedModel::load(&path)?;
+    let call = |_| model.signature("step")?.call([] as [(&str, Tensor); 0])?.remove("w");
+    assert_is(&(0..4).map(call).collect::<Result<Vec<_>>>()?[3], expected);
+    Ok(())
+}
+
+#[test]
 fn an_archive_is_called_one() {
     let folder = scratch();
     let mut tar = vec![0; 1024];

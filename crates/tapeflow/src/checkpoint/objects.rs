@@ -119,6 +119,9 @@ impl ObjectGraph {
         builder.visit(root);
         let mut paths = shortest_paths(&builder.graph.nodes)?;
         for (optimizer, name, variable, slot) in std::mem::take(&mut builder.slots) {
+            if slot.is_optional() && !builder.of_variable.contains_key(&variable.id()) {
+                continue;
+            }
             let untracked = || {
                 error!(
                     InvalidArgument,

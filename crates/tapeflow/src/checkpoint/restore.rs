@@ -112,7 +112,8 @@ fn assign(
     is_strict: bool,
 ) -> Result<RestoreReport> {
     let mut report = RestoreReport::default();
-    for (path, _, key) in &matches {
+    for (path, _, key) in matches.iter().filter(|(_, own, key)| key.is_some() || !own.is_optional())
+    {
         key.iter().for_each(|key| _ = keys.remove(&**key));
         if key.is_some() { &mut report.restored } else { &mut report.missing }.push(path.clone());
     }
@@ -125,10 +126,10 @@ fn assign(
         some_of(report.unused.iter().map(String::as_str))
     );
     let mut assignments = Assignments::default();
-    for (variable, key) in
-        matches.iter().filter_map(|(_, variable, key)| Some((variable, key.as_ref()?)))
-    {
-        assignments.add(variable, read(key)?, key)?;
+    for (path, variable, key) in &matches {
+        if let Some(value) = key.as_deref().map(read).transpose()?.or_else(|| variable.fallback()) {
+            assignments.add(variable, value, key.as_ref().unwrap_or(path))?;
+        }
     }
     assignments.commit().map(|()| report)
 }

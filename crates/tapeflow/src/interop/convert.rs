@@ -145,7 +145,7 @@ pub(crate) fn role_of(trainable: bool, [when, how]: [i32; 2]) -> Result<Role> {
     let (&synchronization, &aggregation) = known.ok_or_else(|| {
         error!(Unsupported, "a variable has synchronization {when} and aggregation {how}")
     })?;
-    Ok(Role { trainable, synchronization, aggregation })
+    Ok(Role { trainable, synchronization, aggregation, is_optional: false })
 }
 
 /// The role of each variable of a graph, by its node's name.

@@ -13,7 +13,7 @@ impl Settings {
     pub(super) fn clipped(&self, gradients: &[Tensor]) -> Vec<Tensor> {
         let wide: Vec<_> =
             gradients.iter().map(|g| cast_if_needed(g.clone(), g.dtype().computed_as())).collect();
-        let squared_norm = |g: &Tensor| cast(reduce_sum(square(g), ..), DType::F64);
+        let squared_norm = |g: &Tensor| reduce_sum(square(cast(g, DType::F64)), ..);
         let scaled = |g: &Tensor, limit: f64, squared: Tensor| {
             g * cast(limit / maximum(sqrt(squared), limit), g.dtype())
         };

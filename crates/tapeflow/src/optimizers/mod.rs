@@ -24,12 +24,13 @@
 //! place. It is atomic, and changes nothing if it fails. The rows of a row-sparse gradient are
 //! summed first, so the result is that of the dense gradient; plain SGD and Adagrad then touch only
 //! those rows. A complex weight is updated as two real ones, and a half-precision one has `f32`
-//! slots.
+//! slots. One of those, `master`, holds the weight itself, so steps too small for it add up.
 
 pub mod schedules;
 
 mod formulas;
 mod kinds;
+mod masters;
 mod state;
 mod step;
 
@@ -67,16 +68,17 @@ pub trait Optimizer: Module + Send + Sync {
         }
     }
 
-    /// Changes the learning rate for the steps to come, unless a schedule sets it.
+    /// Changes the learning rate for the steps to come. It is an error if a schedule sets it.
     #[track_caller]
     fn set_learning_rate(&self, rate: impl IntoTensor) -> Result<()>
     where
         Self: Sized,
     {
-        self.learning_rate().assign(rate)
+        self.state().set_learning_rate(rate)
     }
 
-    /// The learning rate: an `f64` if any variable has double precision, and else an `f32`.
+    /// The learning rate: an `f64` if any variable has double precision, and else an `f32`. A
+    /// checkpoint holds it, so a restore takes the file's.
     fn learning_rate(&self) -> &Variable {
         &self.state().learning_rate
     }

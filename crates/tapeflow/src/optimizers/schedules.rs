@@ -1,7 +1,7 @@
 //! Learning rates that change from step to step, with Keras's formulas.
 //!
 //! A schedule is written in ops on the optimizer's count of steps. So it works inside a traced
-//! step, and goes on where it was when a checkpoint is restored.
+//! step, and goes on where it was when a checkpoint is restored. A bad option fails the first step.
 //!
 //! ```
 //! use tapeflow::optimizers::schedules::{CosineDecay, WarmUp};
@@ -20,12 +20,24 @@
 use std::f64::consts::PI;
 use std::fmt::Debug;
 
-use crate::{Tensor, constant, cos, floor, greater, less, maximum, minimum, pow, select};
+use crate::error::ensure;
+use crate::op::compose;
+use crate::{Result, Tensor, constant, cos, floor, greater, less, maximum, minimum, pow, select};
 
 /// A learning rate for each step.
 pub trait Schedule: Debug + Send + Sync + 'static {
     /// The rate of the step that follows `step` others. Both are `f64` scalars.
     fn rate(&self, step: &Tensor) -> Tensor;
+}
+
+fn check_rate(name: &str, rate: f64) -> Result<()> {
+    ensure!((0.0..f64::INFINITY).contains(&rate), InvalidArgument, "{name} cannot be {rate}");
+    Ok(())
+}
+
+fn check_decay(initial_rate: f64, decay_steps: u64) -> Result<()> {
+    ensure!(decay_steps > 0, InvalidArgument, "decay_steps cannot be 0");
+    check_rate("the initial rate", initial_rate)
 }
 
 /// The same rate at every step.
@@ -59,9 +71,14 @@ impl ExponentialDecay {
 
 impl Schedule for ExponentialDecay {
     fn rate(&self, step: &Tensor) -> Tensor {
-        let stretches = step / self.decay_steps as f64;
-        pow(self.decay_rate, if self.staircase { floor(stretches) } else { stretches })
-            * self.initial_rate
+        let Self { initial_rate, decay_steps, decay_rate, staircase } = *self;
+        compose("ExponentialDecay", [step.clone()], |[step]| {
+            check_decay(initial_rate, decay_steps)?;
+            let is_factor = decay_rate > 0.0 && decay_rate.is_finite();
+            ensure!(is_factor, InvalidArgument, "decay_rate is above 0, not {decay_rate}");
+            let stretches = step / decay_steps as f64;
+            Ok(pow(decay_rate, if staircase { floor(stretches) } else { stretches }) * initial_rate)
+        })
     }
 }
 
@@ -88,8 +105,12 @@ impl CosineDecay {
 
 impl Schedule for CosineDecay {
     fn rate(&self, step: &Tensor) -> Tensor {
-        let left = (cos(minimum(step / self.decay_steps as f64, 1) * PI) + 1) / 2;
-        (left * (1.0 - self.alpha) + self.alpha) * self.initial_rate
+        let Self { initial_rate, decay_steps, alpha } = *self;
+        compose("CosineDecay", [step.clone()], |[step]| {
+            check_decay(initial_rate, decay_steps).and(check_rate("alpha", alpha))?;
+            let left = (cos(minimum(step / decay_steps as f64, 1) * PI) + 1) / 2;
+            Ok((left * (1.0 - alpha) + alpha) * initial_rate)
+        })
     }
 }
 
@@ -111,10 +132,18 @@ impl PiecewiseConstantDecay {
 
 impl Schedule for PiecewiseConstantDecay {
     fn rate(&self, step: &Tensor) -> Tensor {
-        let change = |rate, &(boundary, after): &(u64, f64)| {
-            select(greater(step, boundary as f64), after, rate)
-        };
-        self.changes.iter().fold(constant(self.first_rate), change)
+        compose("PiecewiseConstantDecay", [step.clone()], |[step]| {
+            check_rate("a rate", self.first_rate)?;
+            self.changes.iter().try_for_each(|&(_, rate)| check_rate("a rate", rate))?;
+            for pair in self.changes.windows(2) {
+                let (at, next) = (pair[0].0, pair[1].0);
+                ensure!(at != next, InvalidArgument, "the rate changes twice at step {at}");
+            }
+            let change = |rate, &(boundary, after): &(u64, f64)| {
+                select(greater(&step, boundary as f64), after, rate)
+            };
+            Ok(self.changes.iter().fold(constant(self.first_rate), change))
+        })
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use tapeflow_kernels::descent::Rule;
 
+use super::masters::{MASTER, MasterStep};
 use super::schedules::Schedule;
 use super::step::{Clipping, Settings, Step};
 use crate::device::{on_host, within};
@@ -12,7 +13,7 @@ use crate::graph::initializing;
 use crate::op::try_compose;
 use crate::tensor::like;
 use crate::variable::update;
-use crate::{DType, Result, Tensor, Variable, cast};
+use crate::{DType, IntoTensor, Result, Tensor, Variable, VariableBuilder, cast};
 
 /// An optimizer's settings and variables.
 #[derive(Debug)]
@@ -26,6 +27,8 @@ pub struct State {
     /// have no way to fail, so an error waits here for the first step.
     slots: Result<Vec<Variable>>,
     slot_names: &'static [&'static str],
+    /// For each variable, its value in `f32` if it has half precision.
+    masters: Vec<Option<Variable>>,
     initial_accumulator: f64,
 }
 
@@ -44,13 +47,33 @@ pub(super) fn slot_names(rule: Rule) -> &'static [&'static str] {
     }
 }
 
+/// A slot for `variable`, filled with the scalar `start`.
+fn slot_builder(variable: &Variable, name: &str, start: Tensor) -> VariableBuilder {
+    let shape = variable.shape().filter(|shape| shape.known().is_some());
+    let shape = shape.map_or_else(|| variable.snapshot().dynamic_shape(), Into::into);
+    let name = format!("{}/{name}", variable.name().trim_end_matches(":0"));
+    Variable::builder(initializing(|| crate::fill(shape, start))).name(name).trainable(false)
+}
+
+/// A master starts as zeros, which a step takes for outdated.
+fn new_master(variable: &Variable) -> Result<Option<Variable>> {
+    let build = || {
+        let builder = slot_builder(variable, MASTER, like(0, DType::F32)).optional();
+        match variable.shape() {
+            Some(shape) => builder.shape(shape.clone()).build(),
+            None => builder.validate_shape(false).build(),
+        }
+    };
+    variable.dtype().is_half().then(|| on_host(build)).transpose()
+}
+
 impl State {
     #[track_caller]
     pub(super) fn new(variables: &[Variable], learning_rate: f64, rule: Rule) -> Result<Self> {
         try_compose("Optimizer", [], |[]| {
             ensure!(!variables.is_empty(), InvalidArgument, "there are no variables to optimize");
             ensure!(
-                learning_rate >= 0.0,
+                (0.0..f64::INFINITY).contains(&learning_rate),
                 InvalidArgument,
                 "the learning rate cannot be {learning_rate}"
             );
@@ -79,6 +102,7 @@ impl State {
                 variables: variables.to_vec(),
                 slots: Ok(Vec::new()),
                 slot_names: &[],
+                masters: variables.iter().map(new_master).collect::<Result<_>>()?,
                 initial_accumulator: 0.1,
             }
             .with_slots();
@@ -107,19 +131,24 @@ impl State {
         } else {
             0.0
         };
-        ensure!(start >= 0.0, InvalidArgument, "the accumulator cannot start at {start}");
+        let is_sum = (0.0..=f32::MAX.into()).contains(&start);
+        ensure!(is_sum, InvalidArgument, "the accumulator cannot start at {start}");
         let start = if dtype.is_complex() {
             like(crate::Complex::new(start, start), dtype)
         } else {
             like(start, dtype)
         };
-        let shape = variable.shape().filter(|shape| shape.known().is_some());
-        let shape = shape.map_or_else(|| variable.snapshot().dynamic_shape(), Into::into);
-        let name = format!("{}/{name}", variable.name().trim_end_matches(":0"));
-        within(Some(variable.device()), || {
-            let zeros = initializing(|| crate::fill(shape, start));
-            Variable::builder(zeros).name(name).trainable(false).build()
-        })
+        within(Some(variable.device()), || slot_builder(variable, name, start).build())
+    }
+
+    #[track_caller]
+    pub(super) fn set_learning_rate(&self, rate: impl IntoTensor) -> Result<()> {
+        try_compose("Optimizer", [], |[]| {
+            let is_free = self.schedule.is_none();
+            ensure!(is_free, InvalidArgument, "the schedule sets the learning rate of each step");
+            Ok(())
+        })?;
+        self.learning_rate.assign(rate)
     }
 
     pub(super) fn with_accumulator(self, initial_accumulator: f64) -> Self {
@@ -136,6 +165,9 @@ impl State {
 
     pub(super) fn slot(&self, variable: &Variable, name: &str) -> Option<&Variable> {
         let owner = self.variables.iter().position(|other| other == variable)?;
+        if name == MASTER {
+            return self.masters[owner].as_ref();
+        }
         let slot = self.slot_names.iter().position(|&other| other == name)?;
         self.slots.as_ref().ok()?.get(owner * self.slot_names.len() + slot)
     }
@@ -144,10 +176,14 @@ impl State {
     pub(crate) fn slots(
         &self,
     ) -> impl Iterator<Item = (&'static str, usize, &Variable, &Variable)> {
-        self.slots.iter().flatten().enumerate().map(|(index, slot)| {
+        let of_rule = self.slots.iter().flatten().enumerate().map(|(index, slot)| {
             let (owner, kind) = (index / self.slot_names.len(), index % self.slot_names.len());
             (self.slot_names[kind], owner, &self.variables[owner], slot)
-        })
+        });
+        let masters = self.masters.iter().enumerate().filter_map(|(owner, master)| {
+            Some((MASTER, owner, &self.variables[owner], master.as_ref()?))
+        });
+        of_rule.chain(masters)
     }
 
     /// The settings that TensorFlow's optimizer of this kind expects to find in a checkpoint.
@@ -179,15 +215,27 @@ impl State {
             );
 
             let mut touched = vec![self.iterations.clone()];
+            let (mut masters, mut places) = (Vec::new(), Vec::new());
             for (index, (variable, gradient)) in self.variables.iter().zip(&gradients).enumerate() {
                 if let Some(gradient) = gradient {
                     variable.check_fit(gradient.spec()?, "the gradient of the variable")?;
+                    if let Some(master) = &self.masters[index] {
+                        masters.push(master.clone());
+                        places.push(touched.len());
+                    }
                     touched.push(variable.clone());
                     touched.extend_from_slice(&slots[index * per_variable..][..per_variable]);
                 }
             }
             let step = |rate| {
-                update(&touched, Step(self.settings), gradients.into_iter().flatten().chain([rate]))
+                let operands = gradients.into_iter().flatten().chain([rate]);
+                let step = Step(self.settings.guarded());
+                match masters.is_empty() {
+                    true => update(&touched, step, operands),
+                    false => {
+                        update(&[masters, touched].concat(), MasterStep { step, places }, operands)
+                    }
+                }
             };
             let Some(schedule) = &self.schedule else { return step(self.learning_rate.snapshot()) };
             let rate = on_host(|| {

@@ -30,6 +30,21 @@ pub(super) enum Clipping {
 }
 
 impl Settings {
+    /// An epsilon of 0 would make NaN of a gradient of 0, so it becomes the least that `f32` can
+    /// add to a square.
+    pub(super) fn guarded(mut self) -> Self {
+        let least = f64::from(f32::MIN_POSITIVE);
+        let (epsilon, least) = match &mut self.rule {
+            Rule::Sgd { .. } => return self,
+            Rule::Adam { epsilon, .. } => (epsilon, least.sqrt()),
+            Rule::RmsProp { epsilon, .. } | Rule::Adagrad { epsilon } => (epsilon, least),
+        };
+        if *epsilon >= 0.0 && (*epsilon as f32) < f32::MIN_POSITIVE {
+            *epsilon = least;
+        }
+        self
+    }
+
     fn check(&self) -> Result<()> {
         let below_one = |name: &str, value: f64| {
             ensure!(
@@ -89,10 +104,25 @@ impl Gradient {
         Ok(Self { values, rows })
     }
 
-    fn squared_norm(&self) -> Result<f64> {
-        dispatch!(real, self.values.dtype().real(), T => {
-            Ok(descent::squared_norm::<T>(self.values.values()?))
-        })
+    /// The norm of all the `gradients` together.
+    fn norm(gradients: &[Self]) -> Result<f64> {
+        let mut square = 0.0;
+        for Self { values, .. } in gradients {
+            square += dispatch!(real, values.dtype().real(), T => {
+                descent::squared_norm::<T>(values.values()?)
+            });
+        }
+        if square != f64::INFINITY {
+            return Ok(square.sqrt());
+        }
+        // The squares of `f64` can overflow where the norm does not.
+        let mut norm = 0f64;
+        for Self { values, .. } in gradients {
+            norm = dispatch!(real, values.dtype().real(), T => {
+                values.values::<T>()?.iter().fold(norm, |norm, value| norm.hypot(value.widened()))
+            });
+        }
+        Ok(norm)
     }
 
     /// Updates a weight, the first of `group`, and its slots.
@@ -154,16 +184,13 @@ impl Step {
 
     /// The factor that clipping puts on each gradient.
     fn scales(&self, gradients: &[Gradient]) -> Result<Vec<f64>> {
-        let squares = || gradients.iter().map(Gradient::squared_norm);
-        let scale = |limit: f64, square: f64| {
-            if square.sqrt() <= limit { 1.0 } else { limit / square.sqrt() }
+        let scale = |limit: f64, gradients| {
+            Gradient::norm(gradients).map(|norm| if norm <= limit { 1.0 } else { limit / norm })
         };
         match self.0.clipping {
             Clipping::None | Clipping::Value(_) => Ok(vec![1.0; gradients.len()]),
-            Clipping::Norm(limit) => squares().map(|square| Ok(scale(limit, square?))).collect(),
-            Clipping::GlobalNorm(limit) => {
-                Ok(vec![scale(limit, squares().sum::<Result<f64>>()?); gradients.len()])
-            }
+            Clipping::Norm(limit) => gradients.chunks(1).map(|one| scale(limit, one)).collect(),
+            Clipping::GlobalNorm(limit) => Ok(vec![scale(limit, gradients)?; gradients.len()]),
         }
     }
 }

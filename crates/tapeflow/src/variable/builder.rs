@@ -31,6 +31,7 @@ pub struct VariableBuilder {
     dtype: DType,
     shape: Option<Shape>,
     validate_shape: bool,
+    is_optional: bool,
 }
 
 impl Variable {
@@ -70,6 +71,7 @@ impl Variable {
             dtype,
             shape: Some(shape.into()),
             validate_shape: true,
+            is_optional: false,
         }
     }
 }
@@ -118,10 +120,15 @@ impl VariableBuilder {
         Self { validate_shape, ..self }
     }
 
+    /// Lets a checkpoint lack the variable, which a restore then fills with zeros.
+    pub(crate) fn optional(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+
     /// Makes the variable.
     #[track_caller]
     pub fn build(self) -> Result<Variable> {
-        let Self { value, is_literal, name, dtype, shape, validate_shape, .. } = self;
+        let Self { value, is_literal, name, dtype, shape, validate_shape, is_optional, .. } = self;
         let (synchronization, aggregation) = (self.synchronization, self.aggregation);
         let trainable = self.trainable.unwrap_or(synchronization != Synchronization::OnRead);
         try_compose("Variable", [], |[]| {
@@ -149,7 +156,7 @@ impl VariableBuilder {
             let variable = Variable(Arc::new(Cell {
                 id,
                 name: full_name,
-                role: Role { trainable, synchronization, aggregation },
+                role: Role { trainable, synchronization, aggregation, is_optional },
                 dtype,
                 shape,
                 rank,

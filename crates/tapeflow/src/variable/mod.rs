@@ -68,6 +68,8 @@ pub(crate) struct Role {
     pub(crate) trainable: bool,
     pub(crate) synchronization: Synchronization,
     pub(crate) aggregation: Aggregation,
+    /// Whether a checkpoint may lack it.
+    pub(crate) is_optional: bool,
 }
 
 /// Where a variable's value is.
@@ -106,6 +108,19 @@ impl Variable {
     /// How they are made one.
     pub fn aggregation(&self) -> Aggregation {
         self.0.role.aggregation
+    }
+
+    /// What a restore gives it if the file has no value, unless that is an error.
+    pub(crate) fn fallback(&self) -> Option<Tensor> {
+        self.0.role.is_optional.then(|| {
+            let sizes = self.shape().into_iter().flat_map(Shape::iter);
+            let sizes: Vec<_> = sizes.map(Option::unwrap_or_default).collect();
+            crate::graph::trace::isolated(|| crate::zeros(&sizes[..], self.dtype()))
+        })
+    }
+
+    pub(crate) fn is_optional(&self) -> bool {
+        self.0.role.is_optional
     }
 
     /// The dtype of every value that it holds.

@@ -99,7 +99,9 @@ impl Binding {
         let (mut assignments, mut wholes) = (Assignments::default(), BTreeMap::new());
         for Self { variable, stored } in bindings {
             if !wholes.contains_key(&stored.key) {
-                wholes.insert(&stored.key, reader.tensor(&stored.key)?);
+                let fallback = (!reader.contains(&stored.key)).then(|| variable.fallback());
+                let whole = fallback.flatten().map_or_else(|| reader.tensor(&stored.key), Ok)?;
+                wholes.insert(&stored.key, whole);
             }
             let whole = &wholes[&stored.key];
             let value =

@@ -32,6 +32,7 @@ const EXEMPT: [(&str, &str); 18] = [
     ("Assign", "updates a variable"),
     ("Combine", "updates a variable"),
     ("Step", "updates variables"),
+    ("MasterStep", "updates variables"),
     ("Update", "updates variables"),
     ("Row", "stands for the rows, which are counted one by one"),
     ("WriteSummary", "computes nothing"),
