@@ -27,6 +27,7 @@ pub(crate) fn all(strategy: Strategy, folder: &Path) -> Result<()> {
     averaging(strategy)?;
     assigning(strategy)?;
     saving(strategy, folder)?;
+    borrowing(strategy)?;
     streaming(strategy)
 }
 
@@ -155,6 +156,54 @@ fn saving(strategy: Strategy, folder: &Path) -> Result<()> {
         "is not a folder",
     );
     assert_eq!(listing(folder.join("logs")).len(), 1);
+    Ok(())
+}
+
+/// The rows are 10 and 20, for three ranks.
+fn borrowing(strategy: Strategy) -> Result<()> {
+    use Aggregation::{Mean, Sum};
+    use Synchronization::{OnRead, OnWrite};
+    let metric = |when, how| Variable::builder(0f32).synchronization(when).aggregation(how).build();
+    for is_traced in [false, true] {
+        let norm = BatchNorm::builder(1).momentum(0.0).build()?;
+        let metrics = [(OnRead, Sum), (OnWrite, Sum), (OnRead, Mean), (OnWrite, Mean)];
+        let [local_sum, sum, local_mean, mean] =
+            metrics.map(|(when, how)| metric(when, how).unwrap());
+        let step = |batch: Tensor| {
+            let (x, rows) = strategy.split(batch)?;
+            let total = tf::reduce_sum(&x, ..);
+            norm.call(x, true).check()?;
+            local_mean.assign(&total).and(mean.assign(&total))?;
+            strategy.weighted_mean(&total, rows)?;
+            local_sum.assign_add(&total).and(sum.assign_add(&total))
+        };
+        let traced = tf::function(step).input_signature([TensorSpec::new(DType::F32, [-1, 1])]);
+        let step = |batch| if is_traced { traced.call(batch) } else { step(batch) };
+        let read =
+            || tf::stack([&local_sum, &sum, &local_mean, &mean].map(|x| strategy.read(x)), 0);
+
+        step(c([[10], [20]]))?;
+        assert_is(read(), [30, 30, 15, 15]);
+        assert_is(strategy.read(norm.moving_mean()), [15]);
+
+        // After a read, every rank counts again.
+        local_sum.assign_add(1)?;
+        assert_is(strategy.read(&local_sum), 33);
+
+        // A reset reaches a rank that had no rows, and so does the next batch.
+        step(c([[10], [20]]))?;
+        local_sum.assign(0).and(sum.assign(0)).and(local_mean.assign(7))?;
+        assert_is(read(), [0, 0, 7, 15]);
+        step(c([[10]])).and(step(c([[1], [2], [6]])))?;
+        assert_is(read(), [19, 19, 3, 3]);
+    }
+
+    let total = metric(OnRead, Sum)?;
+    for batch in strategy.in_step((0..14).map(c).shard(strategy).batch(2)) {
+        total.assign_add(tf::reduce_sum(batch?.0, ..))?;
+    }
+    total.assign_add(100)?;
+    assert_is(strategy.read(&total), 91 + 300);
     Ok(())
 }
 

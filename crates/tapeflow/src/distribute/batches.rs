@@ -2,10 +2,11 @@
 //! for nothing, since the others need it for their collectives and few models take an empty batch.
 
 use super::Strategy;
+use super::borrowing::{CountRows, note_batch};
 use super::world::World;
 use crate::error::{ensure, error};
 use crate::nest::{Leaf, leaves};
-use crate::op::try_compose;
+use crate::op::{apply, try_compose};
 use crate::tensor::sizes_agree;
 use crate::{Dim, IntoTensor, Nest, Result, Tensor};
 
@@ -13,8 +14,10 @@ impl Strategy {
     /// This rank's part of a `batch` that every rank has, and how many rows that is. Tensors are
     /// cut along their first axis, and scalars are left whole. It works in a traced function too.
     ///
-    /// Where there are fewer rows than ranks, some get another's row, and a count of 0. Whatever
-    /// else is summed over the ranks, such as a metric, must then be left out too.
+    /// Where there are fewer rows than ranks, some get another's row, and a count of 0. Until
+    /// its next batch, or until the ranks combine a variable to [`read`](Self::read) or save it,
+    /// such a rank's updates do not count in the variables that are
+    /// [summed or averaged](super::Aggregation).
     #[track_caller]
     pub fn split<N: Nest>(self, batch: N) -> Result<(N::Of<Tensor>, Tensor)> {
         try_compose("Split", [], |[]| {
@@ -30,14 +33,17 @@ impl Strategy {
                 }
                 _ => x,
             };
-            Ok((batch.map_leaves(&mut |leaf| part(leaf.read())), count.clone().into_tensor()))
+            let parts = batch.map_leaves(&mut |leaf| part(leaf.read()));
+            let count = count.into_tensor();
+            Ok((parts, if self.size > 1 { apply(CountRows, count) } else { count }))
         })
     }
 
     /// For ranks that each read `batches` of their own: gives each batch with its number of rows,
     /// and ends on all ranks at once. Each item is a collective.
     ///
-    /// A rank that has run out gets its last batch again, with a count of 0.
+    /// A rank that has run out gets its last batch again, with a count of 0, which counts for as
+    /// little as a row that [`split`](Self::split) has borrowed.
     pub fn in_step<N: Nest + Clone>(
         self,
         batches: impl IntoIterator<Item = Result<N>>,
@@ -49,7 +55,9 @@ impl Strategy {
                 let has_any = own.is_some() || last.is_some();
                 let ranks = World::of(self)?
                     .meet(&["the next batch".into()], [own.is_some(), has_any].map(u64::from))?;
-                if ranks.iter().all(|[has_more, _]| *has_more == 0) {
+                let has_ended = ranks.iter().all(|[has_more, _]| *has_more == 0);
+                note_batch(own.is_none() && has_any && !has_ended);
+                if has_ended {
                     return Ok(None);
                 }
                 if let Some(rank) = ranks.iter().position(|[_, has_any]| *has_any == 0) {

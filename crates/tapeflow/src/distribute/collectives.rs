@@ -1,11 +1,13 @@
 //! All-reduce and all-gather, as ops.
 
+use super::borrowing::{self, Change};
 use super::world::World;
 use super::{Aggregation, Strategy};
 use crate::error::{bail, ensure};
 use crate::graph::trace::isolated;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply, compose};
 use crate::ops::specs;
+use crate::tensor::Id;
 use crate::{DType, Dim, IntoTensor, Result, Tensor, TensorSpec, reduce_sum, s};
 
 /// How [`Strategy::all_reduce`] makes one tensor of several.
@@ -32,7 +34,8 @@ impl Strategy {
             Ok(if self.size == 1 {
                 x
             } else {
-                apply(AllReduce { how, among: Some(self), role: "an all-reduce".into() }, x)
+                let role = "an all-reduce".into();
+                apply(AllReduce { how, among: Some(self), source: Source::Program, role }, x)
             })
         })
     }
@@ -61,15 +64,44 @@ fn check_dtype(how: Aggregation, dtype: DType) -> Result<DType> {
     })
 }
 
+/// Where the ranks' tensors come from, which decides whether this rank's counts.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Source {
+    Program,
+    /// The argument of a change to a variable.
+    Change(Change),
+    /// The value of this variable.
+    Variable(Id),
+}
+
 /// One tensor for all ranks, out of each one's `x`. `role` says what that is.
-pub(super) fn reduce(world: &World, how: Aggregation, x: &Tensor, role: &str) -> Result<Tensor> {
+pub(super) fn reduce(
+    world: &World,
+    how: Aggregation,
+    source: Source,
+    x: &Tensor,
+    role: &str,
+) -> Result<Tensor> {
     check_dtype(how, x.dtype())?;
-    world.meet(&[format!("{role} ({how:?}) of {}", x.spec()?)], [0; 2])?;
+    let is_out = match source {
+        Source::Program => false,
+        Source::Change(change) => borrowing::is_borrowed(change),
+        Source::Variable(variable) => {
+            borrowing::note_batch(false);
+            borrowing::is_starved(variable)
+        }
+    };
+    let ranks = world.meet(&[format!("{role} ({how:?}) of {}", x.spec()?)], [is_out.into(), 0])?;
+    let (is_out, count) = match ranks.iter().filter(|[is_out, _]| *is_out == 0).count() {
+        0 => (false, ranks.len()),
+        count => (is_out, count),
+    };
+    let own = || if is_out { crate::zeros_like(x) } else { x.clone() };
     isolated(|| match how {
-        Aggregation::Sum => world.sum(x),
+        Aggregation::Sum => world.sum(&own()),
         Aggregation::Mean => {
-            let total = world.sum(&crate::ops::convert(x, x.dtype().computed_as())?)?;
-            crate::ops::convert(&(total / world.strategy().size), x.dtype())
+            let total = world.sum(&crate::ops::convert(&own(), x.dtype().computed_as())?)?;
+            crate::ops::convert(&(total / count), x.dtype())
         }
         Aggregation::None | Aggregation::OnlyFirstReplica => world.first(x),
     })
@@ -84,6 +116,7 @@ pub(super) struct AllReduce {
     pub(super) how: Aggregation,
     /// `None` is whichever ranks there are when it runs.
     pub(super) among: Option<Strategy>,
+    pub(super) source: Source,
     /// What it is for, which the ranks compare.
     pub(super) role: String,
 }
@@ -99,7 +132,9 @@ impl Op for AllReduce {
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         match self.among.map(World::of).transpose()?.or_else(World::current) {
-            Some(world) => reduce(&world, self.how, &inputs[0], &self.role).map(Several::from),
+            Some(world) => {
+                reduce(&world, self.how, self.source, &inputs[0], &self.role).map(Several::from)
+            }
             None => Ok(inputs[0].clone().into()),
         }
     }

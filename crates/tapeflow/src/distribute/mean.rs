@@ -1,5 +1,6 @@
 //! The weighted mean of many tensors, in few messages.
 
+use super::borrowing::note_average;
 use super::collectives::refuse_export;
 use super::world::{World, fingerprint};
 use super::{Reduction, Strategy};
@@ -79,6 +80,7 @@ impl Op for WeightedMean {
         let purpose: Vec<_> = ["a weighted mean".to_owned()].into_iter().chain(lines).collect();
         let sparse: Vec<_> = values.iter().map(|value| value.as_sparse().is_some()).collect();
         let ranks = world.meet(&purpose, [weight.to_bits(), fingerprint(&sparse)])?;
+        note_average();
 
         let weights = || ranks.iter().map(|[weight, _]| f64::from_bits(*weight));
         let total: f64 = weights().sum();

@@ -31,6 +31,7 @@
 //! hang.
 
 mod batches;
+mod borrowing;
 mod collectives;
 mod mean;
 #[cfg(feature = "mpi")]
@@ -42,6 +43,7 @@ mod world;
 use std::cell::Cell;
 use std::fmt::Display;
 
+pub(crate) use borrowing::{Change, skips};
 pub use collectives::Reduction;
 pub use optimizer::Distributed;
 pub use variables::{Aggregation, Synchronization};

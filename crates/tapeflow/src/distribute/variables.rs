@@ -1,8 +1,8 @@
 //! What a variable means when each rank has a copy.
 
-use super::Strategy;
-use super::collectives::{AllReduce, reduce};
+use super::collectives::{AllReduce, Source, reduce};
 use super::world::World;
+use super::{Change, Strategy};
 use crate::error::ensure;
 use crate::graph::trace::{is_tracing, isolated};
 use crate::op::{apply, compose, try_compose};
@@ -98,7 +98,8 @@ impl Strategy {
             Ok(match variable.aggregation_on_read().filter(|_| self.size > 1) {
                 Some(how) => {
                     let role = format!("a read of {:?}", variable.name());
-                    apply(AllReduce { how, among: Some(self), role }, value)
+                    let source = Source::Variable(variable.id());
+                    apply(AllReduce { how, among: Some(self), source, role }, value)
                 }
                 None => value,
             })
@@ -106,15 +107,16 @@ impl Strategy {
     }
 }
 
-/// What an assignment of `operand` to `variable` is to use. A trace holds the op even for one rank,
+/// What a `change` of `variable` by `operand` is to use. A trace holds the op even for one rank,
 /// so that it is right wherever it is called.
 #[inline]
 #[track_caller]
-pub(crate) fn aggregated(variable: &Variable, operand: Tensor) -> Tensor {
+pub(crate) fn aggregated(variable: &Variable, change: Change, operand: Tensor) -> Tensor {
     match variable.aggregation_on_write().filter(|_| is_tracing() || World::current().is_some()) {
         Some(how) => {
             let role = format!("an assignment to {:?}", variable.name());
-            apply(AllReduce { how, among: None, role }, crate::stop_gradient(operand))
+            let source = Source::Change(change);
+            apply(AllReduce { how, among: None, source, role }, crate::stop_gradient(operand))
         }
         None => operand,
     }
@@ -137,7 +139,10 @@ pub(crate) fn values_to_save(variables: &[&Variable]) -> Result<Vec<Tensor>> {
     let values = Variable::read_together(variables.iter().copied())?;
     let Some(world) = World::current() else { return Ok(values) };
     let combined = |(variable, value): (&&Variable, Tensor)| match variable.aggregation_on_read() {
-        Some(how) => reduce(&world, how, &value, &format!("the saving of {:?}", variable.name())),
+        Some(how) => {
+            let role = format!("the saving of {:?}", variable.name());
+            reduce(&world, how, Source::Variable(variable.id()), &value, &role)
+        }
         None => Ok(value),
     };
     variables.iter().zip(values).map(combined).collect()

@@ -168,7 +168,7 @@ impl Op for Assign {
     }
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
-        variable(&inputs[0])?.store(&inputs[1])?;
+        variable(&inputs[0])?.take(&inputs[1])?;
         Ok(token().0.into())
     }
 

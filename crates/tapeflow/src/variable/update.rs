@@ -7,7 +7,7 @@ use super::traced::traced_update;
 use crate::autodiff::{note_access, note_read};
 #[cfg(feature = "gpu")]
 use crate::device::gpu::{self, Gpu};
-use crate::distribute::{aggregated, check_local_update};
+use crate::distribute::{Change, aggregated, check_local_update, skips};
 use crate::graph::require_group;
 use crate::graph::trace::is_tracing;
 use crate::op::{Op, OpRef, Origin, Several, evaluate, evaluate_one};
@@ -63,8 +63,13 @@ pub(super) fn run_locked<'a>(
     operands: impl ExactSizeIterator<Item = Tensor>,
 ) -> Result<Several<Tensor>> {
     let mut holders = Vec::with_capacity(variables.len());
+    let is_alone = variables.len() == 1;
     for variable in variables {
-        holders.push(variable?.holder()?);
+        let variable = variable?;
+        if is_alone && skips(variable, Change::Update) {
+            return variable.current().map(Several::from);
+        }
+        holders.push(variable.holder()?);
     }
     // Every update locks in the order of creation, so no two wait for each other.
     let mut order: Vec<_> = holders.iter().map(|holder| holder.id()).zip(0..).collect();
@@ -108,20 +113,25 @@ macro_rules! scatters {
 }
 
 impl Variable {
-    /// The argument of an assignment, as it is to be used.
+    /// The argument of an update, as it is to be used.
     #[track_caller]
     fn written(&self, argument: impl IntoTensor) -> Tensor {
-        aggregated(self, like(argument, self.dtype()))
+        aggregated(self, Change::Update, like(argument, self.dtype()))
+    }
+
+    /// Carries an assignment out.
+    pub(super) fn take(&self, value: &Tensor) -> Result<()> {
+        if skips(self, Change::Assignment) { self.check_storable(value) } else { self.store(value) }
     }
 
     /// Replaces the value with one of the same dtype that fits the declared shape.
     #[track_caller]
     pub fn assign(&self, value: impl IntoTensor) -> Result<()> {
-        let value = self.written(value);
+        let value = aggregated(self, Change::Assignment, like(value, self.dtype()));
         note_access(self);
         let done = match is_tracing() {
             true => require_group().and(self.traced_assign(value)).map(drop),
-            false => self.store(&value),
+            false => self.take(&value),
         };
         match done {
             Ok(()) => Ok(()),

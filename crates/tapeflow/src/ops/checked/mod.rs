@@ -18,7 +18,7 @@ use crate::random::stateless_uniform;
 use crate::{DType, GradientTape, Result, Tensor, complex, or_zeros};
 
 /// Primitives that no function of tensors reaches, and why.
-const EXEMPT: [(&str, &str); 18] = [
+const EXEMPT: [(&str, &str); 20] = [
     ("AllReduce", "needs several ranks"),
     ("AllGather", "needs several ranks"),
     ("WeightedMean", "needs several ranks"),
@@ -35,6 +35,7 @@ const EXEMPT: [(&str, &str); 18] = [
     ("MasterStep", "updates variables"),
     ("Update", "updates variables"),
     ("Row", "stands for the rows, which are counted one by one"),
+    ("CountRows", "passes an integer on"),
     ("WriteSummary", "computes nothing"),
     ("NoOp", "computes nothing"),
     ("Placeholder", "exists only where no tape can reach"),
