@@ -220,3 +220,21 @@ fn a_checkpoint_replaces_no_file_of_another_program() -> Result<()> {
     fs::write(at("k.index"), "cut").unwrap();
     checkpoint.write(at("k")).and(CheckpointReader::open(at("k")).map(drop))
 }
+
+#[test]
+fn what_the_released_version_wrote_counts_as_ours() -> Result<()> {
+    let folder = scratch();
+    let mut copy = std::process::Command::new("cp");
+    copy.arg("-R").arg(fixture("released/a199446/.")).arg(folder.path()).status().unwrap();
+    let [run, model] = ["checkpoints", "exported"].map(|name| folder.path().join(name));
+
+    let manager = CheckpointManager::new(&run).max_to_keep(1);
+    manager.check_save().and(manager.save(&Checkpoint::new().track("w", v(1))))?;
+    assert_eq!(listing(&run), ["checkpoint", "ckpt-2.data-00000-of-00001", "ckpt-2.index"]);
+
+    SavedModel::load(&model)?.save(&model).and(Exporter::new(&v(7)).save(&model))?;
+    assert_is(first_weight(&model)?, 7);
+    assert_eq!(listing(&model), ["saved_model.pb", "variables"]);
+    assert_eq!(listing(model.join("variables")).len(), 2);
+    Ok(())
+}
