@@ -1,4 +1,6 @@
-//! Reading and writing slices that are chosen by index. Elements are opaque bytes.
+//! Reading and writing slices that are chosen by index.
+
+use std::collections::HashMap;
 
 use crate::map::{self, Kernel};
 use crate::parallel::for_rows;
@@ -22,6 +24,20 @@ impl Lookup<'_> {
     /// The number of indices that each batch has.
     pub fn count(&self) -> usize {
         self.indices.len().checked_div(self.batch).unwrap_or(0)
+    }
+
+    /// Whether an index may occur so often that adding its updates one by one in `f32` would drift,
+    /// and in the end stall.
+    pub fn is_crowded(&self) -> bool {
+        const MOST_TERMS: usize = 1 << 14;
+        /// Indices are counted by their remainders, which can only overestimate.
+        const BINS: usize = 1 << 12;
+        if self.count() <= MOST_TERMS {
+            return false;
+        }
+        let mut counts = vec![0; BINS];
+        self.indices.iter().for_each(|index| counts[index % BINS] += 1);
+        counts.into_iter().any(|count: usize| count > MOST_TERMS)
     }
 
     /// For each of the `batch * outer` lines, its indices.
@@ -62,6 +78,27 @@ pub fn scatter(updates: &[u8], lookup: Lookup, combine: Option<&dyn Kernel>, out
                 Some(kernel) => map::update(kernel, slice, update),
                 None => slice.copy_from_slice(update),
             }
+        }
+    }
+}
+
+/// As a [`scatter`] that adds `sign` times each update, with the sums kept in `f64`.
+pub fn add_in_f64(updates: &[f32], lookup: Lookup, sign: f64, out: &mut [f32]) {
+    if updates.is_empty() {
+        return;
+    }
+    let size = lookup.slice_bytes / size_of::<f32>();
+    let mut updates = updates.chunks_exact(size);
+    for (line, indices) in out.chunks_exact_mut(lookup.len * size).zip(lookup.lines()) {
+        let mut slices = HashMap::<usize, Vec<f64>>::new();
+        for (&index, update) in indices.iter().zip(&mut updates) {
+            let start = || line[index * size..][..size].iter().map(|&x| x.into()).collect();
+            for (sum, &term) in slices.entry(index).or_insert_with(start).iter_mut().zip(update) {
+                *sum += sign * f64::from(term);
+            }
+        }
+        for (index, sums) in slices {
+            line[index * size..].iter_mut().zip(sums).for_each(|(out, sum)| *out = sum as f32);
         }
     }
 }

@@ -44,6 +44,13 @@ pub fn softplus<T: Real>(x: T) -> T {
     x.larger(T::ZERO) + Elementary::exp(-x.abs()).log1p()
 }
 
+/// `x - peak`, where an infinity that is the peak lies 0 below it. Infinite logits then share all
+/// the probability of a softmax.
+#[inline(always)]
+pub fn gap<T: Real>(x: T, peak: T) -> T {
+    if x == T::HIGHEST && peak == T::HIGHEST { T::ZERO } else { x - peak }
+}
+
 /// `log(2)` in two parts, the first so short that its product with an exponent is exact.
 const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
 const FRAC_1_SQRT_TAU: f64 = 0.398_942_280_401_432_7;

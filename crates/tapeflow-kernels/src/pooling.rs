@@ -181,6 +181,15 @@ pub fn average<T: Real>(images: &[T], window: &Window, out: &mut [T]) {
             }
             let count = T::of(patch.taps() as f64);
             pixel.iter_mut().for_each(|total| *total /= count);
+            // The sum may have overflowed where the mean does not.
+            if !pixel.iter().fold(true, |all, mean| all & mean.is_finite()) {
+                for (channel, mean) in pixel.iter_mut().enumerate() {
+                    let share = |(_, position): (_, usize)| {
+                        images[position + channel].widened() / count.widened()
+                    };
+                    *mean = T::of(patch.runs().map(share).sum());
+                }
+            }
         },
     );
 }

@@ -1,9 +1,9 @@
 //! Reductions and scans along one axis.
 
 use crate::buffer::{Buffer, OutOfMemory};
-use crate::parallel::for_rows;
+use crate::parallel::{for_rows, runs};
 use crate::simd::{fold, vectorized_for};
-use crate::{Number, Ordered};
+use crate::{Number, Ordered, Real};
 
 /// An array seen as `[outer, len, inner]`, with the axis of interest in the middle.
 #[derive(Debug, Clone, Copy)]
@@ -98,6 +98,14 @@ fn fold_columns<T: Number>(
     }
 }
 
+/// Whether none of `values` is a NaN or an infinity.
+pub fn all_finite<T: Real>(values: &[T]) -> bool {
+    vectorized_for::<T, _>(
+        #[inline(always)]
+        || values.iter().fold(true, |all, value| all & value.is_finite()),
+    )
+}
+
 /// Finds along a non-empty axis the first element that `beats` all others. A NaN never wins.
 pub fn arg_best<T: Ordered>(source: &[T], axis: Axis, beats: fn(&T, &T) -> bool, out: &mut [i64]) {
     let Axis { outer, len, inner } = axis;
@@ -118,6 +126,30 @@ pub fn arg_best<T: Ordered>(source: &[T], axis: Axis, beats: fn(&T, &T) -> bool,
 /// Adds to each element all those before it along the axis.
 pub fn running_sum<T: Number>(axis: Axis, values: &mut [T]) {
     running(axis, 2, values, T::plus);
+}
+
+/// As [`running_sum`], with the totals carried in `f64`, where they neither stall nor overflow.
+pub fn running_sum_of_f32(axis: Axis, values: &mut [f32]) {
+    /// The columns whose totals are carried at once.
+    const WIDTH: usize = 256;
+    let (Axis { outer, len, inner }, work) = (axis, 2 * values.len());
+    if values.is_empty() {
+        return;
+    }
+    for_rows(values, outer, work, |_, values| {
+        let mut totals = [0.0; WIDTH];
+        for sums in values.chunks_exact_mut(len * inner) {
+            for columns in runs(inner, WIDTH) {
+                totals[..columns.len()].fill(0.0);
+                for row in sums.chunks_exact_mut(inner) {
+                    for (total, value) in totals.iter_mut().zip(&mut row[columns.clone()]) {
+                        *total += f64::from(*value);
+                        *value = *total as f32;
+                    }
+                }
+            }
+        }
+    });
 }
 
 /// As [`running_sum`], for numbers that are given by their logarithms.

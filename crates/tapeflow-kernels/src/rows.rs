@@ -3,7 +3,7 @@
 //! `len` is the length of a row, and must not be zero.
 
 use crate::Real;
-use crate::math::Elementary;
+use crate::math::{Elementary, gap};
 use crate::parallel::{Rows, for_rows};
 use crate::simd::{fold_pairs, vectorized_for};
 
@@ -48,6 +48,9 @@ fn shifted_exp<T: Real>(x: &[T], out: &mut [T]) -> (T, T) {
     for (out, &x) in out.iter_mut().zip(x) {
         *out = Elementary::exp(x - max);
     }
+    if max == T::HIGHEST {
+        out.iter_mut().zip(x).for_each(|(out, &x)| *out = Elementary::exp(gap(x, max)));
+    }
     (max, sum(out))
 }
 
@@ -84,7 +87,7 @@ pub fn log_softmax<T: Real>(x: &[T], len: usize, out: &mut [T]) {
             let (max, total) = shifted_exp(x, out);
             let log_total = total.ln();
             for (out, &x) in out.iter_mut().zip(x) {
-                *out = x - max - log_total;
+                *out = gap(x, max) - log_total;
             }
         },
     );
@@ -119,7 +122,7 @@ pub fn cross_entropy<T: Real>(logits: &[T], labels: &[usize], losses: &mut [T], 
         |row, (loss, slope)| {
             let (logits, label) = (&logits[row * len..][..len], labels[row]);
             let (max, total) = shifted_exp(logits, slope);
-            loss[0] = total.ln() - (logits[label] - max);
+            loss[0] = total.ln() - gap(logits[label], max);
             scale(slope, total.recip());
             slope[label] -= T::ONE;
         },
@@ -142,10 +145,33 @@ pub fn standardize<T: Real>(x: &[T], len: usize, epsilon: T, out: &mut [T], scal
             for (out, &x) in out.iter_mut().zip(x) {
                 *out = x - mean;
             }
-            factor[0] = (sum_of(out, out, T::times) / count + epsilon).sqrt().recip();
-            scale(out, factor[0]);
+            let variance = sum_of(out, out, T::times) / count + epsilon;
+            // Below this, squares have underflowed, or the rounding of the mean shows.
+            let least = (mean * T::of(1e-3)).powi(2) + T::min_positive_value() / T::epsilon();
+            if least < variance && variance.is_finite() {
+                factor[0] = variance.sqrt().recip();
+                scale(out, factor[0]);
+            } else {
+                factor[0] = standardize_carefully(x, epsilon, out);
+            }
         },
     );
+}
+
+/// [`standardize`] for one row of huge, tiny or nearly equal values. Gives its factor.
+#[cold]
+fn standardize_carefully<T: Real>(x: &[T], epsilon: T, out: &mut [T]) -> T {
+    let (values, count) = (x.iter().map(|x| x.widened()), x.len() as f64);
+    let [low, high] = [f64::min, f64::max].map(|best| values.clone().fold(f64::NAN, best));
+    // Subtracting the point of the range that is nearest to 0 cannot overflow.
+    let (origin, floor) = (low.max(high.min(0.0)), epsilon.widened().sqrt());
+    let unit = (high - origin).max(origin - low).max(floor);
+    let scaled = values.map(|value| (value - origin) / unit);
+    let mean = scaled.clone().sum::<f64>() / count;
+    let variance = scaled.clone().map(|value| (value - mean).powi(2)).sum::<f64>() / count;
+    let deviation = (variance + (floor / unit).powi(2)).sqrt();
+    out.iter_mut().zip(scaled).for_each(|(out, value)| *out = T::of((value - mean) / deviation));
+    T::of((deviation * unit).recip())
 }
 
 /// Replaces `dy` with the gradient of the [`standardize`] whose results were `y` and `scales`.

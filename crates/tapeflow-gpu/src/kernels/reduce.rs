@@ -3,7 +3,7 @@
 use tapeflow_kernels::reduce::Axis;
 
 use crate::shader::Shader;
-use crate::{Array, Element, Formula, Gpu, Operand, Result};
+use crate::{Array, Element, Error, Formula, Gpu, Operand, Result};
 
 /// The terms that one thread takes.
 const RUN: usize = 128;
@@ -22,11 +22,34 @@ fn element(i: u32) {
     set_out(i, total);
 }";
 
+/// As [`FOLD`], for a sum of floats that is then divided. A run that overflows is added again with
+/// its terms scaled down.
+const SUM: &str = "
+fn scaled_sum(i: u32, exponent: i32) -> f32 {
+    let first = i / p.inner / p.runs * p.len * p.inner + i % p.inner;
+    var sum = 0.0;
+    for (var along = i / p.inner % p.runs; along < p.len; along += p.runs) {
+        sum += ldexp(x(first + along * p.inner), exponent);
+    }
+    return sum;
+}
+
+fn element(i: u32) {
+    let sum = scaled_sum(i, 0);
+    if is_finite(sum) {
+        set_out(i, sum / p.divisor);
+    } else {
+        set_out(i, ldexp(scaled_sum(i, -8) / p.divisor, 8));
+    }
+}";
+
 /// How terms are joined.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fold {
     /// The sum.
     Sum,
+    /// The mean of floats, which is NaN if there are none.
+    Mean,
     /// The product.
     Product,
     /// The maximum, or NaN if there is one. Of flags, whether any is true.
@@ -46,7 +69,7 @@ struct Monoid {
 impl Fold {
     fn of(self, element: Element) -> Monoid {
         let (identity, combine) = match (self, element) {
-            (Self::Sum, _) => ("0", "a + b"),
+            (Self::Sum | Self::Mean, _) => ("0", "a + b"),
             (Self::Product, _) => ("1", "a * b"),
             (Self::Max, Element::F32) => ("-infinity()", "larger(a, b)"),
             (Self::Min, Element::F32) => ("infinity()", "smaller(a, b)"),
@@ -64,7 +87,35 @@ impl Fold {
 impl Gpu {
     /// Folds away the middle axis.
     pub fn fold(&self, fold: Fold, x: &Array, axis: Axis) -> Result<Array> {
-        self.fold_terms(fold.of(x.element), self.shader(FOLD), "value", x, axis)
+        match (fold, x.element) {
+            (Fold::Sum | Fold::Mean, Element::F32) => self.sum(x, axis, fold == Fold::Mean),
+            (Fold::Mean, _) => Err(Error::NoKernel),
+            _ => self.fold_terms(fold.of(x.element), self.shader(FOLD), "value", x, axis),
+        }
+    }
+
+    /// A mean divides at each level of the tree, so that no total is far above its terms.
+    fn sum(&self, x: &Array, axis: Axis, is_mean: bool) -> Result<Array> {
+        let Axis { outer, len, inner } = axis;
+        let runs = len.div_ceil(RUN).max(1);
+        let out = self.allocate(Element::F32, outer * runs * inner)?;
+        let divisor = match len {
+            _ if !is_mean => 1.0,
+            0 => f64::NAN,
+            _ => len as f64 / runs as f64,
+        };
+        self.shader(SUM)
+            .size("len", len)
+            .size("inner", inner)
+            .size("runs", runs)
+            .real("divisor", divisor)
+            .input("x", x)
+            .output("out", &out)
+            .for_each(out.len)?;
+        match runs {
+            1 => Ok(out),
+            len => self.sum(&out, Axis { len, ..axis }, is_mean),
+        }
     }
 
     /// The Euclidean norm of all the elements of `arrays`, even where their squares overflow.

@@ -13,7 +13,7 @@ fn each_row(row: Row) {
     let end = min(row.end, row.start + select(p.len, row.number % p.queries + 1u, p.is_causal == 1u));
     let found = peak_and_mass(row, end, p.scale);
     for (var i = row.first; i < row.end; i += p.lanes) {
-        set_out(i, select(0.0, exponential(x(i) * p.scale - found.x) / found.y, i < end));
+        set_out(i, select(0.0, exponential(gap(x(i) * p.scale, found.x)) / found.y, i < end));
     }
 }";
 
@@ -21,7 +21,7 @@ const LOG_SOFTMAX: &str = "
 fn each_row(row: Row) {
     let found = peak_and_mass(row, row.end, 1.0);
     for (var i = row.first; i < row.end; i += p.lanes) {
-        set_out(i, (x(i) - found.x) - logarithm(found.y));
+        set_out(i, gap(x(i), found.x) - logarithm(found.y));
     }
 }";
 
@@ -39,22 +39,37 @@ const CROSS_ENTROPY: &str = "
 fn each_row(row: Row) {
     let found = peak_and_mass(row, row.end, 1.0);
     let label = row.start + u32(labels(row.number));
-    if is_first_lane(row) { set_losses(row.number, logarithm(found.y) - (x(label) - found.x)); }
+    if is_first_lane(row) { set_losses(row.number, logarithm(found.y) - gap(x(label), found.x)); }
     for (var i = row.first; i < row.end; i += p.lanes) {
-        set_out(i, exponential(x(i) - found.x) / found.y - f32(i == label));
+        set_out(i, exponential(gap(x(i), found.x)) / found.y - f32(i == label));
     }
 }";
 
+/// A shader's barriers cannot be in a branch, so every row is taken the careful way: measured from
+/// the point of its range that is nearest to 0, in a unit that keeps its squares in range.
 const STANDARDIZE: &str = "
 fn each_row(row: Row) {
+    var reach = vec2f(-infinity());
+    for (var i = row.first; i < row.end; i += p.lanes) { reach = max(reach, vec2f(x(i), -x(i))); }
+    let greatest = join(reach.x, true);
+    let least = -join(reach.y, true);
+    let origin = max(least, min(greatest, 0.0));
+    let peak = max(max(greatest - origin, origin - least), sqrt(p.epsilon));
+    let exponent = clamp(127 - i32(magnitude_bits(peak) >> 23u), -126, 126);
     var mean = 0.0;
-    for (var i = row.first; i < row.end; i += p.lanes) { mean += x(i); }
+    for (var i = row.first; i < row.end; i += p.lanes) { mean += ldexp(x(i) - origin, exponent); }
     mean = total(mean) / f32(p.len);
     var variance = 0.0;
-    for (var i = row.first; i < row.end; i += p.lanes) { variance += (x(i) - mean) * (x(i) - mean); }
-    let factor = inverseSqrt(total(variance) / f32(p.len) + p.epsilon);
-    if is_first_lane(row) { set_factors(row.number, factor); }
-    for (var i = row.first; i < row.end; i += p.lanes) { set_out(i, (x(i) - mean) * factor); }
+    for (var i = row.first; i < row.end; i += p.lanes) {
+        let centred = ldexp(x(i) - origin, exponent) - mean;
+        variance += centred * centred;
+    }
+    let least_deviation = ldexp(sqrt(p.epsilon), exponent);
+    let factor = inverseSqrt(total(variance) / f32(p.len) + least_deviation * least_deviation);
+    if is_first_lane(row) { set_factors(row.number, ldexp(factor, exponent)); }
+    for (var i = row.first; i < row.end; i += p.lanes) {
+        set_out(i, (ldexp(x(i) - origin, exponent) - mean) * factor);
+    }
 }";
 
 const STANDARDIZE_GRADIENT: &str = "

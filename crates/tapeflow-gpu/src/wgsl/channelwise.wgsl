@@ -104,13 +104,20 @@ fn coverage(stop: u32) -> f32 {
 }
 
 // Of images.
-fn average(stop: u32, c: u32) -> f32 {
+fn scaled_sum(stop: u32, c: u32, exponent: i32) -> f32 {
     var sum = 0.0;
     for (var tap = 0u; tap < tap_count(); tap++) {
         let pixel = pixel_at(stop, tap);
-        if pixel != OUTSIDE { sum += a(at(pixel, c)); }
+        if pixel != OUTSIDE { sum += ldexp(a(at(pixel, c)), exponent); }
     }
-    return sum / coverage(stop);
+    return sum;
+}
+
+fn average(stop: u32, c: u32) -> f32 {
+    let sum = scaled_sum(stop, c, 0);
+    if is_finite(sum) { return sum / coverage(stop); }
+    // The sum may have overflowed where the mean does not.
+    return ldexp(scaled_sum(stop, c, -16) / coverage(stop), 16);
 }
 
 // Of the output's gradient.

@@ -84,6 +84,17 @@ fn sigmoid(x: f32) -> f32 {
     return select(1.0, small, x < 0.0) / (1.0 + small);
 }
 
+fn cubic_gate(x: f32) -> f32 { return sigmoid((0.071354816 * x * x + 1.5957691) * x); }
+
+fn approximate_gelu_slope(x: f32) -> f32 {
+    return cubic_gate(x) * (1.0 + x * cubic_gate(-x) * (0.21406445 * x * x + 1.5957691));
+}
+
+// `x - peak`, where an infinity that is the peak lies 0 below it.
+fn gap(x: f32, peak: f32) -> f32 {
+    return select(x - peak, 0.0, (bitcast<u32>(x) == INFINITE) & (bitcast<u32>(peak) == INFINITE));
+}
+
 fn softplus(x: f32) -> f32 { return larger(x, 0.0) + log1p(exponential(-abs(x))); }
 
 // 32 bits of `2/π`, from this place on. The point comes before place 32.

@@ -21,10 +21,10 @@ fn is_first_lane(row: Row) -> bool { return row.first == row.start; }
 // The sum or the maximum of the lanes' shares.
 fn join(share: f32, is_max: bool) -> f32 {
     var value = share;
-    for (var gap = 1u; gap < p.lanes; gap *= 2u) {
+    for (var stride = 1u; stride < p.lanes; stride *= 2u) {
         shares[own_thread] = value;
         workgroupBarrier();
-        let other = shares[own_thread ^ gap];
+        let other = shares[own_thread ^ stride];
         value = select(value + other, max(value, other), is_max);
         workgroupBarrier();
     }
@@ -43,7 +43,7 @@ fn peak_and_mass(row: Row, end: u32, scale: f32) -> vec2f {
     peak = join(peak, true);
     var mass = 0.0;
     for (var i = row.first; i < end; i += p.lanes) {
-        mass += exponential(x(i) * scale - peak);
+        mass += exponential(gap(x(i) * scale, peak));
     }
     return vec2f(peak, total(mass));
 }

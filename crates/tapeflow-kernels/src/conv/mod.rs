@@ -10,10 +10,11 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use crate::Real;
 use crate::buffer::{Memo, OutOfMemory};
 use crate::gemm::{Matrix, Store, gemm, with_packed};
+use crate::reduce::all_finite;
 use crate::window::{Slide, Window};
 use winograd::Tiling;
 
-type Result = std::result::Result<(), OutOfMemory>;
+type Result<T = ()> = std::result::Result<T, OutOfMemory>;
 
 /// Changes a run of an output in place, given the number of its first element.
 pub type Finish<'a, T> = &'a (dyn Fn(usize, &mut [T]) + Sync);
@@ -37,6 +38,8 @@ enum Method {
     Zeros,
     /// Each patch is a pixel, so the images are a matrix as they lie.
     Pointwise,
+    /// It adds and subtracts pixels, which can overflow, and makes NaN of an infinity. So a result
+    /// that is not finite is computed again, unfolded.
     Winograd(Tiling),
     Unfolded,
 }
@@ -74,6 +77,11 @@ pub fn conv2d<T: Real>(
     let (method, stops, features) = plan::<T>(window, filters.len());
     let matrix = Matrix::new(filters, window.patch_len(), features);
     let finish = |first: usize, run: &mut [T]| _ = out.finish.inspect(|finish| finish(first, run));
+    let unfolded = |out| {
+        with_packed(matrix, memo, stops, |filters| {
+            unfolded::conv2d(images, filters, window, features, out)
+        })
+    };
     match method {
         Method::Zeros => zeros(out.values).map(|()| finish(0, out.values)),
         Method::Pointwise => with_packed(matrix, memo, stops, |filters| {
@@ -81,12 +89,12 @@ pub fn conv2d<T: Real>(
         }),
         Method::Winograd(tiling) => {
             let finish = |first, run: &mut [f32]| finish(first, cast_slice_mut(run));
-            let out = Output { values: cast_slice_mut(out.values), finish: Some(&finish) };
-            tiling.convolve(cast_slice(images), cast_slice(filters), memo, out)
+            let tiles = Output { values: cast_slice_mut(out.values), finish: Some(&finish) };
+            let is_finite =
+                tiling.convolve(cast_slice(images), cast_slice(filters), memo, tiles)?;
+            if is_finite { Ok(()) } else { unfolded(out) }
         }
-        Method::Unfolded => with_packed(matrix, memo, stops, |filters| {
-            unfolded::conv2d(images, filters, window, features, out)
-        }),
+        Method::Unfolded => unfolded(out),
     }
 }
 
@@ -99,6 +107,11 @@ pub fn input_gradient<T: Real>(
 ) -> Result {
     let (method, stops, features) = plan::<T>(window, filters.len());
     let matrix = Matrix::new(filters, window.patch_len(), features).transposed();
+    let unfolded = |out| {
+        with_packed(matrix, memo, stops, |filters| {
+            unfolded::input_gradient(dy, filters, window, features, out)
+        })
+    };
     match method {
         Method::Zeros => zeros(out),
         Method::Pointwise => with_packed(matrix, memo, stops, |filters| {
@@ -106,11 +119,11 @@ pub fn input_gradient<T: Real>(
         }),
         Method::Winograd(tiling) => {
             let (dy, filters) = (cast_slice(dy), cast_slice(filters));
-            tiling.transposed().convolve(dy, filters, memo, cast_slice_mut(out).into())
+            let is_finite =
+                tiling.transposed().convolve(dy, filters, memo, cast_slice_mut(out).into())?;
+            if is_finite { Ok(()) } else { unfolded(out) }
         }
-        Method::Unfolded => with_packed(matrix, memo, stops, |filters| {
-            unfolded::input_gradient(dy, filters, window, features, out)
-        }),
+        Method::Unfolded => unfolded(out),
     }
 }
 
@@ -124,7 +137,11 @@ pub fn filter_gradient<T: Real>(images: &[T], dy: &[T], window: &Window, out: &m
             gemm(images, Matrix::new(dy, stops, features), out, Store::Overwrite)
         }
         Method::Winograd(tiling) => {
-            tiling.filter_gradient(cast_slice(images), cast_slice(dy), cast_slice_mut(out))
+            tiling.filter_gradient(cast_slice(images), cast_slice(dy), cast_slice_mut(out))?;
+            if all_finite(out) {
+                return Ok(());
+            }
+            unfolded::filter_gradient(images, dy, window, features, out)
         }
         Method::Unfolded => unfolded::filter_gradient(images, dy, window, features, out),
     }

@@ -8,12 +8,14 @@
 mod transform;
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::{Output, Result};
 use crate::Number;
 use crate::buffer::{Buffer, Memo};
 use crate::gemm::{Matrix, Packed, Right, Store, gemm, sum_of_parts, tasks_for, threads_for};
 use crate::parallel::{Rows, part, runs, try_in_tasks};
+use crate::reduce::all_finite;
 use crate::simd::on_widest;
 use crate::window::{Slide, Window};
 use transform::{PLANES, Planes, Runs, Square, transform};
@@ -65,13 +67,14 @@ impl Tiling {
         Self { input: self.output, output: self.input, padding, is_transposed: true, ..self }
     }
 
+    /// Tells whether the whole result was finite, before it was finished.
     pub(super) fn convolve(
         &self,
         images: &[f32],
         filters: &[f32],
         memo: Option<&Memo>,
         Output { values: out, finish }: Output<f32>,
-    ) -> Result {
+    ) -> Result<bool> {
         let (channels, features) = (self.input.channels, self.output.channels);
         let plane_len = Packed::<f32>::len(channels, features);
         let bytes = Planes::len(plane_len) * size_of::<f32>();
@@ -89,7 +92,7 @@ impl Tiling {
         let filters = bytemuck::cast_slice::<_, f32>(&filters);
 
         let [down, across] = self.tiles();
-        let bands = Bands { tiling: self, first: 0, out };
+        let (bands, is_finite) = (Bands { tiling: self, first: 0, out }, AtomicBool::new(true));
         try_in_tasks(bands, self.batch * down, self.tasks(), &|bands, Bands { out, .. }| {
             let tiles = bands.start * across..bands.end * across;
             let (first, mut finished) = (self.band_start(bands.start), 0);
@@ -102,11 +105,16 @@ impl Tiling {
                 }
                 let complete = self.band_start(tiles.end / across) - first;
                 self.write(&products, tiles, first, out);
-                finish.inspect(|finish| finish(first + finished, &mut out[finished..complete]));
+                let run = &mut out[finished..complete];
+                if !all_finite(run) {
+                    is_finite.store(false, Relaxed);
+                }
+                finish.inspect(|finish| finish(first + finished, run));
                 finished = complete;
                 Ok(())
             })
-        })
+        })?;
+        Ok(is_finite.into_inner())
     }
 
     pub(super) fn filter_gradient(&self, images: &[f32], dy: &[f32], out: &mut [f32]) -> Result {
