@@ -92,11 +92,12 @@ pub use ops::create::{
 };
 pub use ops::dims::{Dim, DynamicShape, shape, size};
 pub use ops::elementwise::arithmetic::{clip_by_value, complex, truncatediv, truncatemod};
-pub use ops::formulas::{broadcast_dynamic_shape, clip_by_global_norm, clip_by_norm};
+pub use ops::formulas::broadcast_dynamic_shape;
 pub use ops::gather::{GatherOptions, gather, gather_nd, gather_with};
 pub use ops::identity::{ensure_shape, identity, stop_gradient};
 pub use ops::join::{concat, split, split_sizes, stack, unstack};
 pub use ops::masks::{boolean_mask, dynamic_partition, dynamic_stitch, repeat, setdiff1d, where_};
+pub use ops::norms::{clip_by_global_norm, clip_by_norm};
 pub use ops::order::{Direction, Side, argsort, searchsorted, sort, unique, unique_with_counts};
 pub use ops::pad::{PadMode, pad, pad_with};
 pub use ops::rearrange::{meshgrid, reverse_sequence, roll, sequence_mask};
@@ -148,7 +149,8 @@ pub mod math {
         bessel_i0e, bessel_i1e, betainc, digamma, erfinv, igamma, igammac, lgamma, ndtri,
         polygamma, xdivy, xlog1py, xlogy, zeta,
     };
-    pub use crate::ops::formulas::{count_nonzero, l2_normalize, log_sigmoid};
+    pub use crate::ops::formulas::{count_nonzero, log_sigmoid};
+    pub use crate::ops::norms::{l2_normalize, norm as reduce_euclidean_norm};
     pub use crate::ops::order::{in_top_k, top_k};
     pub use crate::ops::rearrange::invert_permutation;
     pub use crate::ops::reduce::{
@@ -161,7 +163,6 @@ pub mod math {
         unsorted_segment_sqrt_n, unsorted_segment_sum,
     };
     pub use crate::ops::sparse::add_n;
-    pub use crate::ops::statistics::norm as reduce_euclidean_norm;
     pub use crate::ops::statistics::{reduce_logsumexp, reduce_std, reduce_variance};
 }
 
@@ -172,15 +173,14 @@ pub mod linalg {
         Triangle, cholesky, cholesky_solve, det, eigh, eigvalsh, inv, logdet, qr, slogdet, solve,
         svd, svdvals, triangular_solve,
     };
-    pub use crate::ops::formulas::global_norm;
     pub use crate::ops::matmul::{MatMulOptions, matmul, matmul_with};
     pub use crate::ops::matrices::{
         DiagOptions, band_part, diag, diag_part, diag_part_with, diag_with, set_diag,
         set_diag_with, trace,
     };
+    pub use crate::ops::norms::{global_norm, norm};
     pub use crate::ops::products::{adjoint, cross, matvec, tensordot};
     pub use crate::ops::reshape::matrix_transpose;
-    pub use crate::ops::statistics::norm;
 }
 
 /// Operations on the bits of integers.
@@ -225,8 +225,7 @@ pub mod nn {
         softsign, tanh,
     };
     pub use crate::ops::formulas::{
-        l2_loss, local_response_normalization, moments, separable_conv2d,
-        weighted_cross_entropy_with_logits,
+        l2_loss, local_response_normalization, separable_conv2d, weighted_cross_entropy_with_logits,
     };
     pub use crate::ops::normalize::{
         BatchNormOptions, batch_normalization, bias_add, fused_batch_norm, layer_norm,
@@ -238,6 +237,7 @@ pub mod nn {
         log_softmax, sigmoid_cross_entropy_with_logits, softmax, softmax_cross_entropy_with_logits,
         sparse_softmax_cross_entropy_with_logits,
     };
+    pub use crate::ops::statistics::moments;
     pub use crate::ops::volumes::{
         avg_pool1d, avg_pool3d, conv1d, conv1d_transpose, conv1d_with, conv3d, conv3d_with,
         max_pool1d, max_pool3d,

@@ -67,9 +67,9 @@ fn errors_name_their_cause() {
 
 #[test]
 fn an_error_inside_a_composed_op_names_both() {
-    let (failed, line) = (nn::attention([[1.0]], [[1.0]], [[1.0]], Mask::Keep(c(1))), line!());
-    assert_fails(failed.check(), ErrorKind::DType, "Select: the condition must be bool");
-    assert_fails(failed.check(), ErrorKind::DType, &format!("in Attention at {}:{line}", file!()));
+    let (failed, line) = (nn::elu(1), line!());
+    assert_fails(failed.check(), ErrorKind::DType, "Expm1: this op does not take i32");
+    assert_fails(failed.check(), ErrorKind::DType, &format!("in Elu at {}:{line}", file!()));
 }
 
 #[test]

@@ -35,7 +35,8 @@ fn functions_of_one_float_hold_from_tiny_to_huge_and_at_the_special_values() {
         tf::negative, tf::square, tf::abs, tf::sign, tf::floor, math::ceil, tf::round, math::real,
         math::conj, math::reciprocal, tf::sqrt, math::rsqrt, tf::exp, math::expm1, tf::log,
         math::log1p, tf::sin, tf::cos, math::erf, math::erfc, tf::tanh, tf::sigmoid, nn::relu,
-        nn::relu6, nn::softplus, nn::gelu, math::is_nan, math::is_inf, math::is_finite
+        nn::relu6, nn::softplus, nn::gelu, nn::approximate_gelu, nn::silu, nn::softsign,
+        math::is_nan, math::is_inf, math::is_finite
     ) {
         let floor = if name.ends_with("sin") || name.ends_with("cos") { 1e-7 } else { 1e-35 };
         assert_same(name, &x, floor, |x| f(x[0].clone()));

@@ -1,13 +1,14 @@
 //! Scaled dot-product attention.
 
 #[cfg(feature = "gpu")]
-use tapeflow_gpu::Matrices;
-use tapeflow_kernels::attention;
+use tapeflow_gpu::{Matrices, Operand};
+use tapeflow_kernels::attention::{self, Head};
 use tapeflow_kernels::strided::View;
 
-use super::cast::cast_if_needed;
+use super::cast::{cast_if_needed, largest_float, widen};
 use super::create::iota;
 use super::matmul::{MatMulOptions, matmul_with};
+use super::require::{require_broadcast, require_shape};
 use super::softmax::softmax;
 use super::specs;
 use crate::autodiff::pull_back;
@@ -19,8 +20,9 @@ use crate::op::{
     compose,
 };
 use crate::tensor::{dispatch, like, sizes_agree};
-use crate::{DType, IntoTensor, Result, Shape, Tensor, TensorSpec};
-use crate::{expand_dims, greater_equal, math, matmul, maximum, select};
+use crate::{DType, Dim, IntoTensor, Result, Shape, Tensor, TensorSpec};
+use crate::{expand_dims, greater_equal, less, logical_and, math, matmul, maximum, select};
+use crate::{keep_dims, reduce_any};
 
 /// Which keys each query may see.
 #[derive(Debug, Clone, Default)]
@@ -42,6 +44,9 @@ pub enum Mask {
 ///
 /// `query` is `[..., queries, depth]`, `key` is `[..., keys, depth]` and `value` is
 /// `[..., keys, features]`. The leading axes, usually batch and heads, broadcast.
+///
+/// A key that no query sees, with its value, and a query that sees no key may hold anything. They
+/// reach neither the result nor a gradient.
 #[track_caller]
 pub fn attention(
     query: impl IntoTensor,
@@ -51,52 +56,86 @@ pub fn attention(
 ) -> Tensor {
     let query = query.into_tensor();
     let (key, value) = (like(key, query.dtype()), like(value, query.dtype()));
-    match mask {
-        Mask::None | Mask::Causal => apply_built_in(
-            Attention { is_causal: matches!(mask, Mask::Causal) },
-            [query, key, value],
-        ),
-        Mask::Keep(_) | Mask::CausalKeep(_) => {
-            compose("Attention", [query, key, value], |inputs| spelled_out(&inputs, &mask))
+    let op = Attention { is_causal: mask.is_causal() };
+    let Some(flags) = mask.flags() else { return apply_built_in(op, [query, key, value]) };
+    compose("Attention", [query, key, value, flags.clone()], |[query, key, value, flags]| {
+        let inputs = [query, key, value];
+        Attention::output_spec(&inputs)?;
+        let [query, key, value] = without_padding(inputs, &mask)?;
+        Ok(apply_built_in(op, [query, key, value, with_two_axes(flags)?]))
+    })
+}
+
+impl Mask {
+    fn is_causal(&self) -> bool {
+        matches!(self, Self::Causal | Self::CausalKeep(_))
+    }
+
+    fn flags(&self) -> Option<&Tensor> {
+        match self {
+            Self::None | Self::Causal => None,
+            Self::Keep(flags) | Self::CausalKeep(flags) => Some(flags),
         }
     }
 }
 
-/// Attention in ordinary ops.
-fn spelled_out(inputs: &[Tensor], mask: &Mask) -> Result<Tensor> {
-    let dtype = Attention::output_spec(inputs)?.dtype;
-    let (query, key, value) = (&inputs[0], &inputs[1], &inputs[2]);
-    let scale = math::rsqrt(maximum(query.dim(-1).to_tensor(dtype.computed_as()), 1));
-    let scores = matmul_with(
-        query * cast_if_needed(scale, dtype),
-        key,
-        MatMulOptions::default().transpose_b(true),
-    );
-    let earlier = || greater_equal(expand_dims(iota(&scores.dim(-2)), 1), iota(&scores.dim(-1)));
-    let among = |visible: &Tensor| softmax(select(visible, &scores, lowest_score(dtype)), -1);
-    let among_any = |visible: &Tensor| {
-        visible.shape()?.check_broadcasts_to(scores.shape()?)?;
-        Ok(select(visible, among(visible), 0))
-    };
-    let weights = match mask {
-        Mask::None => softmax(&scores, -1),
-        Mask::Causal => among(&earlier()),
-        Mask::Keep(visible) => among_any(visible)?,
-        Mask::CausalKeep(visible) => among_any(&crate::logical_and(visible, earlier()))?,
-    };
-    Ok(matmul(weights, value))
+/// `flags`, with at least an axis for the queries and one for the keys.
+fn with_two_axes(flags: Tensor) -> Result<Tensor> {
+    Ok((flags.rank()?..2).fold(flags, |flags, _| expand_dims(flags, 0)))
 }
 
-/// A finite score for hidden keys: a row of infinite ones would have NaN for its softmax.
-fn lowest_score(dtype: DType) -> f64 {
-    match dtype {
-        DType::F16 => half::f16::MIN.into(),
-        DType::F64 => f64::MIN / 2.0,
-        _ => f64::from(half::bf16::MIN) / 2.0,
+/// Whether each key comes no later than each query.
+fn is_no_later(query: &Tensor, key: &Tensor) -> Tensor {
+    greater_equal(expand_dims(iota(&query.dim(-2)), 1), iota(&key.dim(-2)))
+}
+
+/// The queries, the keys and the values, with zeros for each query that sees no key and for each
+/// key that no query sees. A weight of 0 alone would not hide a NaN there.
+pub(crate) fn without_padding(inputs: [Tensor; 3], mask: &Mask) -> Result<[Tensor; 3]> {
+    let [query, key, value] = &inputs;
+    let only = |is_used: &Tensor, x: &Tensor| select(is_used, x, 0);
+    let Some(flags) = mask.flags() else {
+        let (queries, keys) = (query.dim(-2), key.dim(-2));
+        let all_are_seen = keys.known().zip(queries.known()).is_some_and(|(k, q)| k <= q);
+        if !mask.is_causal() || all_are_seen {
+            return Ok(inputs);
+        }
+        let is_seen = |x: &Tensor| less(expand_dims(iota(&x.dim(-2)), 1), queries.clone());
+        return Ok([query.clone(), only(&is_seen(key), key), only(&is_seen(value), value)]);
+    };
+    ensure!(flags.spec()?.dtype == DType::Bool, DType, "the mask must be bool");
+    let flags = require_broadcast(flags.clone(), &scores_shape(&inputs), "the mask")?;
+    let flags = with_two_axes(flags)?;
+    let visible =
+        if mask.is_causal() { logical_and(flags, is_no_later(query, key)) } else { flags };
+    let is_seen = expand_dims(reduce_any(&visible, -2), -1);
+    // The flags of the keys must not stretch a lone value.
+    let mut shape = value.dynamic_shape();
+    let rank = shape.len();
+    shape[rank - 2] = key.dim(-2);
+    let value = require_shape(value.clone(), &shape, "the values")?;
+    Ok([
+        only(&reduce_any(visible, keep_dims(-1)), query),
+        only(&is_seen, key),
+        only(&is_seen, &value),
+    ])
+}
+
+/// `[..., queries, keys]`, where the leading axes are those of all three `inputs` broadcast.
+fn scores_shape(inputs: &[Tensor; 3]) -> Vec<Dim> {
+    let mut backwards = vec![inputs[1].dim(-2), inputs[0].dim(-2)];
+    for shape in inputs.iter().map(Tensor::dynamic_shape) {
+        for (axis, size) in shape.iter().rev().enumerate().skip(2) {
+            match backwards.get_mut(axis) {
+                Some(earlier) => *earlier = earlier.clone().broadcast_with(size.clone()),
+                None => backwards.push(size.clone()),
+            }
+        }
     }
+    backwards.into_iter().rev().collect()
 }
 
-/// Takes queries, keys and values.
+/// Takes queries, keys and values, and perhaps the flags of a mask.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Attention {
     is_causal: bool,
@@ -110,8 +149,22 @@ fn matrices(shape: &Shape) -> Result<(Shape, [Option<usize>; 2])> {
 }
 
 impl Attention {
-    fn mask(self) -> Mask {
-        if self.is_causal { Mask::Causal } else { Mask::None }
+    /// Attention in ordinary ops.
+    fn spelled_out(self, inputs: &[Tensor], flags: Option<&Tensor>) -> Result<Tensor> {
+        let dtype = Self::output_spec(inputs)?.dtype;
+        let [query, key, value] = [0, 1, 2].map(|index| widen(inputs[index].clone()));
+        let scale = math::rsqrt(maximum(query.dim(-1).to_tensor(query.dtype()), 1));
+        let scores = matmul_with(&query * scale, &key, MatMulOptions::default().transpose_b(true));
+        let causal = self.is_causal.then(|| is_no_later(&query, &key));
+        let weights = match flags.cloned().into_iter().chain(causal).reduce(logical_and) {
+            None => softmax(scores, -1),
+            Some(visible) => {
+                // A row of infinite scores would have NaN for its softmax.
+                let lowest = -largest_float(scores.dtype());
+                select(&visible, softmax(select(&visible, scores, lowest), -1), 0)
+            }
+        };
+        Ok(cast_if_needed(matmul(weights, value), dtype))
     }
 
     fn output_spec(inputs: &[Tensor]) -> Result<TensorSpec> {
@@ -135,32 +188,64 @@ impl Attention {
     fn with_heads<T: bytemuck::Pod + Sync>(
         self,
         inputs: &[Tensor],
+        flags: Option<&Tensor>,
         dims: &[usize],
         kernel: impl FnOnce(attention::Attention, &attention::Heads<T>) -> Result<()>,
     ) -> Result<()> {
         let batch = &dims[..dims.len() - 2];
-        let part = |index: usize| {
-            let (own_batch, &[rows, cols]) =
-                inputs[index].dims()?.split_last_chunk().expect("two axes were checked");
-            Ok((inputs[index].values::<T>()?, View::broadcast(own_batch, batch), rows, cols))
-        };
+        let part = |index: usize| Batch::<T>::new(&inputs[index], batch);
         let parts = [part(0)?, part(1)?, part(2)?];
-        let [(.., queries, depth), (.., keys, _), (.., features)] = parts;
-        let heads = batch.iter().product();
         let sizes = attention::Attention {
-            heads,
-            queries,
-            keys,
-            depth,
-            features,
+            heads: batch.iter().product(),
+            queries: parts[0].rows,
+            keys: parts[1].rows,
+            depth: parts[0].cols,
+            features: parts[2].cols,
             is_causal: self.is_causal,
         };
-        kernel(sizes, &|head| {
-            parts.each_ref().map(|(values, view, rows, cols)| {
-                &values[view.position(head) * rows * cols..][..rows * cols]
-            })
+        let flags = flags.map(|flags| Batch::<u8>::new(flags, batch)).transpose()?;
+        kernel(sizes, &|head| Head {
+            queries: parts[0].matrix(head),
+            keys: parts[1].matrix(head),
+            values: parts[2].matrix(head),
+            mask: flags.as_ref().map(|flags| attention::Mask {
+                flags: flags.matrix(head),
+                strides: [usize::from(flags.rows > 1) * flags.cols, usize::from(flags.cols > 1)],
+            }),
         })
     }
+}
+
+/// The matrices of a tensor, with its leading axes broadcast to those of the heads.
+struct Batch<'a, T> {
+    values: &'a [T],
+    view: View,
+    rows: usize,
+    cols: usize,
+}
+
+impl<'a, T: bytemuck::Pod> Batch<'a, T> {
+    fn new(x: &'a Tensor, heads: &[usize]) -> Result<Self> {
+        let (own, &[rows, cols]) = x.dims()?.split_last_chunk().expect("two axes were checked");
+        Ok(Self { values: x.values()?, view: View::broadcast(own, heads), rows, cols })
+    }
+
+    fn matrix(&self, head: usize) -> &'a [T] {
+        let len = self.rows * self.cols;
+        &self.values[self.view.position(head) * len..][..len]
+    }
+}
+
+/// `flags` for each score of `heads`, whose output has shape `dims`.
+#[cfg(feature = "gpu")]
+fn mask_on(
+    gpu: &'static Gpu,
+    flags: Option<&Tensor>,
+    heads: &[Matrices; 3],
+    dims: &[usize],
+) -> Result<Option<Operand>> {
+    let scores = [&dims[..dims.len() - 1], &heads[1].dims[..1]].concat();
+    flags.map(|flags| gpu.operand(flags, &scores)).transpose()
 }
 
 /// The queries, the keys and the values of each head, for an output of shape `dims`.
@@ -176,13 +261,18 @@ impl Op for Attention {
     }
 
     fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
-        Ok(Self::output_spec(inputs)?.into())
+        let output = Self::output_spec(inputs)?;
+        if let Some(flags) = inputs.get(3) {
+            let (last, keys) = (output.shape.rank() - 1, matrices(inputs[1].shape()?)?.1[0]);
+            flags.shape()?.check_broadcasts_to(&output.shape.with_size(last, keys))?;
+        }
+        Ok(output.into())
     }
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let mut out = Tensor::stale(&outputs[0])?;
         let dims = outputs[0].shape.dims()?;
-        dispatch!(real, out.dtype(), T => self.with_heads::<T>(inputs, dims, |sizes, heads| {
+        dispatch!(real, out.dtype(), T => self.with_heads::<T>(inputs, inputs.get(3), dims, |sizes, heads| {
             sizes.forward(heads, out.values_mut()?).map_err(out_of_memory)
         })?);
         Ok(out.into())
@@ -195,8 +285,10 @@ impl Op for Attention {
         inputs: &mut [Tensor],
         outputs: &[TensorSpec],
     ) -> Result<Several<Tensor>> {
-        let heads = heads(gpu, inputs, outputs[0].shape.dims()?)?;
-        gpu.output(gpu.attention(&heads, self.is_causal), outputs)
+        let dims = outputs[0].shape.dims()?;
+        let heads = heads(gpu, inputs, dims)?;
+        let mask = mask_on(gpu, inputs.get(3), &heads, dims)?;
+        gpu.output(gpu.attention(&heads, mask.as_ref(), self.is_causal), outputs)
     }
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
@@ -208,25 +300,24 @@ impl Op for Attention {
     }
 
     fn keeps(&self, _: usize) -> Keep {
-        Keep::input(0) | Keep::input(1) | Keep::input(2)
+        Keep::inputs_from(0)
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
-        let gradients = apply_built_in_many(
-            AttentionGrad(*self),
-            [op.input(0), op.input(1), op.input(2), dy.first()],
-        )?;
+        let mut inputs: Vec<_> = (0..op.input_count()).map(|index| op.input(index)).collect();
+        inputs.insert(3, dy.first());
+        let gradients = apply_built_in_many(AttentionGrad(*self), inputs)?;
         let own = |(index, gradient)| op.wants(index).then(|| op.unbroadcast(index, gradient));
         Ok(gradients.into_iter().enumerate().map(own).collect())
     }
 
     fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
-        Ok(spelled_out(inputs, &self.mask())?.into())
+        Ok(self.spelled_out(inputs, inputs.get(3))?.into())
     }
 }
 
-/// Takes queries, keys, values and the output's gradient. Gives theirs, for every head of the
-/// batch.
+/// Takes queries, keys, values, the output's gradient, and perhaps the flags of a mask. Gives the
+/// gradients of the first three, for every head of the batch.
 #[derive(Debug)]
 pub(crate) struct AttentionGrad(Attention);
 
@@ -251,7 +342,8 @@ impl Op for AttentionGrad {
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (dy, stale) = (&inputs[3], |index: usize| Tensor::stale(&outputs[index]));
         let [mut dq, mut dk, mut dv] = [stale(0)?, stale(1)?, stale(2)?];
-        dispatch!(real, dy.dtype(), T => self.0.with_heads::<T>(inputs, dy.dims()?, |sizes, heads| {
+        let (flags, dims) = (inputs.get(4), dy.dims()?);
+        dispatch!(real, dy.dtype(), T => self.0.with_heads::<T>(inputs, flags, dims, |sizes, heads| {
             let gradients = [dq.values_mut()?, dk.values_mut()?, dv.values_mut()?];
             sizes.backward(heads, dy.values()?, gradients).map_err(out_of_memory)
         })?);
@@ -268,7 +360,8 @@ impl Op for AttentionGrad {
         let dims = inputs[3].dims()?;
         let (heads, dy) =
             (heads(gpu, inputs, dims)?, gpu.matrices(&inputs[3], &dims[..dims.len() - 2])?);
-        gpu.outputs(gpu.attention_gradient(&heads, &dy, self.0.is_causal), outputs)
+        let mask = mask_on(gpu, inputs.get(4), &heads, dims)?;
+        gpu.outputs(gpu.attention_gradient(&heads, &dy, mask.as_ref(), self.0.is_causal), outputs)
     }
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
@@ -280,22 +373,23 @@ impl Op for AttentionGrad {
     }
 
     fn keeps(&self, _: usize) -> Keep {
-        Keep::input(0) | Keep::input(1) | Keep::input(2) | Keep::input(3)
+        Keep::inputs_from(0)
     }
 
     fn gradient(&self, op: &Backward, g: Upstream) -> Result<Gradients> {
+        let flags = (op.input_count() > 4).then(|| op.input(4));
         pull_back((0..4).map(|index| op.input(index)), g.connected(), |inputs| {
-            self.spelled_out(inputs)
+            self.spelled_out(inputs, flags.as_ref())
         })
     }
 
     fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
-        Ok(self.spelled_out(inputs)?.into())
+        Ok(self.spelled_out(inputs, inputs.get(4))?.into())
     }
 }
 
 impl AttentionGrad {
-    fn spelled_out(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    fn spelled_out(&self, inputs: &[Tensor], flags: Option<&Tensor>) -> Result<Vec<Tensor>> {
         let (dy, batch) = (&inputs[3], inputs[3].dynamic_shape());
         let for_each_head = |x: &Tensor| {
             let shape = batch[..batch.len() - 2].iter().cloned().chain([x.dim(-2), x.dim(-1)]);
@@ -303,7 +397,7 @@ impl AttentionGrad {
         };
         let heads = inputs[..3].iter().map(for_each_head);
         let gradients = pull_back(heads, Some(dy.clone()).into(), |heads| {
-            Ok(vec![spelled_out(heads, &self.0.mask())?])
+            Ok(vec![self.0.spelled_out(heads, flags)?])
         })?;
         Ok(gradients.into_iter().flatten().collect())
     }

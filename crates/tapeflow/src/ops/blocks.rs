@@ -2,10 +2,13 @@
 
 use super::dims::product;
 use super::pad::pad_by;
+use super::require::require_at_least;
 use super::window::IMAGES;
 use crate::error::ensure;
 use crate::op::compose;
-use crate::{Dim, DynamicShape, IntoTensor, Result, Tensor, reshape, slice, transpose, zeros};
+use crate::{
+    Dim, DynamicShape, ErrorKind, IntoTensor, Result, Tensor, reshape, slice, transpose, zeros,
+};
 
 /// Reshapes `x` to `parts`, and makes an axis of each of `groups` of those.
 fn regroup(x: Tensor, parts: &[Dim], groups: &[Vec<usize>]) -> Tensor {
@@ -103,9 +106,17 @@ pub fn batch_to_space(
         let kept = |(size, [before, after]): (&Dim, &[Dim; 2])| {
             size.clone() - before.clone() - after.clone()
         };
+        whole.check()?;
         let sizes: DynamicShape = whole.dynamic_shape().iter().zip(&crops).map(kept).collect();
-        let fits = sizes.iter().all(|size| size.known().is_none_or(|size| size >= 0));
-        ensure!(fits, Shape, "the crops are larger than the result");
+        let whole = sizes[1..=count].iter().try_fold(whole, |whole, size| {
+            require_at_least(
+                whole,
+                size,
+                0,
+                ErrorKind::Shape,
+                "the crops are larger than the result",
+            )
+        })?;
         Ok(slice(
             whole,
             crops.iter().map(|[before, _]| before.clone()).collect::<DynamicShape>(),

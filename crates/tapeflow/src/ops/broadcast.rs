@@ -3,7 +3,8 @@
 use tapeflow_kernels::strided::View;
 
 use super::dims::{Sizes, apply_shaped};
-use super::reduce::{Reduction, fold_axes};
+use super::fold::fold_axes;
+use super::reduce::Reduction;
 use super::reshape::read_view;
 use super::specs;
 #[cfg(feature = "gpu")]
@@ -131,7 +132,7 @@ impl Op for SumTo {
     ) -> Result<Several<Tensor>> {
         let (x, spec) = (&inputs[0], &outputs[0]);
         let axes = stretched_axes(spec, x)?;
-        Ok(super::reduce::fold_axes_on(gpu, Reduction::Sum, x, axes, spec)?.into())
+        Ok(super::fold::fold_axes_on(gpu, Reduction::Sum, x, axes, spec)?.into())
     }
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {

@@ -13,7 +13,7 @@ use super::specs;
 use crate::device::gpu::{Gpu, element};
 use crate::error::ensure;
 use crate::interop::Raw;
-use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in};
+use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
 use crate::tensor::{Plain, dispatch};
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
 
@@ -31,11 +31,56 @@ pub(crate) fn cast_if_needed(x: Tensor, dtype: DType) -> Tensor {
     if x.dtype() == dtype { x } else { cast(x, dtype) }
 }
 
+/// `x` as `f32` if it is in half precision, and otherwise as it is.
+#[inline]
+pub(crate) fn widen(x: Tensor) -> Tensor {
+    let dtype = x.dtype().computed_as();
+    cast_if_needed(x, dtype)
+}
+
 /// Runs `body` on half-precision `x` as `f32`, where the steps of a formula would round too much.
 pub(crate) fn in_full_precision(x: Tensor, body: impl FnOnce(Tensor) -> Tensor) -> Tensor {
     let dtype = x.dtype();
-    let result = body(cast_if_needed(x, dtype.computed_as()));
+    let result = body(widen(x));
     if dtype.is_half() { cast(result, dtype) } else { result }
+}
+
+/// As [`compose`], for inputs of one dtype. In half precision `body` sees them as `f32`, and only
+/// its result is rounded, so that no step of it or of its gradient leaves the narrow range.
+#[track_caller]
+pub(crate) fn compose_in_full_precision<const N: usize>(
+    name: &'static str,
+    inputs: [Tensor; N],
+    body: impl FnOnce([Tensor; N]) -> Result<Tensor>,
+) -> Tensor {
+    compose(name, inputs, |inputs| {
+        let dtype = inputs[0].dtype();
+        if !dtype.is_half() {
+            return body(inputs);
+        }
+        inputs.iter().try_fold(dtype, |dtype, x| dtype.same_as(x.dtype()))?;
+        Ok(cast(body(inputs.map(widen))?, dtype))
+    })
+}
+
+/// Runs `body` on real `x` as `f64`, for a product whose factors may leave the range of `f32` on
+/// the way.
+pub(crate) fn in_double_precision(x: Tensor, body: impl FnOnce(Tensor) -> Tensor) -> Tensor {
+    let dtype = x.dtype();
+    if !dtype.is_floating() {
+        return body(x);
+    }
+    cast_if_needed(body(cast_if_needed(x, DType::F64)), dtype)
+}
+
+/// The largest finite number of a real or complex `dtype`.
+pub(crate) fn largest_float(dtype: DType) -> f64 {
+    match dtype.real() {
+        DType::F16 => f16::MAX.into(),
+        DType::BF16 => half::bf16::MAX.into(),
+        DType::F32 => f32::MAX.into(),
+        _ => f64::MAX,
+    }
 }
 
 /// The kernel of [`cast`].

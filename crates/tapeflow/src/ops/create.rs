@@ -1,5 +1,6 @@
 //! Tensors that are made from a description.
 
+use super::cast::{cast_if_needed, compose_in_full_precision, in_full_precision, widen};
 use super::dims::Dim;
 use super::specs;
 use crate::error::ensure;
@@ -61,7 +62,7 @@ pub(crate) fn iota(len: &Dim) -> Tensor {
 /// `count` evenly spaced numbers from the scalar `start` to the scalar `stop`, both included.
 #[track_caller]
 pub fn linspace(start: impl IntoTensor, stop: impl IntoTensor, count: usize) -> Tensor {
-    compose("LinSpace", alike(start, stop), |[start, stop]| {
+    compose_in_full_precision("LinSpace", alike(start, stop), |[start, stop]| {
         let dtype = start.dtype().require(DType::is_differentiable)?;
         start.shape()?.broadcast(stop.shape()?)?.of_rank::<0>("scalar ends")?;
         let share = cast(iota(&count.into()), DType::F64) / (count.max(2) - 1);
@@ -180,7 +181,7 @@ impl Op for Range {
         if dtype == DType::F32 {
             // As TensorFlow does, count in `f32`, where 0.3 / 0.1 is not just above 3.
             let [start, limit, delta] = arguments.map(f32::narrow);
-            if delta != 0.0 && (limit - start) / delta >= 0.0 {
+            if (0.0..f32::INFINITY).contains(&((limit - start) / delta)) {
                 arguments = [0.0, (limit - start) / delta, 1.0].map(f32::widen);
             }
         }
@@ -212,8 +213,8 @@ impl Op for Range {
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         let dy = dy.first();
-        let of_delta =
-            op.wants(2).then(|| reduce_sum(&dy * cast(iota(&dy.dim(0)), dy.dtype()), ..));
+        let by_step = |dy: Tensor| reduce_sum(&dy * cast(iota(&dy.dim(0)), dy.dtype()), ..);
+        let of_delta = op.wants(2).then(|| in_full_precision(dy.clone(), by_step));
         Ok([op.wants(0).then(|| reduce_sum(&dy, ..)), None, of_delta].into())
     }
 
@@ -224,7 +225,8 @@ impl Op for Range {
             let wide = inputs.iter().map(|x| cast(crate::stop_gradient(x), dtype.computed_as()));
             let raw = Raw::new("Range", wide.collect::<Vec<_>>()).attr("Tidx", dtype.computed_as());
             let steps = iota(&raw.gives_one(TensorSpec::new(dtype.computed_as(), [-1])).dim(0));
-            return Ok((cast(steps, dtype) * &inputs[2] + &inputs[0]).into());
+            let [start, delta] = [0, 2].map(|index| widen(inputs[index].clone()));
+            return Ok(cast_if_needed(cast(steps, delta.dtype()) * delta + start, dtype).into());
         }
         let wide: Vec<_> = inputs.iter().map(|x| cast(x, DType::I64)).collect();
         let raw = Raw::new("Range", wide).attr("Tidx", DType::I64);

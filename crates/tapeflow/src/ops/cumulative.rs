@@ -2,6 +2,8 @@
 
 use tapeflow_kernels::reduce::{self, Axis};
 
+use super::cast::{in_double_precision, in_full_precision};
+use super::elementwise::arithmetic::gap;
 use super::recurrence::{running_product, weighted_sums_from_the_end};
 use super::specs;
 use crate::interop::Raw;
@@ -81,10 +83,12 @@ cumulatives! {
     /// ```
     cumsum, cumsum_with as "Cumsum" from 0, |x, axis| apply_built_in(Cumsum(axis), x);
     /// The running product along `axis`. Its derivatives are exact at zeros too.
-    cumprod, cumprod_with as "Cumprod" from 1, |x, axis| running_product(&x, axis);
+    cumprod, cumprod_with as "Cumprod" from 1,
+        |x, axis| in_double_precision(x, |x| running_product(&x, axis));
     /// The running [`reduce_logsumexp`](crate::reduce_logsumexp) along `axis`.
     cumulative_logsumexp, cumulative_logsumexp_with as "CumulativeLogsumexp"
-        from f64::NEG_INFINITY, |x, axis| apply_built_in(CumulativeLogsumexp(axis), x);
+        from f64::NEG_INFINITY,
+        |x, axis| in_double_precision(x, |x| apply_built_in(CumulativeLogsumexp(axis), x));
 }
 
 /// Along this axis.
@@ -103,7 +107,10 @@ impl Op for Cumsum {
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (axis, x) = (Axis::of(inputs[0].dims()?, self.0), &mut inputs[0]);
-        dispatch!(number, x.dtype(), T => reduce::running_sum::<T>(axis, x.values_mut()?));
+        match x.dtype() {
+            DType::F32 => reduce::running_sum_of_f32(axis, x.values_mut()?),
+            dtype => dispatch!(number, dtype, T => reduce::running_sum::<T>(axis, x.values_mut()?)),
+        }
         Ok(x.clone().into())
     }
 
@@ -125,11 +132,15 @@ impl Op for Cumsum {
     }
 
     fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        // TensorFlow would keep the total in half precision.
+        if inputs[0].dtype().is_half() {
+            return Ok(in_full_precision(inputs[0].clone(), |x| cumsum(x, self.0 as isize)).into());
+        }
         Raw::of("Cumsum", [inputs[0].clone(), crate::constant(self.0 as i32)]).gives(outputs)
     }
 }
 
-/// Along this axis.
+/// Along this axis, of `f64`. The gradient subtracts the results, which need all those digits.
 #[derive(Debug)]
 struct CumulativeLogsumexp(usize);
 
@@ -140,20 +151,20 @@ impl Op for CumulativeLogsumexp {
 
     fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
         let [x] = specs(inputs)?;
-        x.dtype.require(DType::is_floating).map(|_| x.clone().into())
+        x.dtype.require(|dtype| dtype == DType::F64).map(|_| x.clone().into())
     }
 
-    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
-        let mut wide = super::convert(&inputs[0], DType::F64)?;
-        reduce::running_logsumexp(Axis::of(wide.dims()?, self.0), wide.values_mut()?);
-        Ok(super::convert(&wide, outputs[0].dtype)?.into())
+    fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let x = &mut inputs[0];
+        reduce::running_logsumexp(Axis::of(x.dims()?, self.0), x.values_mut()?);
+        Ok(x.clone().into())
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         // A part of nothing is no share of it, also while the whole is nothing.
         let share = |part: Tensor, whole: Tensor| {
             let is_nothing = equal(&part, f64::NEG_INFINITY);
-            select(&is_nothing, 0, exp(select(&is_nothing, 0, part - whole)))
+            select(&is_nothing, 0, exp(select(&is_nothing, 0, gap(part, whole))))
         };
         let y = op.output(0);
         let [earlier, later] =

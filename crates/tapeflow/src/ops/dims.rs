@@ -44,6 +44,15 @@ impl Dim {
         self.combine(least.into(), i64::max, crate::maximum)
     }
 
+    /// The size that this one and `other` broadcast to, if they do.
+    pub(crate) fn broadcast_with(self, other: Self) -> Self {
+        self.combine(
+            other,
+            |size, other| if size == 1 { other } else { size },
+            |size, other| crate::select(crate::equal(&size, 1), other, size),
+        )
+    }
+
     /// How many whole `parts` go into this size, with 0 parts taken for 1.
     pub(crate) fn over(self, parts: impl Into<Self>) -> Self {
         self.combine(

@@ -86,7 +86,7 @@ fn parse(equation: &str, operands: &[Tensor]) -> Result<(Vec<Term>, Vec<Label>)>
             }
             axes.push((label, size));
         }
-        terms.push(Term { tensor: tensor.clone(), labels });
+        terms.push(Term { tensor: tensor.clone(), labels }.agreeing_with(&terms)?);
     }
     let uses = |label: Label| axes.iter().filter(|(other, _)| *other == label).count();
     let unnamed = (0..).take_while(|&axis| uses(Label::Unnamed(axis)) > 0).count();
@@ -124,6 +124,20 @@ impl Term {
 
     fn reordered(&self, order: Vec<usize>) -> Tensor {
         if order.is_sorted() { self.tensor.clone() } else { transpose(&self.tensor, order) }
+    }
+
+    /// Checks the sizes that a trace does not know, when they are, against their letters' first.
+    fn agreeing_with(self, earlier: &[Self]) -> Result<Self> {
+        let size = |(&label, own): (&Label, &Dim)| match label {
+            Label::Letter(_) => {
+                earlier.iter().chain([&self]).find_map(|term| term.sizes(&[label]).pop())
+            }
+            Label::Unnamed(_) => Some(own.clone()),
+        };
+        let shape = self.tensor.dynamic_shape();
+        let expected: Vec<_> = self.labels.iter().zip(&*shape).filter_map(size).collect();
+        let tensor = super::require::require_shape(self.tensor, &expected, "an operand")?;
+        Ok(Self { tensor, ..self })
     }
 
     /// Takes the diagonal of the axes that share a label.

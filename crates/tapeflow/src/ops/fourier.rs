@@ -2,6 +2,7 @@
 
 use super::convert;
 use super::pad::pad_by;
+use super::require::require_at_least;
 use super::softmax::row_len;
 use crate::error::ensure;
 use crate::interop::Raw;
@@ -31,23 +32,31 @@ fn fitted(x: Tensor, sizes: &[Dim]) -> Result<Tensor> {
     Ok(slice(pad_by(x, &paddings, zero)?, vec![0; sizes.len()], &sizes[..]))
 }
 
+/// `x`, if there are `count` `lengths` and each is above 0.
+fn require_lengths(x: Tensor, lengths: &DynamicShape, count: usize) -> Result<Tensor> {
+    let complaint = format!("expected {count} lengths above 0");
+    ensure!(lengths.len() == count, InvalidArgument, "{complaint}");
+    lengths
+        .iter()
+        .try_fold(x, |x, len| require_at_least(x, len, 1, ErrorKind::InvalidArgument, &complaint))
+}
+
 /// The lengths, with the last replaced by the number of its frequencies that are not negative.
-fn halved(lengths: &DynamicShape, count: usize) -> Result<Vec<Dim>> {
-    let are_lengths =
-        lengths.len() == count && lengths.iter().all(|len| len.known().is_none_or(|len| len > 0));
-    ensure!(are_lengths, InvalidArgument, "expected {count} lengths above 0");
-    Ok([&lengths[..count - 1], &[lengths[count - 1].clone().over(2) + 1]].concat())
+fn halved(lengths: &[Dim]) -> Vec<Dim> {
+    let (last, others) = lengths.split_last().expect("a transform has an axis");
+    [others, &[last.clone().over(2) + 1]].concat()
 }
 
 fn of_reals(x: Tensor, lengths: DynamicShape, count: usize) -> Result<Tensor> {
-    let (kept, dtype) =
-        (halved(&lengths, count)?, x.dtype().require(DType::is_floating)?.complex());
+    let x = require_lengths(x, &lengths, count)?;
+    let (kept, dtype) = (halved(&lengths), x.dtype().require(DType::is_floating)?.complex());
     let spectra = fitted(along(cast(fitted(x, &lengths)?, dtype), 0..1, false)?, &kept)?;
     along(spectra, 1..count, false)
 }
 
 fn to_reals(x: Tensor, lengths: DynamicShape, count: usize) -> Result<Tensor> {
-    let half = along(fitted(x, &halved(&lengths, count)?)?, 1..count, true)?;
+    let x = require_lengths(x, &lengths, count)?;
+    let half = along(fitted(x, &halved(&lengths))?, 1..count, true)?;
     let mirrored = fitted(half.slice(s![..., 1..]), &[(lengths[count - 1].clone() - 1).over(2)])?;
     Ok(math::real(along(concat([half, math::conj(reverse(mirrored, -1))], -1), 0..1, true)?))
 }

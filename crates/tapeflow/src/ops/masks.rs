@@ -2,7 +2,7 @@
 
 use super::create::iota;
 use super::dims::product;
-use super::require::require;
+use super::require::{require, require_shape};
 use super::scatter::{Merge, Scatter};
 use crate::error::{ensure, try_with_capacity};
 use crate::interop::Raw;
@@ -38,8 +38,9 @@ pub fn boolean_mask(x: impl IntoTensor, mask: impl IntoTensor, axis: isize) -> T
         let (first, shape) = (resolve_axis(axis, x.rank()?)?, x.dynamic_shape());
         let covered: Shape = x.shape()?.iter().skip(first).take(mask.rank()?).collect();
         TensorSpec::of(DType::Bool, covered).check_fit(mask.spec()?, "the mask")?;
-        let len = [product(&shape[first..][..mask.rank()?])];
-        let merged = [&shape[..first], &len, &shape[first + mask.rank()?..]].concat();
+        let (covered, after) = shape[first..].split_at(mask.rank()?);
+        let (mask, len) = (require_shape(mask, covered, "the mask")?, [product(covered)]);
+        let merged = [&shape[..first], &len, after].concat();
         Ok(gather(reshape(x, &merged[..]), places(reshape(mask, len)), first as isize))
     })
 }
@@ -73,11 +74,11 @@ pub fn dynamic_partition(
 
 /// The slices of `data`, which has one for each of `indices`, and those, each along one axis.
 fn flat_rows(data: &Tensor, indices: &Tensor) -> Result<(Tensor, Tensor)> {
-    let leading: Shape = data.shape()?.iter().take(indices.rank()?).collect();
-    leading.merge(indices.shape()?)?;
-    let count = [product(&*indices.dynamic_shape())];
-    let rows = [&count, &data.dynamic_shape()[indices.rank()?..]].concat();
-    Ok((reshape(data, &rows[..]), reshape(indices, count)))
+    let shape = data.dynamic_shape();
+    let (leading, row) = shape.split_at(indices.rank()?.min(data.rank()?));
+    let indices = require_shape(indices.clone(), leading, "the indices")?;
+    let count = [product(leading)];
+    Ok((reshape(data, &[&count, row].concat()[..]), reshape(indices, count)))
 }
 
 /// Puts the slices of each of `data` at the rows that the one of `indices` beside it names. Of

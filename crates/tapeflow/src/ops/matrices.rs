@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::create::iota;
+use super::require::{require_at_least, require_shape};
 use crate::error::ensure;
 use crate::op::compose;
 use crate::tensor::{alike, like};
@@ -78,18 +79,15 @@ struct Band {
 impl Band {
     fn new(options: &DiagOptions, sides: &[Dim; 2]) -> Result<Self> {
         let (low, high) = (*options.k.start(), *options.k.end());
-        let is_within = |count: &Dim, k: i64| {
-            count.known().is_none_or(|count| k <= count.max(1)) && k <= i32::MAX.into()
+        let complaint = format!("the matrix has no diagonals {low}..={high}");
+        let is_range = low <= high && low.saturating_neg().max(high) <= i32::MAX.into();
+        ensure!(is_range, InvalidArgument, "{complaint}");
+        let reaching = |side: &Dim, k: i64| match side.to_tensor(DType::I64) {
+            count if k <= 1 => Ok(count),
+            count => require_at_least(count, side, k, ErrorKind::InvalidArgument, &complaint),
         };
-        let exists =
-            low <= high && is_within(&sides[0], low.saturating_neg()) && is_within(&sides[1], high);
-        ensure!(exists, InvalidArgument, "the matrix has no diagonals {low}..={high}");
-        Ok(Self {
-            low,
-            high,
-            pads_start: options.pads_start,
-            sides: sides.each_ref().map(|side| side.to_tensor(DType::I64)),
-        })
+        let sides = [reaching(&sides[0], -low)?, reaching(&sides[1], high)?];
+        Ok(Self { low, high, pads_start: options.pads_start, sides })
     }
 
     /// The length of the longest of the diagonals from `low` to `high`.
@@ -170,14 +168,8 @@ pub fn set_diag_with(
     compose("SetDiag", alike(x, diagonal), |[x, diagonal]| {
         let sides = sides(&x)?;
         let (band, shape) = (Band::new(&options, &sides)?, x.dynamic_shape());
-        let expected =
-            zeros(&[&shape[..shape.len() - 2], &band.packed()].concat()[..], DType::Bool);
-        ensure!(
-            expected.shape()?.is_compatible_with(diagonal.shape()?),
-            Shape,
-            "the diagonals should have shape {}",
-            expected.shape()?
-        );
+        let expected = [&shape[..shape.len() - 2], &band.packed()].concat();
+        let diagonal = require_shape(diagonal, &expected, "the diagonals")?;
         let (rows, cols) = (expand_dims(iota(&sides[0]), 1), iota(&sides[1]));
         let own = &cols - &rows;
         let is_inside = logical_and(greater_equal(&own, band.low), less_equal(&own, band.high));

@@ -2,10 +2,12 @@
 
 use tapeflow_kernels::{Real, rows};
 
-use super::cast::cast_if_needed;
+use super::cast::{cast_if_needed, compose_in_full_precision};
 use super::dims::product;
+use super::require::{require_at_least, require_broadcast, require_shape};
 use super::softmax::{row_len, rows_of_floats};
 use super::specs;
+use super::statistics::Moments;
 #[cfg(feature = "gpu")]
 use crate::device::gpu::Gpu;
 use crate::error::ensure;
@@ -14,9 +16,9 @@ use crate::op::{
     Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in_many, apply_static,
     compose,
 };
-use crate::tensor::{dispatch, like, resolve_axis, sizes_agree};
-use crate::{IntoTensor, Result, Tensor, TensorSpec};
-use crate::{add_n, keep_dims, math, reduce_mean, reduce_sum, square};
+use crate::tensor::{dispatch, like, resolve_axis};
+use crate::{DType, Dim, ErrorKind, IntoTensor, Result, Tensor, TensorSpec};
+use crate::{add_n, keep_dims, math, reduce_mean, reduce_sum, reshape, square};
 
 /// Brings each row of `x`, along its last axis, to mean 0 and variance 1, and then multiplies it by
 /// `scale` and adds `offset`. `epsilon` is added to the variance, which is the biased one.
@@ -29,8 +31,11 @@ pub fn layer_norm(
 ) -> Tensor {
     let x = x.into_tensor();
     let (scale, offset) = (like(scale, x.dtype()), like(offset, x.dtype()));
-    compose("LayerNorm", [x, scale, offset], |[x, scale, offset]| {
-        check_parameters(&x, [&scale, &offset], epsilon)?;
+    compose_in_full_precision("LayerNorm", [x, scale, offset], |[x, scale, offset]| {
+        check_epsilon(epsilon)?;
+        let shape = x.dynamic_shape();
+        let scale = require_broadcast(scale, &shape, "the scale")?;
+        let offset = require_broadcast(offset, &shape, "the offset")?;
         let standardized = apply_built_in_many(Standardize { epsilon }, x)?[0].clone();
         Ok(standardized * scale + offset)
     })
@@ -50,19 +55,24 @@ pub fn batch_normalization(
     let dtype = x.dtype();
     let inputs =
         [x, like(mean, dtype), like(variance, dtype), like(offset, dtype), like(scale, dtype)];
-    compose("BatchNormalization", inputs, |[x, mean, variance, offset, scale]| {
-        check_parameters(&x, [&mean, &variance, &offset, &scale], epsilon)?;
+    compose_in_full_precision("BatchNormalization", inputs, |[x, mean, variance, offset, scale]| {
+        check_epsilon(epsilon)?;
+        let shape = x.dynamic_shape();
+        let mean = require_broadcast(mean, &shape, "the mean")?;
+        let variance = require_broadcast(variance, &shape, "the variance")?;
+        let offset = require_broadcast(offset, &shape, "the offset")?;
+        let scale = require_broadcast(scale, &shape, "the scale")?;
         Ok((x - mean) * (math::rsqrt(variance + epsilon) * scale) + offset)
     })
 }
 
-fn check_parameters<const N: usize>(
-    x: &Tensor,
-    parameters: [&Tensor; N],
-    epsilon: f64,
-) -> Result<()> {
-    ensure!(epsilon >= 0.0, InvalidArgument, "epsilon cannot be {epsilon}");
-    parameters.iter().try_for_each(|parameter| parameter.shape()?.check_broadcasts_to(x.shape()?))
+pub(crate) fn check_epsilon(epsilon: f64) -> Result<()> {
+    ensure!(
+        (0.0..f64::INFINITY).contains(&epsilon),
+        InvalidArgument,
+        "epsilon cannot be {epsilon}"
+    );
+    Ok(())
 }
 
 /// Gives the standardised rows, and the factor that scaled each. The factor of half-precision rows
@@ -223,10 +233,9 @@ pub fn bias_add(x: impl IntoTensor, bias: impl IntoTensor) -> Tensor {
 /// `vector`, which has an element for each place along `axis` of `x`, so that it broadcasts to `x`.
 pub(crate) fn per_channel(vector: &Tensor, x: &Tensor, axis: isize) -> Result<Tensor> {
     let axis = resolve_axis(axis, x.rank()?)?;
-    let (found, channels) = (vector.shape()?, x.shape()?.size(axis));
-    let fits = found.rank() == 1 && sizes_agree(found.size(0), channels);
-    ensure!(fits, Shape, "expected one value for each channel, found shape {found}");
-    Ok((axis + 1..x.rank()?).fold(vector.clone(), |vector, _| crate::expand_dims(vector, -1)))
+    let channels = [x.dim(axis as isize)];
+    let vector = require_shape(vector.clone(), &channels, "a vector over the channels")?;
+    Ok((axis + 1..x.rank()?).fold(vector, |vector, _| crate::expand_dims(vector, -1)))
 }
 
 /// The choices of [`fused_batch_norm`].
@@ -280,32 +289,72 @@ pub fn fused_batch_norm(
     variance: impl IntoTensor,
     options: BatchNormOptions,
 ) -> [Tensor; 3] {
-    let x = x.into_tensor();
+    let x = compose("FusedBatchNorm", [x.into_tensor()], |[x]| {
+        let share = options.average_factor;
+        ensure!(
+            (0.0..=1.0).contains(&share),
+            InvalidArgument,
+            "the average factor {share} is not between 0 and 1"
+        );
+        if !options.is_training {
+            return Ok(x);
+        }
+        let count = count_per_channel(&x, options.axis)?;
+        require_statistics(x, &count)
+    });
+    raw_fused_batch_norm(x, scale, offset, mean, variance, options)
+}
+
+/// How many elements `x` has at each place along the `axis` of its channels.
+pub(crate) fn count_per_channel(x: &Tensor, axis: isize) -> Result<Dim> {
+    let mut shape = x.dynamic_shape();
+    shape[resolve_axis(axis, x.rank()?)?] = 1.into();
+    Ok(product(&*shape))
+}
+
+/// `x`, if there is a `count` of values to take statistics of.
+pub(crate) fn require_statistics(x: Tensor, count: &Dim) -> Result<Tensor> {
+    require_at_least(x, count, 1, ErrorKind::Shape, "an empty batch has no statistics")
+}
+
+/// As [`fused_batch_norm`], on whatever TensorFlow's op takes. The statistics of an empty batch are
+/// NaN.
+#[track_caller]
+pub(crate) fn raw_fused_batch_norm(
+    x: Tensor,
+    scale: impl IntoTensor,
+    offset: impl IntoTensor,
+    mean: impl IntoTensor,
+    variance: impl IntoTensor,
+    options: BatchNormOptions,
+) -> [Tensor; 3] {
     let (dtype, wide) = (x.dtype(), x.dtype().computed_as());
     let inputs = [x, like(scale, wide), like(offset, wide), like(mean, wide), like(variance, wide)];
     let results = try_compose("FusedBatchNorm", inputs, |[x, scale, offset, mean, variance]| {
         let BatchNormOptions { epsilon, is_training, average_factor, axis } = options;
-        let (x, shape) = (cast_if_needed(x.clone(), wide), x.dynamic_shape());
-        let channels = resolve_axis(axis, shape.len())?;
-        let others: Vec<_> = (0..shape.len()).filter(|&axis| axis != channels).collect();
+        let x = cast_if_needed(x, wide);
         let spread = |vector: &Tensor| per_channel(vector, &x, axis);
-        let (mut used, mut given) = ([mean.clone(), variance.clone()], [mean, variance]);
-        if is_training {
-            let mean = reduce_mean(&x, &others[..]);
-            used = [mean.clone(), reduce_mean(square(&x - spread(&mean)?), &others[..])];
-            let count = product(others.iter().map(|&axis| &shape[axis])).to_tensor(wide);
-            let seen = [mean, &used[1] * (&count / crate::maximum(&count - 1, 1))];
-            for (given, seen) in given.iter_mut().zip(seen) {
-                *given = match average_factor {
-                    1.0 => seen,
-                    _ => &*given * (1.0 - average_factor) + seen * average_factor,
-                };
-            }
+        let (scale, offset) = (spread(&scale)?, spread(&offset)?);
+        if !is_training {
+            let (own_mean, own_variance) = (spread(&mean)?, spread(&variance)?);
+            let y = batch_normalization(&x, own_mean, own_variance, offset, scale, epsilon);
+            return Ok([cast_if_needed(y, dtype), mean, variance]);
         }
-        let [mean, variance, offset, scale] = [&used[0], &used[1], &offset, &scale].map(spread);
-        let y = batch_normalization(&x, mean?, variance?, offset?, scale?, epsilon);
-        let [mean, variance] = given;
-        Ok([cast_if_needed(y, dtype), mean, variance])
+        check_epsilon(epsilon).and(wide.require(DType::is_floating))?;
+        let channels = resolve_axis(axis, x.rank()?)?;
+        let others: Vec<_> = (0..x.rank()?).filter(|&axis| axis != channels).collect();
+        let moments = Moments::new(x.clone(), others, epsilon);
+        let count = count_per_channel(&x, axis)?.to_tensor(wide);
+        let unbiased = &moments.variance * (&count / crate::maximum(&count - 1, 1));
+        let moved = |given: Tensor, seen: &Tensor| {
+            let seen = reshape(seen, [x.dim(axis)]);
+            if average_factor == 1.0 {
+                return Ok(seen);
+            }
+            Ok(per_channel(&given, &seen, 0)? * (1.0 - average_factor) + seen * average_factor)
+        };
+        let (mean, variance) = (moved(mean, &moments.mean)?, moved(variance, &unbiased)?);
+        Ok([cast_if_needed(moments.normalized(scale, offset), dtype), mean, variance])
     });
     Tensor::all_or_failed([dtype, wide, wide], results)
 }

@@ -1,11 +1,13 @@
 //! Adding cells around a tensor.
 
 use super::dims::checked_size;
+use super::require::require_at_least;
 use super::slice::{box_at, replaced};
 use crate::error::ensure;
 use crate::op::compose;
 use crate::{
-    Dim, DynamicShape, IntoTensor, Result, SliceItem, Tensor, concat, fill, reshape, zeros,
+    Dim, DynamicShape, ErrorKind, IntoTensor, Result, SliceItem, Tensor, concat, fill, reshape,
+    zeros,
 };
 
 /// What [`pad_with`] puts in the new cells.
@@ -108,6 +110,9 @@ pub(crate) fn pad_by(x: Tensor, paddings: &[[Dim; 2]], value: Tensor) -> Result<
     }
     let (rank, count, sizes) = (x.rank()?, paddings.len(), x.dynamic_shape());
     ensure!(rank == count, Shape, "there are {count} pairs of paddings for {rank} axes");
+    let value = paddings.as_flattened().iter().try_fold(value, |value, count| {
+        require_at_least(value, count, 0, ErrorKind::Shape, "a padding cannot be negative")
+    })?;
     let padded = sizes
         .iter()
         .zip(paddings)

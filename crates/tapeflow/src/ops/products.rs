@@ -1,7 +1,9 @@
 //! Products that are composed of others.
 
+use super::cast::compose_in_full_precision;
 use super::dims::product;
 use super::elementwise::conjugate;
+use super::require::require_shape;
 use crate::error::ensure;
 use crate::op::compose;
 use crate::tensor::{alike, resolve_axis, sizes_agree};
@@ -22,7 +24,7 @@ pub fn matvec(a: impl IntoTensor, b: impl IntoTensor) -> Tensor {
 /// The cross product along the last axis, which has size 3.
 #[track_caller]
 pub fn cross(a: impl IntoTensor, b: impl IntoTensor) -> Tensor {
-    compose("Cross", alike(a, b), |operands| {
+    compose_in_full_precision("Cross", alike(a, b), |operands| {
         let [a, b] = operands.map(|x| unstack(x, 3, -1));
         Ok(stack([(1, 2), (2, 0), (0, 1)].map(|(i, j)| &a[i] * &b[j] - &a[j] * &b[i]), -1))
     })
@@ -51,6 +53,9 @@ pub fn tensordot(a: impl IntoTensor, b: impl IntoTensor, axes: [&[isize]; 2]) ->
         let sizes = |x: &Tensor, axes: &[usize]| {
             axes.iter().map(|&axis| x.dim(axis as isize)).collect::<Vec<_>>()
         };
+        let mut expected = b.dynamic_shape();
+        b_inner.iter().zip(sizes(&a, &a_inner)).for_each(|(&axis, size)| expected[axis] = size);
+        let b = require_shape(b, &expected, "the second operand")?;
         let matrix = |x: &Tensor, sides: [&[usize]; 2]| {
             reshape(transpose(x, sides.concat()), sides.map(|axes| product(&sizes(x, axes))))
         };

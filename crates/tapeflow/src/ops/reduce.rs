@@ -3,19 +3,20 @@
 use std::ops::RangeFull;
 
 use smallvec::SmallVec;
-#[cfg(feature = "gpu")]
-use tapeflow_gpu::Fold;
 use tapeflow_kernels::reduce::{self, Axis};
-use tapeflow_kernels::{Number, Ordered};
 
-use super::cast::in_full_precision;
+use super::cast::{cast_if_needed, in_double_precision, in_full_precision};
+use super::convert;
 use super::dims::product;
 use super::elementwise::{arithmetic, conjugate};
+#[cfg(feature = "gpu")]
+use super::fold::fold_axes_on;
+use super::fold::{fold_axes, mean, unless_overflowed};
 use super::recurrence::product_of_others;
 use super::specs;
 #[cfg(feature = "gpu")]
-use crate::device::gpu::{self, Gpu, no_kernel};
-use crate::error::{ensure, out_of_memory};
+use crate::device::gpu::Gpu;
+use crate::error::ensure;
 use crate::interop::Raw;
 use crate::op::{
     Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in, evaluate_one,
@@ -94,7 +95,7 @@ impl AxisSet {
     }
 
     /// The number of elements that these axes of `dims` span.
-    fn count(self, dims: &[usize]) -> usize {
+    pub(super) fn count(self, dims: &[usize]) -> usize {
         (0..dims.len()).filter(|&axis| self.contains(axis)).map(|axis| dims[axis]).product()
     }
 }
@@ -156,6 +157,12 @@ reductions! {
     reduce_any: Any;
 }
 
+/// The mean of the squares of real `x` over `axes`, which overflows only if that mean does.
+#[track_caller]
+pub(crate) fn reduce_mean_square(x: Tensor, axes: impl Into<Axes>) -> Tensor {
+    apply_built_in(MeanSquare(Reduce { reduction: Reduction::Mean, axes: axes.into() }), x)
+}
+
 /// The `i64` index of the first maximum along `axis`. NaNs are passed over.
 #[track_caller]
 pub fn argmax(x: impl IntoTensor, axis: isize) -> Tensor {
@@ -168,116 +175,10 @@ pub fn argmin(x: impl IntoTensor, axis: isize) -> Tensor {
     apply_built_in(ArgBest { axis, is_max: false }, x.into_tensor())
 }
 
-/// Folds the axes of `x` that `is_folded` names into a tensor of `spec`. A mean is left as a sum.
-pub(crate) fn fold_axes(
-    reduction: Reduction,
-    x: &Tensor,
-    is_folded: impl Fn(usize) -> bool,
-    spec: &TensorSpec,
-) -> Result<Tensor> {
-    fold_each(x, is_folded, spec, |x, axis, spec| fold_axis(reduction, x, axis, spec))
-}
-
-/// As [`fold_axes`], on a GPU.
-#[cfg(feature = "gpu")]
-pub(crate) fn fold_axes_on(
-    gpu: &'static Gpu,
-    reduction: Reduction,
-    x: &Tensor,
-    is_folded: impl Fn(usize) -> bool,
-    spec: &TensorSpec,
-) -> Result<Tensor> {
-    let fold = match reduction {
-        Reduction::Sum | Reduction::Mean => Fold::Sum,
-        Reduction::Prod => Fold::Product,
-        Reduction::Max | Reduction::Any => Fold::Max,
-        Reduction::Min | Reduction::All => Fold::Min,
-    };
-    fold_each(x, is_folded, spec, |x, axis, spec| {
-        gpu.tensor(gpu.fold(fold, &gpu.array(x)?, axis), spec)
-    })
-}
-
-fn fold_each(
-    x: &Tensor,
-    is_folded: impl Fn(usize) -> bool,
-    spec: &TensorSpec,
-    fold_axis: impl Fn(&Tensor, Axis, &TensorSpec) -> Result<Tensor>,
-) -> Result<Tensor> {
-    // Neighbouring axes with the same fate are one axis.
-    let mut groups = SmallVec::<[(usize, bool); 4]>::new();
-    for (axis, &size) in x.dims()?.iter().enumerate().filter(|(_, size)| **size != 1) {
-        match groups.last_mut() {
-            Some(group) if group.1 == is_folded(axis) => group.0 *= size,
-            _ => groups.push((size, is_folded(axis))),
-        }
-    }
-    let mut dims: SmallVec<[usize; 4]> = groups.iter().map(|group| group.0).collect();
-    let mut folded = x.clone();
-    let mut remaining = (0..groups.len()).filter(|&group| groups[group].1).peekable();
-    while let Some(group) = remaining.next() {
-        let axis = Axis::of(&dims, group);
-        if remaining.peek().is_none() {
-            return fold_axis(&folded, axis, spec);
-        }
-        dims[group] = 1;
-        folded = fold_axis(&folded, axis, &TensorSpec::new(spec.dtype, &dims[..]))?;
-    }
-    folded.view(0, spec)
-}
-
-fn fold_axis(reduction: Reduction, x: &Tensor, axis: Axis, spec: &TensorSpec) -> Result<Tensor> {
-    macro_rules! fold {
-        ($identity:expr, $combine:expr) => {
-            Tensor::build_as(spec, |out| {
-                reduce::reduce(x.values()?, axis, $identity, $combine, out).map_err(out_of_memory)
-            })
-        };
-    }
-    match reduction {
-        Reduction::Sum | Reduction::Mean => {
-            dispatch!(number, spec.dtype, T => fold!(T::ZERO, T::plus))
-        }
-        Reduction::Prod => dispatch!(number, spec.dtype, T => fold!(T::ONE, T::times)),
-        Reduction::Max => dispatch!(ordered, spec.dtype, T => fold!(T::LOWEST, T::larger)),
-        Reduction::Min => dispatch!(ordered, spec.dtype, T => fold!(T::HIGHEST, T::smaller)),
-        Reduction::All => fold!(1u8, u8::smaller),
-        Reduction::Any => fold!(0u8, u8::larger),
-    }
-}
-
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Reduce {
     reduction: Reduction,
     axes: Axes,
-}
-
-impl Reduce {
-    fn mean(x: &Tensor, axes: AxisSet, spec: &TensorSpec) -> Result<Tensor> {
-        let count = axes.count(x.dims()?);
-        if !spec.dtype.is_integer() {
-            let sum = fold_axes(Reduction::Sum, x, |axis| axes.contains(axis), spec)?;
-            return evaluate_one(
-                &arithmetic::Div,
-                &mut [sum, super::convert(&crate::constant(count), spec.dtype)?],
-            );
-        }
-        // In 64 bits, where neither the sum nor the count of narrow integers wraps.
-        let wide = TensorSpec::of(
-            if spec.dtype == DType::U64 { DType::U64 } else { DType::I64 },
-            spec.shape.clone(),
-        );
-        let mut sum = fold_axes(
-            Reduction::Sum,
-            &super::convert(x, wide.dtype)?,
-            |axis| axes.contains(axis),
-            &wide,
-        )?;
-        dispatch!(integer, wide.dtype, T => {
-            sum.values_mut::<T>()?.iter_mut().for_each(|sum| *sum /= count.max(1) as T);
-        });
-        super::convert(&sum, spec.dtype)
-    }
 }
 
 impl Op for Reduce {
@@ -303,7 +204,7 @@ impl Op for Reduce {
         let (x, spec) = (&inputs[0], &outputs[0]);
         let axes = self.axes.resolve(x.rank()?)?;
         Ok(match self.reduction {
-            Reduction::Mean => Self::mean(x, axes, spec)?.into(),
+            Reduction::Mean => mean(x, axes, spec)?.into(),
             reduction => fold_axes(reduction, x, |axis| axes.contains(axis), spec)?.into(),
         })
     }
@@ -317,15 +218,7 @@ impl Op for Reduce {
     ) -> Result<Several<Tensor>> {
         let (x, spec) = (&inputs[0], &outputs[0]);
         let axes = self.axes.resolve(x.rank()?)?;
-        let fold = || fold_axes_on(gpu, self.reduction, x, |axis| axes.contains(axis), spec);
-        Ok(match self.reduction {
-            Reduction::Mean if spec.dtype.is_integer() => return Err(no_kernel()),
-            Reduction::Mean => {
-                let terms = [fold()?, crate::constant(axes.count(x.dims()?) as f32)];
-                gpu.apply(gpu::arithmetic("x / y", spec.dtype)?, &terms, spec)?.into()
-            }
-            _ => fold()?.into(),
-        })
+        Ok(fold_axes_on(gpu, self.reduction, x, |axis| axes.contains(axis), spec)?.into())
     }
 
     fn cuts(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Vec<Cut>> {
@@ -365,14 +258,14 @@ impl Op for Reduce {
                 let count = product(axes().map(|axis| &shape[axis]));
                 broadcast_to(in_full_precision(dy, |dy| &dy / count.to_tensor(dy.dtype())), shape)
             }
-            Reduction::Prod => {
-                let (mut x, mut dx) = (op.input(0), dy);
+            Reduction::Prod => in_double_precision(op.input(0), |mut x| {
+                let mut dx = cast_if_needed(dy, x.dtype());
                 for axis in axes() {
                     dx *= conjugate(product_of_others(&x, axis));
                     x = reduce_prod(x, keep_dims(axis));
                 }
                 dx
-            }
+            }),
             Reduction::Max | Reduction::Min => in_full_precision(dy, |dy| {
                 let winners = cast(equal(op.input(0), reshape(op.output(0), kept)), dy.dtype());
                 dy / reduce_sum(&winners, keep_dims(self.axes.clone())) * winners
@@ -383,9 +276,14 @@ impl Op for Reduce {
 
     fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (x, dtype) = (&inputs[0], inputs[0].dtype());
-        if self.reduction == Reduction::Mean && dtype.is_integer() && dtype.width() < 8 {
-            let wide = Self { reduction: Reduction::Mean, axes: self.axes.clone() };
-            return Ok(cast(apply_built_in(wide, cast(x, DType::I64)), dtype).into());
+        // TensorFlow would keep the total in the narrow dtype.
+        let wide = match self.reduction {
+            Reduction::Mean if dtype.is_integer() && dtype.width() < 8 => DType::I64,
+            Reduction::Sum | Reduction::Mean | Reduction::Prod => dtype.computed_as(),
+            _ => dtype,
+        };
+        if wide != dtype {
+            return Ok(cast(apply_built_in(self.clone(), cast(x, wide)), dtype).into());
         }
         let set = self.axes.resolve(x.rank()?)?;
         let axes: Vec<_> =
@@ -393,6 +291,62 @@ impl Op for Reduce {
         let make = if dtype == DType::Bool { Raw::new } else { Raw::of };
         let raw = make(self.name(), [x.clone(), crate::constant(axes)]);
         raw.attr("keep_dims", self.axes.keep_dims).gives(outputs)
+    }
+}
+
+/// Holds the mean that it takes of the squares.
+#[derive(Debug)]
+struct MeanSquare(Reduce);
+
+impl Op for MeanSquare {
+    fn name(&self) -> &'static str {
+        "MeanSquare"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        inputs[0].dtype().require(DType::is_floating)?;
+        self.0.infer(inputs)
+    }
+
+    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let (x, axes) = (&inputs[0], self.0.axes.resolve(inputs[0].rank()?)?);
+        let mean_square = |x: Tensor, spec: &TensorSpec| {
+            mean(&evaluate_one(&arithmetic::Square, &mut [x])?, axes, spec)
+        };
+        let fast = mean_square(x.clone(), &outputs[0])?;
+        Ok(unless_overflowed(fast, |spec| mean_square(convert(x, DType::F64)?, spec))?.into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        outputs: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let spec = inputs[0].spec()?.clone();
+        self.0.launch(gpu, &mut arithmetic::Square.launch(gpu, inputs, &[spec])?, outputs)
+    }
+
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        self.0.cuts(inputs, outputs)
+    }
+
+    fn computes_halves_in_f32(&self) -> bool {
+        true
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Keep::input(0)
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        let of_squares = self.0.gradient(op, dy)?.into_only().flatten();
+        Ok(of_squares.map(|slope| slope * op.input(0) * 2).into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(apply_built_in(self.0.clone(), crate::square(&inputs[0])).into())
     }
 }
 

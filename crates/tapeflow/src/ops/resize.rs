@@ -2,11 +2,14 @@
 
 use super::cast::cast_if_needed;
 use super::create::iota;
+use super::elementwise::arithmetic::{multiply_no_nan, rise};
+use super::require::require_at_least;
+use super::rescale::with_headroom;
 use super::window::IMAGES;
 use crate::device::on_host;
 use crate::error::ensure;
 use crate::op::compose;
-use crate::{DType, Dim, DynamicShape, IntoTensor, Result, Tensor};
+use crate::{DType, Dim, DynamicShape, ErrorKind, IntoTensor, Result, Tensor};
 use crate::{cast, clip_by_value, floor, gather, maximum, reshape};
 
 /// How [`resize`] makes a pixel from those near it.
@@ -84,14 +87,21 @@ pub fn resize_with(
         size.check()?;
         images.shape()?.of_rank::<4>(IMAGES)?;
         let dtype = images.dtype().require(|dtype| dtype.is_integer() || dtype.is_floating())?;
-        let is_size =
-            size.len() == 2 && size.iter().all(|dim| dim.known().is_none_or(|size| size > 0));
-        ensure!(is_size, InvalidArgument, "a size is a height and a width, both above 0");
+        let complaint = "a size is a height and a width, both above 0";
+        ensure!(size.len() == 2, InvalidArgument, "{complaint}");
+        let images = size.iter().try_fold(images, |images, side| {
+            require_at_least(images, side, 1, ErrorKind::InvalidArgument, complaint)
+        })?;
         let images = match options.method {
             ResizeMethod::Nearest => images,
             _ => cast_if_needed(images, if dtype == DType::F64 { dtype } else { DType::F32 }),
         };
-        options.along(options.along(images, 2, &size[1])?, 1, &size[0])
+        let resized = |images| options.along(options.along(images, 2, &size[1])?, 1, &size[0]);
+        match options.method {
+            ResizeMethod::Nearest => resized(images),
+            // The difference of two pixels may be twice either, and a cubic overshoots.
+            _ => with_headroom(images, 4.into(), resized),
+        }
     })
 }
 
@@ -151,14 +161,14 @@ impl ResizeOptions {
             ResizeMethod::Bicubic => {
                 let weights = on_host(|| self.cubic_weights(&places, &last));
                 crate::add_n(
-                    (-1..3)
-                        .zip(weights)
-                        .map(|(offset, weights)| pixel(offset) * per_pixel(weights)),
+                    (-1..3).zip(weights).map(|(offset, weights)| {
+                        multiply_no_nan(pixel(offset), per_pixel(weights))
+                    }),
                 )
             }
             ResizeMethod::Bilinear => {
                 let first = pixel(0);
-                (pixel(1) - &first) * per_pixel(places - &before) + first
+                multiply_no_nan(rise(&first, pixel(1)), per_pixel(places - &before)) + first
             }
         })
     }

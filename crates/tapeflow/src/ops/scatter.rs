@@ -5,6 +5,7 @@ use tapeflow_gpu::Operand;
 use tapeflow_kernels::index;
 
 use super::broadcast::stretch;
+use super::cast::{cast_if_needed, widen};
 use super::create::iota;
 use super::dims::{Sizes, apply_shaped, product};
 use super::elementwise::{Row, arithmetic, conjugate};
@@ -119,8 +120,14 @@ impl Merge {
     ) -> Result<()> {
         let kernel =
             self.row().map(|row| row.kernel(out.dtype())).transpose()?.map(|(kernel, _)| kernel);
+        let is_sum = matches!(self, Self::Add | Self::Subtract) && out.dtype() == DType::F32;
         along.look_up(&out.spec()?.clone(), indices, |lookup| {
-            index::scatter(updates.bytes()?, lookup, kernel, out.bytes_mut()?);
+            if is_sum && lookup.is_crowded() {
+                let sign = if self == Self::Add { 1.0 } else { -1.0 };
+                index::add_in_f64(updates.values()?, lookup, sign, out.values_mut()?);
+            } else {
+                index::scatter(updates.bytes()?, lookup, kernel, out.bytes_mut()?);
+            }
             Ok(())
         })
     }
@@ -224,14 +231,15 @@ impl Op for Scatter {
                 (apply_built_in(Self(Merge::Replace), [dy, indices, zero]), picked)
             }
             Merge::Min | Merge::Max => {
-                let (y, dtype) = (op.output(0), dy.dtype());
+                let (y, dtype) = (op.output(0), dy.dtype().computed_as());
                 let x_wins = crate::cast(equal(op.input(0), &y), dtype);
                 let update_wins = crate::cast(equal(op.input(2), gather(y, &indices, 0)), dtype);
                 // Where the result is NaN, nothing has won.
                 let winners = [x_wins.clone(), indices.clone(), update_wins.clone()];
-                let share =
-                    crate::math::divide_no_nan(dy, apply_built_in(Self(Merge::Add), winners));
-                (&share * x_wins, Some(gather(share, indices, 0) * update_wins))
+                let rounded = |gradient| cast_if_needed(gradient, dy.dtype());
+                let count = apply_built_in(Self(Merge::Add), winners);
+                let share = crate::math::divide_no_nan(widen(dy.clone()), count);
+                (rounded(&share * x_wins), Some(rounded(gather(share, indices, 0) * update_wins)))
             }
             Merge::Multiply => {
                 let (x, updates) = (conjugate(op.input(0)), conjugate(op.input(2)));

@@ -1,7 +1,9 @@
 //! Reductions over groups of rows.
 
-use super::cast::{cast_if_needed, in_full_precision};
+use super::cast::{cast_if_needed, in_double_precision, largest_float, widen};
+use super::dims::product;
 use super::require::require;
+use super::rescale::with_headroom;
 use super::scatter::{Merge, Scatter};
 use crate::error::ensure;
 use crate::op::{apply_built_in, compose};
@@ -19,12 +21,7 @@ enum Reduction {
 /// Where a reduction starts, which is what an empty segment gives.
 fn start(merge: Merge, dtype: DType) -> Tensor {
     let nothing = || zeros([0], dtype);
-    let largest = match dtype {
-        DType::F16 => f16::MAX.into(),
-        DType::BF16 => bf16::MAX.into(),
-        DType::F32 => f32::MAX.into(),
-        _ => f64::MAX,
-    };
+    let largest = largest_float(dtype);
     match merge {
         Merge::Max if dtype.is_floating() => like(-largest, dtype),
         Merge::Min if dtype.is_floating() => like(largest, dtype),
@@ -67,11 +64,18 @@ fn reduce(
         let start = fill(shape(row), start(merge, values.dtype()));
         apply_built_in(Scatter(merge), [start, ids.clone(), values])
     };
+    // The sums are taken where they do not wrap or overflow, and narrowed after `finish`.
+    let summed = |terms: Tensor, finish: &dyn Fn(Tensor) -> Tensor| {
+        let most = product(&*ids.dynamic_shape());
+        let sums = with_headroom(terms, most, |terms| Ok(finish(merged(Merge::Add, terms, &row))));
+        sums.map(|sums| cast_if_needed(sums, data.dtype()))
+    };
     let averaged = |divide: fn(Tensor, Tensor) -> Tensor| {
         let sizes = maximum(merged(Merge::Add, constant(1i64), &vec![1.into(); row.len()]), 1);
-        in_full_precision(data.clone(), |data| {
-            divide(merged(Merge::Add, data.clone(), &row), cast(sizes, data.dtype()))
-        })
+        let is_narrow = data.dtype().is_integer() && data.dtype().width() < 8;
+        let terms = if is_narrow { cast(&data, DType::I64) } else { widen(data.clone()) };
+        let sizes = cast(sizes, terms.dtype());
+        summed(terms, &|sums| divide(sums, sizes.clone()))
     };
     let reduced = match (reduction, firsts) {
         (Reduction::Merge(merge @ (Merge::Max | Merge::Min)), Some(firsts)) => {
@@ -80,10 +84,17 @@ fn reduce(
             let start = apply_built_in(Scatter(Merge::Replace), [blank, heads, data.clone()]);
             apply_built_in(Scatter(merge), [start, tails, data.clone()])
         }
+        (Reduction::Merge(Merge::Add), _) => summed(widen(data.clone()), &|sums| sums)?,
+        (Reduction::Merge(Merge::Multiply), _) => {
+            // The rows that are left out must not be factors of each other's gradients.
+            let is_kept = row.iter().fold(less(&ids, &limit), |flags, _| expand_dims(flags, -1));
+            let factors = select(is_kept, &data, 1);
+            in_double_precision(factors, |factors| merged(Merge::Multiply, factors, &row))
+        }
         (Reduction::Merge(merge), _) => merged(merge, data.clone(), &row),
-        (Reduction::Mean, _) if data.dtype().is_integer() => averaged(truncatediv),
-        (Reduction::Mean, _) => averaged(divide),
-        (Reduction::SqrtN, _) => averaged(|sums, sizes| sums / sqrt(sizes)),
+        (Reduction::Mean, _) if data.dtype().is_integer() => averaged(truncatediv)?,
+        (Reduction::Mean, _) => averaged(divide)?,
+        (Reduction::SqrtN, _) => averaged(|sums, sizes| sums / sqrt(sizes))?,
     };
     Ok(reduced.slice(s![..-1]))
 }

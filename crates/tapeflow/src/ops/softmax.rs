@@ -2,8 +2,10 @@
 
 use tapeflow_kernels::rows;
 
+use super::cast::{cast_if_needed, compose_in_full_precision, widen};
 use super::elementwise::activations::softplus;
 use super::elementwise::arithmetic::multiply_no_nan;
+use super::require::require_like;
 use super::specs;
 #[cfg(feature = "gpu")]
 use crate::device::gpu::Gpu;
@@ -11,7 +13,6 @@ use crate::error::{ensure, error};
 use crate::interop::Raw;
 use crate::op::{
     Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in_many, apply_static,
-    compose,
 };
 use crate::tensor::{alike, dispatch, resolve_axis};
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
@@ -31,7 +32,7 @@ pub fn log_softmax(logits: impl IntoTensor, axis: isize) -> Tensor {
 
 #[track_caller]
 fn along(op: &'static Softmax, logits: Tensor, axis: isize) -> Tensor {
-    compose(op.name(), [logits], |[logits]| {
+    compose_in_full_precision(op.name(), [logits], |[logits]| {
         let rank = logits.rank()?;
         let axis = resolve_axis(axis, rank)?;
         if axis == rank - 1 {
@@ -60,10 +61,8 @@ pub fn sparse_softmax_cross_entropy_with_logits(
 ) -> Tensor {
     let (labels, logits) = (labels.into_tensor(), logits.into_tensor());
     let dtype = logits.dtype();
-    Tensor::or_failed(
-        dtype,
-        apply_built_in_many(SparseCrossEntropy, [logits, labels]).map(|outputs| outputs[0].clone()),
-    )
+    let outputs = apply_built_in_many(SparseCrossEntropy, [widen(logits), labels]);
+    Tensor::or_failed(dtype, outputs.map(|outputs| cast_if_needed(outputs[0].clone(), dtype)))
 }
 
 /// The cross-entropy of each row of `logits` against the distribution in that row of `labels`.
@@ -72,8 +71,8 @@ pub fn softmax_cross_entropy_with_logits(
     labels: impl IntoTensor,
     logits: impl IntoTensor,
 ) -> Tensor {
-    compose("SoftmaxCrossEntropy", alike(logits, labels), |[logits, labels]| {
-        logits.spec()?.check_fit(labels.spec()?, "the labels")?;
+    compose_in_full_precision("SoftmaxCrossEntropy", alike(logits, labels), |[logits, labels]| {
+        let labels = require_like(labels, &logits, "the labels")?;
         Ok(-reduce_sum(multiply_no_nan(log_softmax(logits, -1), labels), -1))
     })
 }
@@ -84,10 +83,16 @@ pub fn sigmoid_cross_entropy_with_logits(
     labels: impl IntoTensor,
     logits: impl IntoTensor,
 ) -> Tensor {
-    compose("SigmoidCrossEntropy", alike(logits, labels), |[logits, labels]| {
-        logits.spec()?.check_fit(labels.spec()?, "the labels")?;
-        Ok(softplus(-&logits) * &labels + softplus(logits) * (1 - labels))
+    compose_in_full_precision("SigmoidCrossEntropy", alike(logits, labels), |[logits, labels]| {
+        let labels = require_like(labels, &logits, "the labels")?;
+        Ok(logistic_loss(logits, labels.clone(), 1 - labels))
     })
+}
+
+/// The loss of each of `logits` as a positive and as a negative, with these weights. A weight of 0
+/// leaves its term out, even for an infinite logit.
+pub(super) fn logistic_loss(logits: Tensor, positive: Tensor, negative: Tensor) -> Tensor {
+    multiply_no_nan(softplus(-&logits), positive) + multiply_no_nan(softplus(logits), negative)
 }
 
 /// The spec of floats that have a last axis to work along.

@@ -1,27 +1,25 @@
 //! Reductions that are composed of others.
 
-use super::cast::in_full_precision;
-use super::elementwise::arithmetic::{conj, real, squared_difference};
-use super::elementwise::logic::is_finite;
-use crate::op::compose;
-use crate::{Axes, DType, IntoTensor, Tensor};
-use crate::{
-    equal, exp, keep_dims, log, reduce_max, reduce_mean, reduce_sum, reshape, select, sqrt, square,
-    stop_gradient,
-};
+use super::cast::compose_in_full_precision;
+use super::elementwise::arithmetic::gap;
+use super::norms::root;
+use super::reduce::reduce_mean_square;
+use super::rescale::{Shifted, in_units, unit_for};
+use crate::math::*;
+use crate::{Axes, DType, IntoTensor, Tensor, keep_dims, reshape, select, stop_gradient};
 
-/// `log(sum(exp(x)))` over `axes`, without overflow.
+/// `log(sum(exp(x)))` over `axes`, without overflow. An element of -∞ gets a gradient of 0.
 #[track_caller]
 pub fn reduce_logsumexp(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
     let axes = axes.into();
-    compose("LogSumExp", [x.into_tensor()], |[x]| {
+    compose_in_full_precision("LogSumExp", [x.into_tensor()], |[x]| {
         x.dtype().require(DType::is_floating)?;
-        Ok(in_full_precision(x, |x| {
-            let max = reduce_max(stop_gradient(&x), keep_dims(axes.clone()));
-            let shift = select(is_finite(&max), max, 0);
-            let shifted = log(reduce_sum(exp(x - &shift), axes));
-            reshape(shift, shifted.dynamic_shape()) + shifted
-        }))
+        let max = reduce_max(stop_gradient(&x), keep_dims(axes.clone()));
+        let shift = select(logical_and(is_inf(&max), less(&max, 0)), 0, &max);
+        // The largest term is 1, unless all are 0 and the result is the maximum.
+        let total = reduce_sum(exp(gap(x, shift)), axes);
+        let total = select(equal(&total, 0), 1, total);
+        Ok(reshape(max, total.dynamic_shape()) + log(total))
     })
 }
 
@@ -29,31 +27,70 @@ pub fn reduce_logsumexp(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
 #[track_caller]
 pub fn reduce_variance(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
     let axes = axes.into();
-    compose("Variance", [x.into_tensor()], |[x]| {
+    compose_in_full_precision("Variance", [x.into_tensor()], |[x]| {
         x.dtype().require(DType::is_differentiable)?;
-        Ok(in_full_precision(x, |x| {
-            let mean = reduce_mean(&x, keep_dims(axes.clone()));
-            real(reduce_mean(squared_difference(x, mean), axes))
-        }))
+        Ok(variance(Shifted::new(x, &axes).values, axes))
     })
 }
 
-/// The root of [`reduce_variance`].
+/// The root of [`reduce_variance`]. Its gradient is 0 where the values are equal.
 #[track_caller]
 pub fn reduce_std(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
-    sqrt(reduce_variance(x, axes))
+    let axes = axes.into();
+    compose_in_full_precision("Deviation", [x.into_tensor()], |[x]| {
+        x.dtype().require(DType::is_differentiable)?;
+        let Shifted { values, peak, .. } = Shifted::new(x, &axes);
+        let unit = unit_for(peak);
+        let deviation = root(variance(in_units(values, &unit), axes));
+        Ok(reshape(unit, deviation.dynamic_shape()) * deviation)
+    })
 }
 
-/// The Euclidean norm over `axes`. Its gradient at 0 is 0.
+fn variance(x: Tensor, axes: Axes) -> Tensor {
+    let centred = &x - reduce_mean(&x, keep_dims(axes.clone()));
+    if centred.dtype().is_complex() {
+        return reduce_mean(real(conj(&centred) * centred), axes);
+    }
+    reduce_mean_square(centred, axes)
+}
+
+/// The mean and the biased variance over `axes`.
 #[track_caller]
-pub fn norm(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
-    let axes = axes.into();
-    compose("Norm", [x.into_tensor()], |[x]| {
-        let is_complex = x.dtype().require(DType::is_differentiable)?.is_complex();
-        Ok(in_full_precision(x, |x| {
-            let sum = reduce_sum(if is_complex { real(conj(&x) * x) } else { square(x) }, axes);
-            let is_zero = equal(&sum, 0);
-            select(&is_zero, 0, sqrt(select(&is_zero, 1, sum)))
-        }))
-    })
+pub fn moments(x: impl IntoTensor, axes: impl Into<Axes>) -> [Tensor; 2] {
+    let (x, axes) = (x.into_tensor(), axes.into());
+    [reduce_mean(&x, axes.clone()), reduce_variance(x, axes)]
+}
+
+/// The statistics of real values over some axes, which are kept.
+pub(crate) struct Moments {
+    pub(crate) mean: Tensor,
+    /// The biased one.
+    pub(crate) variance: Tensor,
+    /// The values less their mean, in some unit.
+    centred: Tensor,
+    /// `1 / sqrt(variance + epsilon)`, in that unit.
+    factor: Tensor,
+}
+
+impl Moments {
+    pub(crate) fn new(x: Tensor, axes: impl Into<Axes>, epsilon: f64) -> Self {
+        let axes = keep_dims(axes);
+        let Shifted { values, origin, peak } = Shifted::new(x, &axes);
+        let unit = unit_for(maximum(peak, epsilon.sqrt()));
+        let values = in_units(values, &unit);
+        let mean = reduce_mean(&values, axes.clone());
+        let centred = values - &mean;
+        let variance = reduce_mean(square(&centred), axes);
+        Self {
+            factor: rsqrt(&variance + epsilon / &unit / &unit),
+            mean: mean * &unit + origin,
+            variance: variance * &unit * unit,
+            centred,
+        }
+    }
+
+    /// `(x - mean) / sqrt(variance + epsilon) * scale + offset`.
+    pub(crate) fn normalized(self, scale: Tensor, offset: Tensor) -> Tensor {
+        self.centred * (self.factor * scale) + offset
+    }
 }

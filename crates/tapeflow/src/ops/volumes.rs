@@ -1,5 +1,6 @@
 //! Convolution and pooling over one axis and over three, made of those over two.
 
+use super::cast::compose_in_full_precision;
 use super::conv::{ConvOptions, conv2d_transpose_with, conv2d_with};
 use super::pool::{Pool2dOptions, avg_pool2d_with, max_pool2d_with};
 use super::window::{Padding, Sliding};
@@ -86,7 +87,7 @@ pub fn conv3d_with(
     filters: impl IntoTensor,
     options: ConvOptions<3>,
 ) -> Tensor {
-    compose("Conv3D", alike(x, filters), |[x, filters]| {
+    compose_in_full_precision("Conv3D", alike(x, filters), |[x, filters]| {
         check_padding(options.padding).and(x.shape()?.of_rank::<5>(VOLUMES))?;
         filters
             .shape()?
@@ -157,7 +158,7 @@ macro_rules! pools {
             strides: [usize; 3],
             padding: Padding,
         ) -> Tensor {
-            compose("Pool3D", [x.into_tensor()], |[x]| {
+            compose_in_full_precision("Pool3D", [x.into_tensor()], |[x]| {
                 pool_volumes(x, window, strides, padding, $with)
             })
         }

@@ -3,9 +3,10 @@
 use tapeflow_kernels::window::{Slide, Window};
 
 use super::create::iota;
+use super::require::require_at_least;
 use crate::error::ensure;
 use crate::interop::Raw;
-use crate::{DType, Dim, Result, Shape, Tensor};
+use crate::{DType, Dim, ErrorKind, Result, Shape, Tensor};
 use crate::{clip_by_value, equal, expand_dims, gather, logical_and, reshape, transpose};
 
 pub(crate) const IMAGES: &str = "images of shape [batch, height, width, channels]";
@@ -136,6 +137,9 @@ impl Sliding {
             taps.each_ref().map(|taps| taps.known()?.try_into().ok()),
             None,
         )?;
+        let images = &taps.iter().try_fold(images.clone(), |images, taps| {
+            require_at_least(images, taps, 1, ErrorKind::InvalidArgument, "a window is empty")
+        })?;
         let shape = images.dynamic_shape();
         let [(rows, down), (cols, across)] = [0, 1].map(|axis| {
             let cells = self.cells(axis, &shape[axis + 1], &taps[axis]);

@@ -15,7 +15,7 @@ use std::path::Path;
 use crate::debugging::check_both_modes;
 use crate::op::OpRef;
 use crate::random::stateless_uniform;
-use crate::{DType, GradientTape, Result, Tensor, complex, or_zeros};
+use crate::{DType, GradientTape, Result, Tensor, TensorSpec, complex, or_zeros};
 
 /// Primitives that no function of tensors reaches, and why.
 const EXEMPT: [(&str, &str); 20] = [
@@ -116,15 +116,20 @@ fn every_entry_matches_finite_differences_to_third_order_and_forwards_to_second(
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
-/// Inputs like `x` that an entry was not written for.
-fn misfits(x: &Tensor) -> Vec<Tensor> {
+/// Ones, in shapes that differ from that of `x` along one axis.
+fn resized(x: &Tensor) -> Vec<Tensor> {
     let dims = x.dims().unwrap();
     let resized = |axis, size| {
         let dims: Vec<_> =
             (0..).zip(dims).map(|(own, &n)| if own == axis { size } else { n }).collect();
         crate::ones(dims, x.dtype())
     };
-    let sizes = (0..dims.len()).flat_map(|axis| [0, 1, 7].map(|size| resized(axis, size)));
+    (0..dims.len()).flat_map(|axis| [0, 1, 7].map(|size| resized(axis, size))).collect()
+}
+
+/// Inputs like `x` that an entry was not written for.
+fn misfits(x: &Tensor) -> Vec<Tensor> {
+    let sizes = resized(x).into_iter();
     let ranks = [crate::reduce_sum(x, ..), crate::reshape(x, [-1]), crate::expand_dims(x, 0)];
     let dtypes = [DType::Bool, DType::I8, DType::U64, DType::F16, DType::Complex64];
     let values = [0.0, f64::NAN, f64::INFINITY, 1e300].map(|factor| x * factor);
@@ -158,6 +163,32 @@ fn no_entry_panics_on_inputs_that_do_not_fit() {
         }
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn sizes_that_an_entry_refuses_are_refused_when_a_trace_does_not_know_them() -> Result<()> {
+    let (mut failures, mut refused) = (Vec::new(), 0);
+    for entry in table::entries() {
+        let inputs = entry.inputs(0);
+        let any_size = |x: &Tensor| Ok(TensorSpec::new(x.dtype(), vec![-1; x.rank()?]));
+        let traced = crate::function(|inputs: Vec<Tensor>| (entry.function)(&inputs))
+            .input_signature(inputs.iter().map(any_size).collect::<Result<Vec<_>>>()?);
+        for index in 0..inputs.len() {
+            for x in resized(&inputs[index]) {
+                let inputs = [&inputs[..index], &[x], &inputs[index + 1..]].concat();
+                let Err(error) = (entry.function)(&inputs).and_then(|y| y.check()) else {
+                    continue;
+                };
+                refused += 1;
+                if traced.call(inputs).is_ok() {
+                    failures.push(format!("{} does not fail with: {error}", entry.source));
+                }
+            }
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    assert!(refused > 500, "only {refused} inputs were refused");
+    Ok(())
 }
 
 #[test]

@@ -113,7 +113,7 @@ macro_rules! unary {
 pub(super) fn entries() -> impl Iterator<Item = Entry> {
     let unary = unary! {
         [ANY, z(ANY)]: negative square abs sign real imag conj angle identity to_cpu;
-        [ANY, z(UNIT)]: exp expm1 sin cos sinh cosh tanh sigmoid atan asinh;
+        [ANY, z(UNIT)]: exp expm1 sin cos sinh cosh tanh sigmoid silu atan asinh;
         [POSITIVE, z(POSITIVE)]: sqrt rsqrt reciprocal log log1p;
         [UNIT, z(UNIT)]: tan asin acos atanh;
         [within(1.2, 3.0), z(ANY)]: acosh;
@@ -122,7 +122,7 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
         [within(0.1, 0.9)]: ndtri;
         [ANY]: bessel_i0e bessel_i1e log_sigmoid l2_loss;
         [z(CUBE)]: fft ifft2d fft3d;
-        [ANY]: erf erfc softplus gelu approximate_gelu relu elu selu silu softsign;
+        [ANY]: erf erfc softplus gelu approximate_gelu relu elu selu softsign;
         [within(-3.0, 9.0)]: relu6;
     };
     unary.chain(table! {
@@ -296,6 +296,11 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
         (x: IMAGES) => resize(x, [4, 8], ResizeMethod::Bicubic);
         (x: ANY, y: ROW) =>
             clip_by_norm(l2_normalize(x, 0), 1.1, 1) * &clip_by_global_norm([x, y], 1).0[1];
+        (labels: within(0.1, 0.9), p: within(0.1, 0.9)) =>
+            losses::binary_crossentropy(labels, p, losses::Scores::Probabilities);
+        (x: ANY, y: ANY) => losses::log_cosh(x, y) + losses::huber(x, y, 1.0);
+        (x: ANY, y: ROW) => traced(x, |x| Ok(bias_add(x, y)))?;
+        (x: ANY) => x * cast(floor(cast(x, DType::F16)), x.dtype());
         (x: ANY) => stateless_dropout(x, 0.4, [1, 2]);
         (mean: ROW, stddev: SCALAR) =>
             random::stateless_normal([2, 3], [1, 2], mean, stddev, DType::F64);

@@ -7,6 +7,7 @@ pub(crate) use op::{Conv2d, ConvAndChain};
 use super::dims::apply_shaped;
 use super::window::{Padding, Sliding};
 use crate::op::{apply_built_in, compose};
+use crate::ops::cast::compose_in_full_precision;
 use crate::tensor::alike;
 use crate::{Dim, DynamicShape, IntoTensor, Tensor};
 use crate::{broadcast_to, concat, expand_dims, reshape, split};
@@ -135,7 +136,8 @@ pub fn depthwise_conv2d_with(
     filters: impl IntoTensor,
     options: Conv2dOptions,
 ) -> Tensor {
-    compose("DepthwiseConv2D", alike(images, filters), |[mut images, mut filters]| {
+    let inputs = alike(images, filters);
+    compose_in_full_precision("DepthwiseConv2D", inputs, |[mut images, mut filters]| {
         let op =
             Conv2d { sliding: options.sliding(), is_depthwise: true, unknown: Unknown::Output };
         op.output_shape(images.shape()?, filters.shape()?)?;

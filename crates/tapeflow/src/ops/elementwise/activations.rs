@@ -1,16 +1,26 @@
 //! The activation functions. The commonest have a fused gradient, which is itself differentiable.
 
-use std::f64::consts::TAU;
+use std::f64::consts::{FRAC_2_SQRT_PI, SQRT_2, TAU};
 
 use tapeflow_kernels::math::{self, Elementary, ErrorFunction};
 use tapeflow_kernels::{Number, Ordered};
 
-use super::arithmetic::{abs, minimum, square};
+use super::arithmetic::{abs, clip_by_value, maximum, minimum, square};
 use super::functions::{exp, expm1};
 use super::logic::{greater, less, logical_and};
 use super::rows;
-use crate::op::compose;
+use crate::ops::cast::{compose_in_full_precision, largest_float};
 use crate::{IntoTensor, Tensor, select, zeros_like};
+
+/// Past this, the normal density and the tail of its distribution are 0, even in `f64`.
+const NORMAL_REACH: f64 = 40.0;
+/// Past this, the sigmoid is 0 or 1, even in `f64`.
+const SIGMOID_REACH: f64 = 750.0;
+
+// The gate of `approximate_gelu` is the sigmoid of a cubic with these coefficients. That equals
+// `(1 + tanh(z)) / 2` for half the cubic, and does not cancel for a negative `z`.
+const LINEAR: f64 = FRAC_2_SQRT_PI * SQRT_2;
+const CUBIC: f64 = 0.044_715 * LINEAR;
 
 rows! {
     /// The hyperbolic tangent.
@@ -70,7 +80,7 @@ rows! {
 
     /// `x` where it is positive, and `alpha * x` elsewhere. TensorFlow's default `alpha` is 0.2.
     pub fn leaky_relu(x, alpha) -> y as LeakyRelu, cost 1 {
-        real => if x > 0.0 { x } else { alpha * x },
+        real => if x > 0.0 { x } else if alpha == 0.0 && x < 0.0 { 0.0 } else { alpha * x },
     } spelled {
         |x, alpha| select(greater(x, 0), x, alpha * x)
     } gradient {
@@ -87,9 +97,9 @@ rows! {
 
     /// The exact Gaussian error linear unit, `x / 2 * (1 + erf(x / √2))`.
     pub fn gelu(x) -> y as Gelu, cost 8 {
-        real => x * x.normal().0,
+        real => x.larger(-NORMAL_REACH as T) * x.normal().0,
     } spelled {
-        |x| x * normal_distribution(x)
+        |x| maximum(-NORMAL_REACH, x) * normal_distribution(x)
     } gradient {
         |dy, x| gelu_gradient(dy, x),
     }
@@ -97,20 +107,94 @@ rows! {
     pub(crate) fn gelu_gradient(dy, x) -> dx as GeluGrad, cost 8 {
         real => {
             let (distribution, density) = x.normal();
-            dy * (distribution + x * density)
+            dy * (distribution + x.clamp(-NORMAL_REACH as T, NORMAL_REACH as T) * density)
         },
     } spelled {
-        |dy, x| dy * (normal_distribution(x) + x * exp(square(x) * -0.5) / TAU.sqrt())
+        |dy, x| dy * (normal_distribution(x) + within_reach(x) * normal_density(x))
     } gradient {
         |g, x| gelu_gradient(g, x),
-        |g, dy, x| g * dy * exp(square(x) * -0.5) * (2 - square(x)) / TAU.sqrt(),
+        |g, dy, x| g * dy * normal_density(x) * (2 - square(within_reach(x))),
+    }
+
+    /// [`gelu`] in the form with `tanh`, which GPT-2 and BERT were trained with.
+    pub fn approximate_gelu(x) -> y as ApproximateGelu, cost 6 {
+        real => {
+            let gate = Elementary::sigmoid((x * x * CUBIC as T + LINEAR as T) * x);
+            x.larger(-NORMAL_REACH as T) * gate
+        },
+    } spelled {
+        |x| maximum(-NORMAL_REACH, x) * cubic_gate(&within_reach(x))
+    } gradient {
+        |dy, x| approximate_gelu_gradient(dy, x),
+    }
+
+    pub(crate) fn approximate_gelu_gradient(dy, x) -> dx as ApproximateGeluGrad, cost 7 {
+        real => {
+            let x = x.clamp(-NORMAL_REACH as T, NORMAL_REACH as T);
+            let gate = Elementary::sigmoid((x * x * CUBIC as T + LINEAR as T) * x);
+            dy * gate * (1.0 + x * (1.0 - gate) * (x * x * (3.0 * CUBIC) as T + LINEAR as T))
+        },
+    } spelled {
+        |dy, x| {
+            let (x, gate) = (within_reach(x), cubic_gate(&within_reach(x)));
+            dy * &gate * (&x * (1 - gate) * cubic_slope(&x) + 1)
+        }
+    } gradient {
+        |g, x| approximate_gelu_gradient(g, x),
+        |g, dy, x| {
+            let x = within_reach(x);
+            let (gate, slope) = (cubic_gate(&x), cubic_slope(&x));
+            let bend = square(&x) * (6.0 * CUBIC) + x * square(&slope) * (1 - &gate * 2);
+            sigmoid_gradient(g * dy, gate) * (slope * 2 + bend)
+        },
+    }
+
+    /// `x * sigmoid(x)`, also called swish.
+    pub fn silu(x) -> y as Silu, cost 6 {
+        real => x.larger(-SIGMOID_REACH as T) * Elementary::sigmoid(x),
+        complex => x * Elementary::sigmoid(x),
+    } spelled {
+        |x| sigmoid(x) * if x.dtype().is_complex() { x.clone() } else { maximum(-SIGMOID_REACH, x) }
+    } gradient {
+        |dy, x| silu_gradient(dy, x),
+    }
+
+    pub(crate) fn silu_gradient(dy, x) -> dx as SiluGrad, cost 6 {
+        real => {
+            let gate = Elementary::sigmoid(x);
+            dy * gate * (1.0 + x.clamp(-SIGMOID_REACH as T, SIGMOID_REACH as T) * (1.0 - gate))
+        },
+        complex => dy * Elementary::sigmoid(x) * (T::ONE + x * Elementary::sigmoid(-x)),
+    } spelled {
+        |dy, x| dy * sigmoid(x) * (within_sigmoid_reach(x) * sigmoid(-x) + 1)
+    } gradient {
+        |g, x| silu_gradient(g, x),
+        |g, dy, x| {
+            let gate = sigmoid(x);
+            sigmoid_gradient(g * dy, &gate) * (within_sigmoid_reach(x) * (1 - gate * 2) + 2)
+        },
+    }
+
+    /// `x / (1 + abs(x))`.
+    pub fn softsign(x) -> y as Softsign, cost 2 {
+        real => if x.is_infinite() { x.signum() } else { x / (1.0 + x.abs()) },
+    } spelled {
+        |x| {
+            let largest = largest_float(x.dtype());
+            let x = clip_by_value(x, -largest, largest);
+            &x / (abs(&x) + 1)
+        }
+    } gradient {
+        |dy, x| softsign_gradient(dy, x),
     }
 }
 
 /// `x` where it is not negative, and `exp(x) - 1` elsewhere.
 #[track_caller]
 pub fn elu(x: impl IntoTensor) -> Tensor {
-    compose("Elu", [x.into_tensor()], |[x]| Ok(select(less(&x, 0), expm1(minimum(&x, 0)), &x)))
+    compose_in_full_precision("Elu", [x.into_tensor()], |[x]| {
+        Ok(select(less(&x, 0), expm1(minimum(&x, 0)), &x))
+    })
 }
 
 /// The scaled [`elu`] of self-normalising networks.
@@ -118,30 +202,36 @@ pub fn elu(x: impl IntoTensor) -> Tensor {
 pub fn selu(x: impl IntoTensor) -> Tensor {
     const SCALE: f64 = 1.050_700_987_355_480_5;
     const ALPHA: f64 = 1.673_263_242_354_377_2;
-    compose("Selu", [x.into_tensor()], |[x]| {
+    compose_in_full_precision("Selu", [x.into_tensor()], |[x]| {
         Ok(select(less(&x, 0), expm1(minimum(&x, 0)) * ALPHA, &x) * SCALE)
     })
 }
 
-/// [`gelu`] in the form with `tanh`, which GPT-2 and BERT were trained with.
-#[track_caller]
-pub fn approximate_gelu(x: impl IntoTensor) -> Tensor {
-    compose("ApproximateGelu", [x.into_tensor()], |[x]| {
-        // `(1 + tanh(z)) / 2` is `sigmoid(2z)`, which does not cancel for a negative `z`.
-        Ok(sigmoid((square(&x) * 0.044_715 + 1) * &x * (16.0 / TAU).sqrt()) * x)
-    })
+/// The derivative of the argument of the sigmoid in [`approximate_gelu`].
+fn cubic_slope(x: &Tensor) -> Tensor {
+    square(x) * (3.0 * CUBIC) + LINEAR
 }
 
-/// `x * sigmoid(x)`, also called swish.
-#[track_caller]
-pub fn silu(x: impl IntoTensor) -> Tensor {
-    compose("Silu", [x.into_tensor()], |[x]| Ok(sigmoid(&x) * x))
+fn cubic_gate(x: &Tensor) -> Tensor {
+    sigmoid((square(x) * CUBIC + LINEAR) * x)
 }
 
-/// `x / (1 + abs(x))`.
-#[track_caller]
-pub fn softsign(x: impl IntoTensor) -> Tensor {
-    compose("Softsign", [x.into_tensor()], |[x]| Ok(&x / (abs(&x) + 1)))
+pub(crate) fn softsign_gradient(dy: Tensor, x: &Tensor) -> Tensor {
+    let divisor = abs(x) + 1;
+    dy / &divisor / divisor
+}
+
+/// Keeps an infinity out of the products in which it would meet a 0.
+fn within_reach(x: &Tensor) -> Tensor {
+    clip_by_value(x, -NORMAL_REACH, NORMAL_REACH)
+}
+
+fn within_sigmoid_reach(x: &Tensor) -> Tensor {
+    if x.dtype().is_complex() { x.clone() } else { clip_by_value(x, -SIGMOID_REACH, SIGMOID_REACH) }
+}
+
+fn normal_density(x: &Tensor) -> Tensor {
+    exp(square(within_reach(x)) * -0.5) / TAU.sqrt()
 }
 
 fn normal_distribution(x: &Tensor) -> Tensor {

@@ -1,13 +1,14 @@
 //! Arithmetic, rounding, and the parts of complex numbers.
 
 use num_complex::Complex;
-use tapeflow_kernels::{Number, Ordered, Real};
+use tapeflow_kernels::{Number, Ordered, Real, math};
 
 use super::functions::log;
-use super::logic::{greater, greater_equal, less_equal, logical_or, not_equal};
+use super::logic::{equal, greater, greater_equal, is_inf, less_equal, logical_or, not_equal};
 use super::{raw, rows};
 use crate::error::ensure;
 use crate::op::compose;
+use crate::ops::cast::compose_in_full_precision;
 use crate::tensor::{alike, like};
 use crate::{IntoTensor, Result, Tensor, cast, select, zeros_like};
 
@@ -29,6 +30,27 @@ rows! {
     } gradient {
         |dz| dz,
         |dz| -dz,
+    }
+
+    /// `x - peak`, but 0 where both are positive infinity.
+    pub(crate) fn gap(x, peak) -> z as Gap, cost 1 {
+        real => math::gap(x, peak),
+    } spelled {
+        |x, peak| select(equal(minimum(x, peak), f64::INFINITY), 0, x - peak)
+    } gradient {
+        |dz| dz,
+        |dz| -dz,
+    }
+
+    /// `to - from`, for interpolating. An infinite `from` is not subtracted, since it would cancel
+    /// itself when it is added back.
+    pub(crate) fn rise(from, to) -> z as Rise, cost 1 {
+        real => if from.is_infinite() { to } else { to - from },
+    } spelled {
+        |from, to| to - select(is_inf(from), 0, from)
+    } gradient {
+        |dz| -dz,
+        |dz| dz,
     }
 
     /// `x * y`. Integers wrap.
@@ -121,7 +143,7 @@ rows! {
         },
         |dz, x, z| {
             let has_log = if x.dtype().is_complex() { not_equal(x, 0) } else { greater(x, 0) };
-            dz * z * log(select(has_log, x, 1))
+            multiply_no_nan(log(select(has_log, x, 1)), dz * z)
         },
     }
 
@@ -265,7 +287,7 @@ rows! {
 /// `(x - y)²`.
 #[track_caller]
 pub fn squared_difference(x: impl IntoTensor, y: impl IntoTensor) -> Tensor {
-    compose("SquaredDifference", alike(x, y), |[x, y]| {
+    compose_in_full_precision("SquaredDifference", alike(x, y), |[x, y]| {
         let difference = x - y;
         Ok(if difference.dtype().is_complex() {
             conj(&difference) * difference
@@ -288,7 +310,7 @@ fn times_i(real: Tensor) -> Tensor {
 }
 
 /// Smith's division, which does not overflow where the quotient does not.
-fn quotient<T: Real>(x: Complex<T>, y: Complex<T>) -> Complex<T> {
+pub(super) fn quotient<T: Real>(x: Complex<T>, y: Complex<T>) -> Complex<T> {
     let swap = |z: Complex<T>| Complex::new(z.im, -z.re);
     let (x, y) = if y.re.abs() >= y.im.abs() { (x, y) } else { (swap(x), swap(y)) };
     let slope = if y.im == T::ZERO { T::ZERO } else { y.im / y.re };

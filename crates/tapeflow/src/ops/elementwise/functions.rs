@@ -5,8 +5,10 @@ use std::f64::consts::FRAC_2_SQRT_PI;
 use tapeflow_kernels::math::{Elementary, ErrorFunction};
 use tapeflow_kernels::{Number, Real};
 
-use super::arithmetic::square;
+use super::arithmetic::{abs, maximum, square};
+use super::logic::is_inf;
 use super::rows;
+use crate::{Tensor, select, stop_gradient};
 
 rows! {
     /// The square root. Its gradient at 0 is infinite.
@@ -30,7 +32,7 @@ rows! {
     pub fn rsqrt(x) -> y as Rsqrt, cost 3 {
         real | complex => T::ONE / x.sqrt(),
     } gradient {
-        |dy, y| dy * y * y * y * -0.5,
+        |dy, y| dy * -0.5 * y * y * y,
     }
 
     /// `e` to the power `x`.
@@ -108,8 +110,8 @@ rows! {
     pub fn atan2(y, x) -> z as Atan2, cost 32 {
         real => y.atan2(x),
     } gradient {
-        |dz, y, x| dz * x / (square(x) + square(y)),
-        |dz, y, x| -dz * y / (square(x) + square(y)),
+        |dz, y, x| dz * over_squared_radius(x, y),
+        |dz, y, x| -dz * over_squared_radius(y, x),
     }
 
     /// The hyperbolic sine.
@@ -164,4 +166,11 @@ rows! {
     } gradient {
         |dy, x| dy * exp(-square(x)) * -FRAC_2_SQRT_PI,
     }
+}
+
+/// `a / (a² + b²)`, in units of the larger, where the squares neither overflow nor underflow.
+fn over_squared_radius(a: &Tensor, b: &Tensor) -> Tensor {
+    let unit = stop_gradient(maximum(abs(a), abs(b)));
+    let [a, b] = [a, b].map(|side| select(is_inf(side), 1, side / &unit));
+    &a / (square(&a) + square(b)) / unit
 }

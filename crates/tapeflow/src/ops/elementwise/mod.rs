@@ -19,7 +19,8 @@
 //! - There is one gradient for each argument, or none at all. After the incoming gradient, it names
 //!   the arguments and the result that it reads, and a tape keeps just those. Broadcasting is
 //!   undone, and the dtype restored, for it. For complex numbers it multiplies by the plain
-//!   derivative; the conjugations that TensorFlow's convention needs are applied around it.
+//!   derivative; the conjugations that TensorFlow's convention needs are applied around it. It
+//!   never sees half precision, which `half.rs` widens for it.
 //! - The row's name is that of TensorFlow's op, unless `spelled { |x, y| .. }` before the gradient
 //!   says how to export it.
 //! - `check f` after the cost has `f` vet the values of integer inputs first.
@@ -34,6 +35,8 @@ pub(crate) mod functions;
 pub(crate) mod logic;
 pub(crate) mod special;
 
+mod half;
+
 use std::borrow::Borrow;
 use std::fmt;
 
@@ -46,7 +49,7 @@ use super::specs;
 #[cfg(feature = "gpu")]
 use crate::device::gpu::{Gpu, formula_of};
 use crate::interop::Raw;
-use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream};
+use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_static};
 use crate::{DType, Element, Result, Shape, Tensor, TensorSpec};
 
 /// One element-wise op.
@@ -70,6 +73,15 @@ struct Partial {
 }
 
 impl Row {
+    #[inline]
+    #[track_caller]
+    pub(crate) fn apply(&'static self, inputs: &mut [Tensor]) -> Tensor {
+        if inputs[0].dtype().is_half() {
+            return self.apply_to_halves(inputs);
+        }
+        apply_static(self, inputs)
+    }
+
     pub(crate) fn kernel(&self, dtype: DType) -> Result<(&'static dyn Kernel, DType)> {
         (self.kernel)(dtype.computed_as()).ok_or_else(|| dtype.unsupported())
     }
@@ -290,7 +302,7 @@ macro_rules! rows {
         $(#[$doc])*
         #[track_caller]
         $visibility fn $function($x: impl $crate::IntoTensor) -> $crate::Tensor {
-            $crate::op::apply_static(&$row, &mut [$x.into_tensor()])
+            $row.apply(&mut [$x.into_tensor()])
         }
     };
     (
@@ -303,7 +315,7 @@ macro_rules! rows {
             $y: impl $crate::IntoTensor,
         ) -> $crate::Tensor {
             use $crate::tensor::{Unseen, alike};
-            $crate::op::apply_static(&$row, &mut alike(Unseen($x), Unseen($y)))
+            $row.apply(&mut alike(Unseen($x), Unseen($y)))
         }
     };
 

@@ -4,7 +4,7 @@ use std::f64::consts::{PI, TAU};
 
 use tapeflow_kernels::{Number, Real, special};
 
-use super::arithmetic::{abs, divide_no_nan, sign, square};
+use super::arithmetic::{divide_no_nan, minimum, quotient, sign, square};
 use super::functions::{exp, log, log1p};
 use super::logic::{equal, not_equal};
 use super::rows;
@@ -71,7 +71,7 @@ rows! {
         real => T::of(special::bessel_i1e(x.widened())),
     } gradient {
         |dy, x, y|
-            dy * select(equal(x, 0), 0.5, bessel_i0e(x) - divide_no_nan(y * (abs(x) + 1), x)),
+            dy * select(equal(x, 0), 0.5, bessel_i0e(x) - sign(x) * y - divide_no_nan(y, x)),
     }
 
     /// The regularised lower incomplete gamma function. In `a`, it has a first derivative only.
@@ -116,10 +116,11 @@ rows! {
 
     /// `x / y`, but 0 wherever `x` is. As in TensorFlow, so is its gradient there.
     pub fn xdivy(x, y) -> z as Xdivy, cost 2 {
-        real | complex => if x == T::ZERO { x } else { x / y },
+        real => if x == 0.0 { x } else { x / y },
+        complex => if x == T::ZERO { x } else { quotient(x, y) },
     } gradient {
         |dz, x, y| dz * xdivy(cast(not_equal(x, 0), y.dtype()), y),
-        |dz, x, y| -dz * xdivy(x, square(y)),
+        |dz, y, z| -dz * xdivy(z, y),
     }
 }
 
@@ -134,6 +135,8 @@ fn no_rule(like: &Tensor, what: &str) -> Tensor {
 /// In double precision, since the terms are large and nearly cancel.
 fn gamma_density(a: &Tensor, x: &Tensor) -> Tensor {
     let (dtype, [a, x]) = (x.dtype(), [a, x].map(|operand| cast(operand, DType::F64)));
+    // At infinity, the logarithm would cancel `x`.
+    let x = minimum(x, 1e300);
     cast(exp(xlogy(&a - 1, &x) - x - lgamma(a)), dtype)
 }
 
@@ -174,9 +177,12 @@ impl Op for Betainc {
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
-        let ([a, b, x], dy) = ([0, 1, 2].map(|index| op.input(index)), dy.first());
+        // In double precision, since the terms are large and nearly cancel.
+        let ([a, b, x], dy) =
+            ([0, 1, 2].map(|index| cast(op.input(index), DType::F64)), dy.first());
         let log_beta = lgamma(&a) + lgamma(&b) - lgamma(&a + &b);
-        let of_x = &dy * exp(xlogy(a - 1, &x) + xlog1py(b - 1, -x) - log_beta);
+        let density = exp(xlogy(a - 1, &x) + xlog1py(b - 1, -x) - log_beta);
+        let of_x = cast(cast(&dy, DType::F64) * density, dy.dtype());
         Ok([Some(no_rule(&dy, "`a`")), Some(no_rule(&dy, "`b`")), Some(of_x)].into())
     }
 

@@ -5,6 +5,7 @@ use super::table;
 use crate::bitwise::*;
 use crate::error::ensure;
 use crate::math::*;
+use crate::ops::cast::in_full_precision;
 use crate::ops::elementwise::activations::{sigmoid_gradient, tanh_gradient};
 use crate::ops::elementwise::conjugate;
 use crate::ops::elementwise::functions::sqrt_gradient;
@@ -73,8 +74,8 @@ table! {
     Digamma -> y: |c| c.unary(digamma);
     BesselI0e -> y: |c| c.unary(bessel_i0e);
     BesselI1e -> y: |c| c.unary(bessel_i1e);
-    BesselI0 -> y: |c| c.unary(|x| bessel_i0e(&x) * exp(abs(x)));
-    BesselI1 -> y: |c| c.unary(|x| bessel_i1e(&x) * exp(abs(x)));
+    BesselI0 -> y: |c| c.unary(|x| unscaled_bessel(x, bessel_i0e));
+    BesselI1 -> y: |c| c.unary(|x| unscaled_bessel(x, bessel_i1e));
     Igamma -> z: |c| c.binary(igamma);
     Igammac -> z: |c| c.binary(igammac);
     IgammaGradA -> z: |c| c.binary(igamma_slope);
@@ -97,8 +98,8 @@ table! {
     TanhGrad -> z: |c| c.binary(|y, dy| tanh_gradient(dy, conjugate(y)));
     SigmoidGrad -> z: |c| c.binary(|y, dy| sigmoid_gradient(dy, conjugate(y)));
     SqrtGrad -> z: |c| c.binary(|y, dy| sqrt_gradient(dy, conjugate(y)));
-    RsqrtGrad -> z: |c| c.binary(|y, dy| multiply_no_nan(conjugate(square(&y) * y) * -0.5, dy));
-    InvGrad | ReciprocalGrad -> z: |c| c.binary(|y, dy| multiply_no_nan(-conjugate(square(y)), dy));
+    RsqrtGrad -> z: |c| c.binary(|y, dy| times_power(dy * -0.5, y, 3));
+    InvGrad | ReciprocalGrad -> z: |c| c.binary(|y, dy| times_power(-dy, y, 2));
 
     Equal -> z: |c| compare(c, equal, false)?;
     NotEqual -> z: |c| compare(c, not_equal, true)?;
@@ -137,6 +138,21 @@ table! {
     ArgMin -> output: |c| {
         cast(argmin(c.input(0), c.int(1)?), c.attr_or("output_type", DType::I64)?)
     };
+}
+
+/// `scaled(x) * exp(abs(x))`. The exponential alone overflows before the product does.
+fn unscaled_bessel(x: Tensor, scaled: fn(Tensor) -> Tensor) -> Tensor {
+    in_full_precision(x, |x| {
+        let root = exp(abs(&x) * 0.5);
+        scaled(x) * &root * root
+    })
+}
+
+/// `dy` times a power of the conjugate of `y`, but 0 wherever `dy` is. It takes one factor at a
+/// time, since the power alone may overflow.
+fn times_power(dy: Tensor, y: Tensor, power: usize) -> Tensor {
+    let y = conjugate(y);
+    (0..power).fold(dy, |product, _| multiply_no_nan(&y, product))
 }
 
 /// Shapes that do not broadcast are an error, unless an attribute has them give `otherwise`.

@@ -7,13 +7,15 @@ use crate::autodiff::{pull_back, pull_back_some, transposed};
 use crate::error::{ensure, error};
 use crate::image::{ResizeMethod, ResizeOptions, Sampling, resize_with};
 use crate::nn::*;
-use crate::ops::elementwise::activations::relu_gradient;
-use crate::ops::normalize::per_channel;
+use crate::ops::cast::{cast_if_needed, widen};
+use crate::ops::elementwise::activations::{relu_gradient, softsign_gradient};
+use crate::ops::elementwise::arithmetic::gap;
+use crate::ops::normalize::{per_channel, raw_fused_batch_norm};
 use crate::tensor::like;
 use crate::{
     DType, DynamicShape, Result, Tensor, cast, greater, less, logical_and, reduce_sum, select,
 };
-use crate::{square, stop_gradient, transpose, zeros};
+use crate::{stop_gradient, transpose, zeros};
 
 table! {
     OPS;
@@ -29,7 +31,7 @@ table! {
         c.binary(|dy, x| select(logical_and(greater(&x, 0), less(x, 6)), dy, 0))
     };
     SoftplusGrad -> backprops: |c| c.binary(|dy, x| dy * sigmoid(x));
-    SoftsignGrad -> backprops: |c| c.binary(|dy, x| dy / square(crate::abs(x) + 1));
+    SoftsignGrad -> backprops: |c| c.binary(|dy, x| softsign_gradient(dy, &x));
     EluGrad -> backprops: |c| c.binary(|dy, y| select(less(&y, 0), (y + 1) * &dy, dy));
     SeluGrad -> backprops: |c| c.binary(|dy, y| {
         let scale = selu(like(1, y.dtype()));
@@ -297,11 +299,12 @@ fn pooling(c: &Call, op: fn(Tensor, Pool2dOptions) -> Tensor) -> Result<Tensor> 
 /// TensorFlow takes the labels to sum to 1, and so gives the logits the gradient `softmax - labels`
 /// even where they do not. The extra term has that gradient, and is 0.
 fn cross_entropy(logits: Tensor, labels: Tensor) -> [Tensor; 2] {
+    let (dtype, [logits, labels]) = (logits.dtype(), [logits, labels].map(widen));
     let log_shares = log_softmax(&logits, -1);
     let loss = -reduce_sum(crate::math::multiply_no_nan(log_shares, &labels), -1);
     let total = crate::reduce_logsumexp(&logits, -1);
-    let excess = (1 - reduce_sum(stop_gradient(&labels), -1)) * (&total - stop_gradient(&total));
-    [loss + excess, softmax(logits, -1) - stop_gradient(labels)]
+    let excess = (1 - reduce_sum(stop_gradient(&labels), -1)) * gap(&total, stop_gradient(&total));
+    [loss + excess, softmax(logits, -1) - stop_gradient(labels)].map(|y| cast_if_needed(y, dtype))
 }
 
 fn local_response(c: &Call, x: &Tensor) -> Result<Tensor> {
@@ -324,7 +327,7 @@ fn batch_norm(c: &Call) -> Result<[Tensor; 6]> {
         batch_norm_options(c)?.exponential_avg_factor(c.attr_or("exponential_avg_factor", 1.0)?);
     let [mean, variance] = [3, 4].map(|index| stop_gradient(c.input(index)));
     let [y, mean, variance] =
-        fused_batch_norm(c.input(0), c.input(1), c.input(2), mean, variance, options);
+        raw_fused_batch_norm(c.input(0), c.input(1), c.input(2), mean, variance, options);
     let [mean, variance] = [mean, variance].map(stop_gradient);
     Ok([y, mean.clone(), variance.clone(), mean.clone(), variance, zeros([], mean.dtype())])
 }
@@ -335,7 +338,10 @@ fn batch_norm_gradients(c: &Call) -> Result<Vec<Tensor>> {
     let gradients = pull_back(
         [c.input(1), scale.clone(), crate::zeros_like(&scale)],
         Some(c.input(0)).into(),
-        |x| Ok(fused_batch_norm(&x[0], &x[1], &x[2], mean, variance, options)[..1].to_vec()),
+        |x| {
+            let [y, ..] = raw_fused_batch_norm(x[0].clone(), &x[1], &x[2], mean, variance, options);
+            Ok(vec![y])
+        },
     )?;
     let unused = [(); 2].map(|()| Some(zeros([0], scale.dtype())));
     gradients

@@ -5,6 +5,8 @@
 //! is kept. Scores lie with a row for each key and a lane for each query, so that a softmax needs
 //! no sum across a vector.
 
+mod careful;
+
 use std::ops::Range;
 
 use crate::Real;
@@ -12,6 +14,7 @@ use crate::buffer::{Buffer, OutOfMemory};
 use crate::gemm::{Matrix, Store, gemm, tasks_for, threads_for};
 use crate::math::Elementary;
 use crate::parallel::{Rows, runs, try_in_tasks};
+use crate::reduce::all_finite;
 use crate::simd::vectorized_for;
 
 /// Queries in a block.
@@ -36,21 +39,52 @@ pub struct Attention {
     pub is_causal: bool,
 }
 
-/// Gives a head's queries, keys and values, by its number.
-pub type Heads<'a, T> = dyn Fn(usize) -> [&'a [T]; 3] + Sync + 'a;
+/// The inputs of one head.
+pub struct Head<'a, T> {
+    /// `[queries, depth]`.
+    pub queries: &'a [T],
+    /// `[keys, depth]`.
+    pub keys: &'a [T],
+    /// `[keys, features]`.
+    pub values: &'a [T],
+    /// Which keys each query may see, if not all. A query that sees none gives zeros.
+    pub mask: Option<Mask<'a>>,
+}
+
+/// A flag for each query and each key.
+#[derive(Clone, Copy)]
+pub struct Mask<'a> {
+    /// Not zero where the query may see the key.
+    pub flags: &'a [u8],
+    /// How far apart the flags of neighbouring queries are, and those of neighbouring keys.
+    pub strides: [usize; 2],
+}
+
+impl Mask<'_> {
+    #[inline]
+    fn shows(&self, query: usize, key: usize) -> bool {
+        self.flags[query * self.strides[0] + key * self.strides[1]] != 0
+    }
+}
+
+/// Gives a head by its number.
+pub type Heads<'a, T> = dyn Fn(usize) -> Head<'a, T> + Sync + 'a;
 
 impl Attention {
     /// Writes `softmax(q · kᵀ / √depth) · v` for each head.
     pub fn forward<T: Real>(&self, heads: &Heads<T>, out: &mut [T]) -> Result {
         let features = self.features;
         self.for_heads(out, &|head, work, out| {
-            let [q, k, v] = heads(head);
+            let head = heads(head);
             for rows in runs(self.queries, BLOCK) {
-                let (seen, shares) = self.weigh(q, k, rows.clone(), work)?;
+                let (seen, shares) = self.weigh(&head, rows.clone(), work)?;
                 let out = &mut out[rows.start * features..rows.end * features];
                 let weights = by_key(work.weights, seen, rows.len()).transposed();
-                gemm(weights, Matrix::new(v, seen, features), out, Store::Overwrite)?;
+                gemm(weights, Matrix::new(head.values, seen, features), out, Store::Overwrite)?;
                 scale_rows(out, features, &shares);
+            }
+            if !all_finite(out) {
+                self.forward_carefully(&head, out);
             }
             Ok(())
         })
@@ -65,18 +99,14 @@ impl Attention {
     ) -> Result {
         let Self { queries, depth, features, .. } = *self;
         self.for_heads((dq, (dk, dv)), &|head, work, (dq, (dk, dv))| {
-            let [q, k, v] = heads(head);
+            let (head, dy) = (heads(head), &dy[head * queries * features..]);
+            let Head { queries: q, keys: k, values: v, .. } = head;
             dk.fill(T::ZERO);
             dv.fill(T::ZERO);
             for rows in runs(queries, BLOCK) {
-                let ((seen, shares), count) = (self.weigh(q, k, rows.clone(), work)?, rows.len());
+                let ((seen, shares), count) = (self.weigh(&head, rows.clone(), work)?, rows.len());
                 // Scaling `dy` does what scaling the weights would, in fewer steps.
-                let dy = stage(
-                    work.staged,
-                    &dy[(head * queries + rows.start) * features..],
-                    count,
-                    features,
-                );
+                let dy = stage(work.staged, &dy[rows.start * features..], count, features);
                 scale_rows(dy, features, &shares);
                 let dy = Matrix::new(dy, BLOCK, features);
                 let (weights, dv) = (by_key(work.weights, seen, count), &mut dv[..seen * features]);
@@ -92,6 +122,9 @@ impl Attention {
                 let q = Matrix::new(&q[rows.start * depth..], count, depth);
                 gemm(slopes, q, &mut dk[..seen * depth], Store::Accumulate)?;
             }
+            if !(all_finite(dq) && all_finite(dk) && all_finite(dv)) {
+                self.backward_carefully(&head, dy, [dq, dk, dv]);
+            }
             Ok(())
         })
     }
@@ -100,16 +133,20 @@ impl Attention {
         T::of(self.depth.max(1) as f64).sqrt().recip()
     }
 
+    /// How many keys the queries before number `end` could see, if there were no mask.
+    fn keys_within_reach(&self, end: usize) -> usize {
+        if self.is_causal { self.keys.min(end) } else { self.keys }
+    }
+
     /// Leaves in `work` the weights of the queries `rows`. Gives how many keys any of them sees,
     /// and for each the share that makes its weights sum to 1.
     fn weigh<T: Real>(
         &self,
-        q: &[T],
-        k: &[T],
+        head: &Head<T>,
         rows: Range<usize>,
         work: &mut Workspace<T>,
     ) -> std::result::Result<(usize, [T; BLOCK]), OutOfMemory> {
-        let seen = if self.is_causal { self.keys.min(rows.end) } else { self.keys };
+        let (q, k, seen) = (head.queries, head.keys, self.keys_within_reach(rows.end));
         let queries = stage(work.staged, &q[rows.start * self.depth..], rows.len(), self.depth);
         let queries = Matrix::new(queries, BLOCK, self.depth).transposed();
         let scores = &mut work.weights[..seen * BLOCK];
@@ -120,8 +157,36 @@ impl Attention {
                 scores[..earlier].fill(T::LOWEST);
             }
         }
+        let sees_any = match head.mask {
+            Some(mask) => self.hide(mask, rows, scores),
+            None => [seen > 0; BLOCK],
+        };
         let totals = exponentiate(scores, self.scale());
-        Ok((seen, totals.map(|total| if seen == 0 { T::ZERO } else { total.recip() })))
+        Ok((seen, std::array::from_fn(|i| if sees_any[i] { totals[i].recip() } else { T::ZERO })))
+    }
+
+    /// Lowers the `scores` that `mask` hides from the queries `rows`, and tells which of those see
+    /// any key. The others get equal scores, so that their weights are finite.
+    fn hide<T: Real>(
+        &self,
+        mask: Mask,
+        rows: Range<usize>,
+        scores: &mut [[T; BLOCK]],
+    ) -> [bool; BLOCK] {
+        let mut sees_any = [false; BLOCK];
+        for (lane, query) in rows.enumerate() {
+            for (key, scores) in scores[..self.keys_within_reach(query + 1)].iter_mut().enumerate()
+            {
+                match mask.shows(query, key) {
+                    true => sees_any[lane] = true,
+                    false => scores[lane] = T::LOWEST,
+                }
+            }
+            if !sees_any[lane] {
+                scores.iter_mut().for_each(|scores| scores[lane] = T::ZERO);
+            }
+        }
+        sees_any
     }
 
     fn for_heads<T: Real, R: Rows>(&self, out: R, body: &HeadTask<T, R>) -> Result {
