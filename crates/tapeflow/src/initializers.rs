@@ -1,7 +1,10 @@
 //! The first values of weights.
 
+use crate::error::ensure;
 use crate::graph::initializing;
 use crate::op::compose;
+use crate::ops::cast::largest_float;
+use crate::random::{Distribution, Stream};
 use crate::tensor::like;
 use crate::{DType, Result, Shape, Tensor, TensorSpec, linalg, random};
 
@@ -65,18 +68,42 @@ impl Initializer {
     #[track_caller]
     pub fn sample(&self, shape: impl Into<Shape>, dtype: DType) -> Tensor {
         let spec = TensorSpec::new(dtype, shape);
-        compose("Initializer", [], |[]| initializing(|| self.draw(&spec)))
+        compose("Initializer", [], |[]| {
+            self.check(dtype)?;
+            initializing(|| self.draw(&spec))
+        })
+    }
+
+    fn check(&self, dtype: DType) -> Result<()> {
+        let largest = largest_float(dtype);
+        let fits = |number: f64| number.abs() <= largest;
+        let makes_sense = match *self {
+            Self::Constant(value) => fits(value) || value.is_infinite(),
+            Self::RandomUniform { minval, maxval } => {
+                fits(minval) && fits(maxval) && minval <= maxval
+            }
+            Self::RandomNormal { mean, stddev } | Self::TruncatedNormal { mean, stddev } => {
+                fits(mean) && fits(stddev) && stddev >= 0.0
+            }
+            _ => true,
+        };
+        ensure!(makes_sense, InvalidArgument, "{self:?} describes no values of {dtype}");
+        Ok(())
     }
 
     fn draw(&self, spec: &TensorSpec) -> Result<Tensor> {
         let dtype = spec.dtype;
         let dims = spec.shape.dims()?;
         let (fan_in, fan_out) = fans(dims);
+        let draw = |distribution, parameters: (f64, f64)| {
+            random::draw(Stream::OfThread, distribution, dims.into(), parameters, dtype)
+        };
         let uniform = |variance: f64| {
-            random::uniform(dims, -(3.0 * variance).sqrt(), (3.0 * variance).sqrt(), dtype)
+            let limit = (3.0 * variance).sqrt();
+            draw(Distribution::Uniform, (-limit, limit))
         };
         let normal = |variance: f64| {
-            random::truncated_normal(dims, 0, variance.sqrt() / TRUNCATED_DEVIATION, dtype)
+            draw(Distribution::TruncatedNormal, (0.0, variance.sqrt() / TRUNCATED_DEVIATION))
         };
         Ok(match *self {
             Self::Zeros => crate::zeros(dims, dtype),
@@ -85,10 +112,10 @@ impl Initializer {
             Self::Value(ref value) => {
                 spec.check_fit(value.spec()?, "the value").map(|()| value.clone())?
             }
-            Self::RandomUniform { minval, maxval } => random::uniform(dims, minval, maxval, dtype),
-            Self::RandomNormal { mean, stddev } => random::normal(dims, mean, stddev, dtype),
+            Self::RandomUniform { minval, maxval } => draw(Distribution::Uniform, (minval, maxval)),
+            Self::RandomNormal { mean, stddev } => draw(Distribution::Normal, (mean, stddev)),
             Self::TruncatedNormal { mean, stddev } => {
-                random::truncated_normal(dims, mean, stddev, dtype)
+                draw(Distribution::TruncatedNormal, (mean, stddev))
             }
             Self::GlorotUniform => uniform(2.0 / (fan_in + fan_out)),
             Self::GlorotNormal => normal(2.0 / (fan_in + fan_out)),
@@ -105,8 +132,9 @@ fn orthogonal(spec: &TensorSpec) -> Result<Tensor> {
     let dims = spec.shape.check_limits().and(spec.shape.dims())?;
     let (cols, rows) =
         dims.split_last().map_or((1, 1), |(&cols, rest)| (cols, rest.iter().product()));
-    let [q, r] =
-        linalg::qr(random::normal([rows.max(cols), rows.min(cols)], 0, 1, DType::F64), false);
+    let tall = [rows.max(cols), rows.min(cols)].into();
+    let noise = random::standard(Stream::OfThread, Distribution::Normal, tall, DType::F64)?;
+    let [q, r] = linalg::qr(noise, false);
     // Without the signs of the diagonal, not every such matrix would be as likely.
     let q = q * crate::sign(linalg::diag_part(r));
     Ok(crate::reshape(if rows < cols { linalg::matrix_transpose(q) } else { q }, dims))

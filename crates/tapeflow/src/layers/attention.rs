@@ -1,7 +1,8 @@
-use super::{add_bias, setters, weight};
+use super::{axis_len, check_sizes, require_features, setters, weight};
 use crate::initializers::Initializer;
 use crate::nn::{Mask, attention};
-use crate::op::compose;
+use crate::ops::attention::without_padding;
+use crate::ops::cast::{compose_in_full_precision, widen};
 use crate::tensor::like;
 use crate::{DType, IntoTensor, Module, Result, Tensor, Variable, einsum, expand_dims};
 
@@ -33,8 +34,10 @@ struct Projection {
 }
 
 impl Projection {
+    /// Works in `f32` for half precision.
     fn call(&self, equation: &str, x: Tensor) -> Tensor {
-        add_bias(einsum(equation, [x, self.kernel.value()]), self.bias.as_ref())
+        let y = einsum(equation, [x, widen(self.kernel.value())]);
+        self.bias.iter().fold(y, |y, bias| y + widen(bias.value()))
     }
 }
 
@@ -62,7 +65,8 @@ impl MultiHeadAttention {
 
     /// Has `query`, of shape `[batch, queries, features]`, attend to `value`, of shape
     /// `[batch, keys, features]`. A mask of flags has three axes, and broadcasts to
-    /// `[batch, queries, keys]`.
+    /// `[batch, queries, keys]`. A key that it hides from every query, and a query from which it
+    /// hides every key, may hold anything.
     #[track_caller]
     pub fn call(&self, query: impl IntoTensor, value: impl IntoTensor, mask: Mask) -> Tensor {
         let value = like(value, self.value.kernel.dtype());
@@ -79,17 +83,33 @@ impl MultiHeadAttention {
         mut mask: Mask,
     ) -> Tensor {
         let dtype = self.query.kernel.dtype();
-        compose(
+        let (query, key, value) = (like(query, dtype), like(key, dtype), like(value, dtype));
+        let given = query.dtype();
+        compose_in_full_precision(
             "MultiHeadAttention",
-            [like(query, dtype), like(key, dtype), like(value, dtype)],
+            [query, key, value],
             |[query, key, value]| {
+                given.same_as(dtype)?;
+                let checked = |x: Tensor, projection: &Projection, what| {
+                    x.shape()?.of_rank::<3>("sequences of shape [batch, steps, features]")?;
+                    require_features(x, axis_len(&projection.kernel, 0), what)
+                };
+                let inputs = [
+                    checked(query, &self.query, "the query")?,
+                    checked(key, &self.key, "the key")?,
+                    checked(value, &self.value, "the value")?,
+                ];
+                if let Mask::Keep(flags) | Mask::CausalKeep(flags) = &mask {
+                    flags.shape()?.of_rank::<3>("a mask of shape [batch, queries, keys]")?;
+                }
+                // The kernels' gradients are products with the inputs, padding included.
+                let [query, key, value] = without_padding(inputs, &mask)?;
+                if let Mask::Keep(flags) | Mask::CausalKeep(flags) = &mut mask {
+                    *flags = expand_dims(&*flags, 1);
+                }
                 let heads = |projection: &Projection, x| {
                     crate::transpose(projection.call("btf,fhd->bthd", x), [0, 2, 1, 3])
                 };
-                if let Mask::Keep(flags) | Mask::CausalKeep(flags) = &mut mask {
-                    flags.shape()?.of_rank::<3>("a mask of shape [batch, queries, keys]")?;
-                    *flags = expand_dims(&*flags, 1);
-                }
                 let mixed = attention(
                     heads(&self.query, query),
                     heads(&self.key, key),
@@ -136,6 +156,17 @@ impl MultiHeadAttentionBuilder {
     /// Makes the layer.
     #[track_caller]
     pub fn build(self) -> Result<MultiHeadAttention> {
+        check_sizes(
+            "MultiHeadAttention",
+            [
+                ("features", self.features),
+                ("num_heads", self.num_heads),
+                ("key_dim", self.key_dim),
+                ("value_dim", self.value_dim),
+                ("value_features", self.value_features),
+                ("output_features", self.output_features),
+            ],
+        )?;
         // The fans are those of the matrix that a kernel stands for.
         let projection = |dims: [usize; 3], inputs: usize| {
             let (taken, given) = dims.split_at(inputs);

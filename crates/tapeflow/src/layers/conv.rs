@@ -1,7 +1,8 @@
-use super::{add_bias, setters, weight};
+use super::{affine, check_sizes, require_features, setters, weight};
+use crate::error::ensure;
 use crate::initializers::Initializer;
 use crate::nn::{self, ConvOptions, Padding};
-use crate::op::compose;
+use crate::op::{compose, try_compose};
 use crate::tensor::like;
 use crate::{DType, Dim, IntoTensor, Module, Result, Tensor, Variable};
 
@@ -22,6 +23,7 @@ macro_rules! convolutions {
             bias: Option<Variable>,
             #[module(skip)]
             options: ConvOptions<$axes>,
+            channels: usize,
         }
 
         impl $layer {
@@ -43,6 +45,8 @@ macro_rules! convolutions {
             ) -> $builder {
                 $builder {
                     dims: [&kernel_size[..], &$tail].concat(),
+                    $channels,
+                    $count,
                     outputs: $outputs,
                     strides: [1; $axes],
                     dilations: [1; $axes],
@@ -57,7 +61,10 @@ macro_rules! convolutions {
             /// Applies the layer to a batch, whose channels are last.
             #[track_caller]
             pub fn call(&self, x: impl IntoTensor) -> Tensor {
-                add_bias($op(x, &self.kernel, self.options), self.bias())
+                let x = like(x, self.kernel.dtype());
+                affine(stringify!($layer), x, &self.kernel, self.bias(), |x, kernel| {
+                    Ok($op(require_features(x, self.channels, "the input")?, kernel, self.options))
+                })
             }
 
             #[doc = concat!("The weights, `", $layout, "`.")]
@@ -76,6 +83,8 @@ macro_rules! convolutions {
         #[must_use = "call `build` to make the layer"]
         pub struct $builder {
             dims: Vec<usize>,
+            $channels: usize,
+            $count: usize,
             outputs: usize,
             strides: [usize; $axes],
             dilations: [usize; $axes],
@@ -108,6 +117,10 @@ macro_rules! convolutions {
             #[track_caller]
             pub fn build(self) -> Result<$layer> {
                 let options = ConvOptions::default().strides(self.strides).padding(self.padding);
+                let options = options.dilations(self.dilations);
+                let (channels, count) = (self.$channels, self.$count);
+                check_sizes(stringify!($layer), [("channels", channels), (stringify!($count), count)])?;
+                check_window(stringify!($layer), &self.dims, options)?;
                 let kernel = weight("kernel", &self.kernel_initializer, &self.dims, self.dtype)?;
                 let bias = match self.use_bias {
                     true => {
@@ -115,7 +128,7 @@ macro_rules! convolutions {
                     }
                     false => None,
                 };
-                Ok($layer { kernel, bias, options: options.dilations(self.dilations) })
+                Ok($layer { kernel, bias, options, channels })
             }
         }
     )*};
@@ -159,10 +172,28 @@ convolutions! {
     }
 }
 
+/// Fails unless a kernel of `dims` can slide as `options` say.
+#[track_caller]
+fn check_window<const N: usize>(
+    layer: &'static str,
+    dims: &[usize],
+    ConvOptions { strides, dilations, padding }: ConvOptions<N>,
+) -> Result<()> {
+    let along = |axis: usize| {
+        [("kernel_size", dims[axis]), ("strides", strides[axis]), ("dilations", dilations[axis])]
+    };
+    check_sizes(layer, (0..N).flat_map(along))?;
+    try_compose(layer, [], |[]| {
+        let fits = N == 2 || !matches!(padding, Padding::Explicit(_));
+        ensure!(fits, InvalidArgument, "explicit padding is for two axes; use `pad`");
+        Ok(())
+    })
+}
+
 /// A transposed convolution, to the size that Keras chooses.
 #[track_caller]
-fn spread(x: impl IntoTensor, kernel: &Variable, options: ConvOptions<2>) -> Tensor {
-    compose("Conv2DTranspose", [like(x, kernel.dtype()), kernel.value()], |[x, kernel]| {
+fn spread(x: Tensor, kernel: Tensor, options: ConvOptions<2>) -> Tensor {
+    compose("Conv2DTranspose", [x, kernel], |[x, kernel]| {
         let size = |axis: usize| {
             let (stride, taps) = (options.strides[axis], kernel.dim(axis as isize));
             let overhang = (taps - 1) * options.dilations[axis] + 1 - stride;

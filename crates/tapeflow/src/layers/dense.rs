@@ -1,5 +1,6 @@
-use super::{add_bias, setters, weight};
+use super::{affine, check_sizes, setters, weight};
 use crate::initializers::Initializer;
+use crate::tensor::like;
 use crate::{DType, IntoTensor, Module, Result, Tensor, Variable, matmul};
 
 /// A fully connected layer: `x · kernel + bias`, over the last axis.
@@ -38,7 +39,8 @@ impl Dense {
     /// Maps `[batch, ..., inputs]` to `[batch, ..., units]`.
     #[track_caller]
     pub fn call(&self, x: impl IntoTensor) -> Tensor {
-        add_bias(matmul(x, &self.kernel), self.bias())
+        let x = like(x, self.kernel.dtype());
+        affine("Dense", x, &self.kernel, self.bias(), |x, kernel| Ok(matmul(x, kernel)))
     }
 
     /// The weights, `[inputs, units]`.
@@ -78,6 +80,7 @@ impl DenseBuilder {
     /// Makes the layer.
     #[track_caller]
     pub fn build(self) -> Result<Dense> {
+        check_sizes("Dense", ["inputs", "units"].into_iter().zip(self.dims))?;
         let kernel = weight("kernel", &self.kernel_initializer, &self.dims, self.dtype)?;
         let bias = if self.use_bias {
             Some(weight("bias", &self.bias_initializer, &self.dims[1..], self.dtype)?)

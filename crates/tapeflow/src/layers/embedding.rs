@@ -1,4 +1,4 @@
-use super::{setters, weight};
+use super::{check_sizes, setters, weight};
 use crate::initializers::Initializer;
 use crate::{DType, IntoTensor, Module, Result, Tensor, Variable, gather};
 
@@ -53,6 +53,7 @@ impl EmbeddingBuilder {
     /// Makes the layer.
     #[track_caller]
     pub fn build(self) -> Result<Embedding> {
+        check_sizes("Embedding", ["count", "width"].into_iter().zip(self.dims))?;
         Ok(Embedding {
             embeddings: weight("embeddings", &self.embeddings_initializer, &self.dims, self.dtype)?,
         })

@@ -1,11 +1,15 @@
-use super::{setters, weight};
+use super::{axis_len, check_sizes, require_features, setters, weight};
 use crate::error::ensure;
+use crate::graph::with_effects;
 use crate::initializers::Initializer;
 use crate::nn::{batch_normalization, layer_norm};
 use crate::op::{compose, try_compose};
+use crate::ops::cast::{cast_if_needed, widen};
+use crate::ops::normalize::{check_epsilon, count_per_channel, require_statistics};
+use crate::ops::statistics::Moments;
+use crate::reshape;
 use crate::tensor::{like, sizes_agree};
 use crate::{Aggregation, DType, IntoTensor, Module, Result, Synchronization, Tensor, Variable};
-use crate::{math, reduce_mean};
 
 const KERAS_EPSILON: f64 = 1e-3;
 
@@ -32,7 +36,10 @@ impl LayerNorm {
     /// Applies the layer.
     #[track_caller]
     pub fn call(&self, x: impl IntoTensor) -> Tensor {
-        layer_norm(like(x, self.gamma.dtype()), &self.gamma, &self.beta, self.epsilon)
+        compose("LayerNorm", [like(x, self.gamma.dtype())], |[x]| {
+            let x = require_features(x, axis_len(&self.gamma, 0), "the input")?;
+            Ok(layer_norm(x, &self.gamma, &self.beta, self.epsilon))
+        })
     }
 
     /// The scale, which starts as ones.
@@ -66,6 +73,8 @@ impl LayerNormBuilder {
     /// Makes the layer.
     #[track_caller]
     pub fn build(self) -> Result<LayerNorm> {
+        check_sizes("LayerNorm", [("features", self.features)])?;
+        try_compose("LayerNorm", [], |[]| check_epsilon(self.epsilon))?;
         Ok(LayerNorm {
             gamma: weight("gamma", &Initializer::Ones, &[self.features], self.dtype)?,
             beta: weight("beta", &Initializer::Zeros, &[self.features], self.dtype)?,
@@ -101,40 +110,40 @@ impl BatchNorm {
         BatchNormBuilder { channels, momentum: 0.99, epsilon: KERAS_EPSILON, dtype: DType::F32 }
     }
 
-    /// Applies the layer to `[batch, ..., channels]`.
+    /// Applies the layer to `[batch, ..., channels]`. In training, an empty batch is an error.
     #[track_caller]
     pub fn call(&self, x: impl IntoTensor, training: bool) -> Tensor {
         let dtype = self.gamma.dtype();
         compose("BatchNorm", [like(x, dtype), self.gamma.value()], |[x, gamma]| {
-            let (rank, channels) = (x.rank()?, gamma.shape()?.size(0));
-            let fits = rank >= 2 && sizes_agree(x.shape()?.size(rank - 1), channels);
-            ensure!(fits, Shape, "expected shape [batch, ..., {}]", channels.unwrap_or_default());
+            let (rank, channels) = (x.rank()?, axis_len(&self.gamma, 0));
+            let fits = rank >= 2 && sizes_agree(x.shape()?.size(rank - 1), Some(channels));
+            ensure!(fits, Shape, "expected shape [batch, ..., {channels}]");
             x.dtype().same_as(dtype)?;
 
             // Half precision is too coarse for the statistics.
-            let widen = |x| crate::ops::cast::cast_if_needed(x, dtype.computed_as());
-            let (x, gamma, beta) = (widen(x), widen(gamma), widen(self.beta.value()));
-            let moments = match training {
-                true => crate::graph::with_effects(|| self.observe(&x))?,
-                false => vec![self.moving_mean.value(), self.moving_variance.value()],
+            let x = widen(require_features(x, channels, "the input")?);
+            let (gamma, beta) = (widen(gamma), widen(self.beta.value()));
+            let y = if training {
+                with_effects(|| Ok(vec![self.train(x, gamma, beta)?]))?.remove(0)
+            } else {
+                let (mean, variance) = (&self.moving_mean, &self.moving_variance);
+                batch_normalization(x, mean, variance, beta, gamma, self.epsilon)
             };
-            let (mean, variance) = (&moments[0], &moments[1]);
-            let y = batch_normalization(x, mean, variance, beta, gamma, self.epsilon);
-            Ok(crate::ops::cast::cast_if_needed(y, dtype))
+            Ok(cast_if_needed(y, dtype))
         })
     }
 
-    /// The mean and variance of a batch, towards which the running ones move.
-    fn observe(&self, x: &Tensor) -> Result<Vec<Tensor>> {
-        ensure!(x.shape()?.len() != Some(0), Shape, "an empty batch has no statistics");
-        let axes: Vec<usize> = (0..x.rank()? - 1).collect();
-        let mean = reduce_mean(x, &axes[..]);
-        let variance = reduce_mean(math::squared_difference(x, &mean), axes);
-        variance.check()?;
-        for (running, seen) in [(&self.moving_mean, &mean), (&self.moving_variance, &variance)] {
-            running.move_towards(seen, 1.0 - self.momentum)?;
+    /// Normalises a batch by its own statistics, and moves the running ones towards those.
+    fn train(&self, x: Tensor, gamma: Tensor, beta: Tensor) -> Result<Tensor> {
+        let (axes, count): (Vec<_>, _) = ((0..x.rank()? - 1).collect(), count_per_channel(&x, -1)?);
+        let moments = Moments::new(require_statistics(x, &count)?, axes, self.epsilon);
+        moments.variance.check()?;
+        let pairs =
+            [(&self.moving_mean, &moments.mean), (&self.moving_variance, &moments.variance)];
+        for (running, seen) in pairs {
+            running.move_towards(&reshape(seen, [-1]), 1.0 - self.momentum)?;
         }
-        Ok(vec![mean, variance])
+        Ok(moments.normalized(gamma, beta))
     }
 
     /// The scale, which starts as ones.
@@ -188,7 +197,8 @@ impl BatchNormBuilder {
                 InvalidArgument,
                 "the momentum {momentum} is not between 0 and 1"
             );
-            ensure!(epsilon >= 0.0, InvalidArgument, "epsilon cannot be {epsilon}");
+            check_epsilon(epsilon)?;
+            check_sizes("BatchNorm", [("channels", channels)])?;
             let statistic = |name, start: Initializer| {
                 Variable::builder(start.sample([channels], dtype.computed_as()))
                     .name(name)

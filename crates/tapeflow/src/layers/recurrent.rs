@@ -1,7 +1,9 @@
-use super::{setters, weight};
+use super::{axis_len, check_sizes, setters, weight};
 use crate::error::ensure;
 use crate::initializers::Initializer;
 use crate::op::try_compose;
+use crate::ops::cast::{cast_if_needed, widen};
+use crate::ops::require::{require_like, require_shape};
 use crate::tensor::like;
 use crate::*;
 
@@ -20,7 +22,7 @@ impl RecurrentOptions {
     }
 
     /// Flags of shape `[batch, steps]`. A step that is false keeps the state and repeats the last
-    /// output.
+    /// output. Its input may hold anything, and reaches no gradient.
     pub fn mask(self, mask: impl IntoTensor) -> Self {
         Self { mask: Some(mask.into_tensor()), ..self }
     }
@@ -43,60 +45,86 @@ pub struct Recurred {
     pub state: Vec<Tensor>,
 }
 
-/// Runs `step` on each step of `inputs` and the state, which has `parts` tensors of `units`.
-fn recur(
+/// A batch of sequences that has been checked, with its steps in the order in which they are taken.
+/// Half precision is widened, since a small change to a state would be rounded away at each step.
+struct Sequences {
+    /// `[batch, steps, features]`, with zeros at the steps that are masked.
     inputs: Tensor,
-    parts: usize,
-    units: Dim,
-    options: RecurrentOptions,
-    step: impl Fn(Tensor, &[Tensor]) -> Vec<Tensor>,
-) -> Result<Recurred> {
-    inputs.shape()?.of_rank::<3>("sequences of shape [batch, steps, features]")?;
-    let blank = zeros([inputs.dim(0), units], inputs.dtype());
-    let state = options.initial_state.unwrap_or_else(|| vec![blank.clone(); parts]);
-    ensure!(
-        state.len() == parts,
-        InvalidArgument,
-        "the state has {parts} tensors, not {}",
-        state.len()
-    );
-    state.iter().try_for_each(|part| blank.spec()?.check_fit(part.spec()?, "the state"))?;
-    let leading = TensorSpec::of(DType::Bool, inputs.shape()?.iter().take(2).collect());
-    options.mask.iter().try_for_each(|mask| leading.check_fit(mask.spec()?, "the mask"))?;
+    /// `[batch, steps, 1]`.
+    mask: Option<Tensor>,
+    /// The state before the first step.
+    state: Vec<Tensor>,
+}
 
-    // Beside the state goes the last output, which starts as zeros.
-    let advance = |(state, last): (Vec<Tensor>, Tensor),
-                   (input, is_real): (Tensor, Option<Tensor>)| {
-        let next = step(input, &state);
-        let choose = |new: &Tensor, old: Tensor| {
-            is_real.as_ref().map_or(new.clone(), |is_real| select(is_real, new, old))
+impl Sequences {
+    /// The state has `parts` tensors of `units`.
+    fn new(inputs: Tensor, parts: usize, units: Dim, options: RecurrentOptions) -> Result<Self> {
+        inputs.shape()?.of_rank::<3>("sequences of shape [batch, steps, features]")?;
+        let blank = zeros([inputs.dim(0), units], inputs.dtype());
+        let state = match options.initial_state {
+            None => vec![widen(blank); parts],
+            Some(state) => {
+                let given = state.len();
+                ensure!(
+                    given == parts,
+                    InvalidArgument,
+                    "the state has {parts} tensors, not {given}"
+                );
+                let checked = |part| require_like(part, &blank, "the state").map(widen);
+                state.into_iter().map(checked).collect::<Result<_>>()?
+            }
         };
-        Ok((
-            next.iter().zip(state).map(|(new, old)| choose(new, old)).collect(),
-            choose(&next[0], last),
-        ))
-    };
-    let turned = |x: Tensor| if options.go_backwards { reverse(x, 1) } else { x };
-    let (inputs, mask) = (turned(inputs), options.mask.map(|mask| expand_dims(turned(mask), -1)));
-    let mut carried = (state, blank);
-    if let Some(steps @ 1..) = inputs.shape()?.size(1) {
-        let (mut masks, mut outputs) =
-            (mask.into_iter().flat_map(|mask| unstack(mask, steps, 1)), Vec::new());
-        for input in unstack(inputs, steps, 1) {
-            carried = advance(carried, (input, masks.next()))?;
-            outputs.push(carried.1.clone());
-        }
-        let sequences = stack(outputs, 1);
-        return sequences.check().map(|()| Recurred { sequences, state: carried.0 });
+        let checked = |mask: Tensor| {
+            ensure!(mask.spec()?.dtype == DType::Bool, DType, "the mask must be bool");
+            Ok(expand_dims(require_shape(mask, &inputs.dynamic_shape()[..2], "the mask")?, -1))
+        };
+        let mask = options.mask.map(checked).transpose()?;
+        // A masked step's gradient is 0, which a NaN in its input would still turn into NaN.
+        let inputs = mask.iter().fold(inputs, |inputs, mask| select(mask, inputs, 0));
+        let turned = |x: Tensor| if options.go_backwards { reverse(x, 1) } else { x };
+        Ok(Self { inputs: widen(turned(inputs)), mask: mask.map(turned), state })
     }
-    let (by_step, first) = (|x: Tensor| transpose(x, [1, 0, 2]), carried.0.clone());
-    let (states, outputs) = scan(advance, (by_step(inputs), mask.map(by_step)), carried)?;
-    let last =
-        |(first, all): (Tensor, Tensor)| concat([expand_dims(first, 0), all], 0).slice(s![-1]);
-    Ok(Recurred {
-        sequences: by_step(outputs),
-        state: first.into_iter().zip(states).map(last).collect(),
-    })
+
+    /// Runs `step` on the state and on each step of `inputs · kernel + bias`.
+    fn recur(
+        self,
+        [kernel, bias]: [&Tensor; 2],
+        step: impl Fn(Tensor, &[Tensor]) -> Vec<Tensor>,
+    ) -> Result<Recurred> {
+        let (inputs, mask) = (matmul(self.inputs, kernel) + bias, self.mask);
+        // Beside the state goes the last output, which starts as zeros.
+        let advance = |(state, last): (Vec<Tensor>, Tensor),
+                       (input, is_real): (Tensor, Option<Tensor>)| {
+            let next = step(input, &state);
+            let choose = |new: &Tensor, old: Tensor| {
+                is_real.as_ref().map_or(new.clone(), |is_real| select(is_real, new, old))
+            };
+            Ok((
+                next.iter().zip(state).map(|(new, old)| choose(new, old)).collect(),
+                choose(&next[0], last),
+            ))
+        };
+        let blank = zeros_like(&self.state[0]);
+        let mut carried = (self.state, blank);
+        if let Some(steps @ 1..) = inputs.shape()?.size(1) {
+            let (mut masks, mut outputs) =
+                (mask.into_iter().flat_map(|mask| unstack(mask, steps, 1)), Vec::new());
+            for input in unstack(inputs, steps, 1) {
+                carried = advance(carried, (input, masks.next()))?;
+                outputs.push(carried.1.clone());
+            }
+            let sequences = stack(outputs, 1);
+            return sequences.check().map(|()| Recurred { sequences, state: carried.0 });
+        }
+        let (by_step, first) = (|x: Tensor| transpose(x, [1, 0, 2]), carried.0.clone());
+        let (states, outputs) = scan(advance, (by_step(inputs), mask.map(by_step)), carried)?;
+        let last =
+            |(first, all): (Tensor, Tensor)| concat([expand_dims(first, 0), all], 0).slice(s![-1]);
+        Ok(Recurred {
+            sequences: by_step(outputs),
+            state: first.into_iter().zip(states).map(last).collect(),
+        })
+    }
 }
 
 macro_rules! recurrent {
@@ -141,7 +169,15 @@ macro_rules! recurrent {
             #[track_caller]
             pub fn run(&self, x: impl IntoTensor, options: RecurrentOptions) -> Result<Recurred> {
                 let x = like(x, self.kernel.dtype());
-                try_compose(stringify!($layer), [x], |[x]| self.steps(x, options))
+                try_compose(stringify!($layer), [x], |[x]| {
+                    let dtype = x.dtype().same_as(self.kernel.dtype())?;
+                    let units = axis_len(&self.recurrent_kernel, 0).into();
+                    let Recurred { sequences, state } =
+                        self.steps(Sequences::new(x, Self::STATE_PARTS, units, options)?)?;
+                    let rounded = |x| cast_if_needed(x, dtype);
+                    let state = state.into_iter().map(rounded).collect();
+                    Ok(Recurred { sequences: rounded(sequences), state })
+                })
             }
 
             #[doc = concat!("The weights of the inputs, `[inputs, ", $gates, " * units]`.")]
@@ -185,6 +221,7 @@ macro_rules! recurrent {
             #[track_caller]
             pub fn build(self) -> Result<$layer> {
                 let Self { inputs, units, dtype, .. } = self;
+                check_sizes(stringify!($layer), [("inputs", inputs), ("units", units)])?;
                 let width = units.saturating_mul($gates);
                 let kernel = weight("kernel", &self.kernel_initializer, &[inputs, width], dtype)?;
                 let recurrent_kernel =
@@ -223,13 +260,16 @@ recurrent! {
 }
 
 impl LSTM {
+    const STATE_PARTS: usize = 2;
+
     fn first_bias(units: usize, dtype: DType) -> Tensor {
         concat([zeros, ones, zeros, zeros].map(|gate| gate([units], dtype)), 0)
     }
 
-    fn steps(&self, x: Tensor, options: RecurrentOptions) -> Result<Recurred> {
-        let recurrent = self.recurrent_kernel.value();
-        recur(matmul(x, &self.kernel) + &self.bias, 2, recurrent.dim(0), options, |input, state| {
+    fn steps(&self, sequences: Sequences) -> Result<Recurred> {
+        let [kernel, recurrent, bias] =
+            [&self.kernel, &self.recurrent_kernel, &self.bias].map(|weight| widen(weight.value()));
+        sequences.recur([&kernel, &bias], |input, state| {
             let gates = split(matmul(&state[0], &recurrent) + input, 4, 1);
             let cells = sigmoid(&gates[1]) * &state[1] + sigmoid(&gates[0]) * tanh(&gates[2]);
             vec![sigmoid(&gates[3]) * tanh(&cells), cells]
@@ -238,13 +278,17 @@ impl LSTM {
 }
 
 impl GRU {
+    const STATE_PARTS: usize = 1;
+
     fn first_bias(units: usize, dtype: DType) -> Tensor {
         zeros([2, units.saturating_mul(3)], dtype)
     }
 
-    fn steps(&self, x: Tensor, options: RecurrentOptions) -> Result<Recurred> {
-        let (recurrent, biases) = (self.recurrent_kernel.value(), unstack(&self.bias, 2, 0));
-        recur(matmul(x, &self.kernel) + &biases[0], 1, recurrent.dim(0), options, |input, state| {
+    fn steps(&self, sequences: Sequences) -> Result<Recurred> {
+        let [kernel, recurrent, biases] =
+            [&self.kernel, &self.recurrent_kernel, &self.bias].map(|weight| widen(weight.value()));
+        let biases = unstack(biases, 2, 0);
+        sequences.recur([&kernel, &biases[0]], |input, state| {
             let [new, old] =
                 [input, matmul(&state[0], &recurrent) + &biases[1]].map(|gates| split(gates, 3, 1));
             let [update, reset] = [0, 1].map(|gate| sigmoid(&new[gate] + &old[gate]));

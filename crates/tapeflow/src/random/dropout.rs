@@ -4,6 +4,7 @@ use super::Stream;
 use super::sample::{Distribution, standard};
 use crate::error::ensure;
 use crate::op::compose;
+use crate::ops::cast::in_full_precision;
 use crate::{DType, IntoTensor, Result, Tensor, greater_equal, select};
 
 /// Zeroes each element with probability `rate`, and scales the rest by `1 / (1 - rate)`.
@@ -28,7 +29,8 @@ pub(crate) fn drop_out(x: Tensor, rate: f64, stream: Stream) -> Tensor {
         }
         let noise =
             standard(stream, Distribution::Uniform, x.dynamic_shape(), dtype.computed_as())?;
-        Ok(select(greater_equal(noise, rate), x * (1.0 / (1.0 - rate)), 0))
+        let scaled = in_full_precision(x, |x| x * (1.0 / (1.0 - rate)));
+        Ok(select(greater_equal(noise, rate), scaled, 0))
     })
 }
 

@@ -9,7 +9,8 @@
 //! - The `stateless_` functions depend only on a seed of two integers, and give TensorFlow's
 //!   numbers.
 //!
-//! Bounds, means and deviations broadcast against the shape, and gradients flow to them.
+//! Bounds, means and deviations broadcast against the shape, and gradients flow to them. They must
+//! be finite, with the bounds in order and no deviation negative.
 //!
 //! ```
 //! use tapeflow::{self as tf, DType};
@@ -34,6 +35,8 @@ pub(crate) use sample::{Distribution, draw, standard};
 pub use stream::{Generator, set_seed};
 pub(crate) use stream::{PHILOX, Stream, draw_seed, key_counter_algorithm};
 
+use sample::draw_checked;
+
 use crate::{DType, DynamicShape, IntoTensor, Tensor};
 
 macro_rules! distributions {
@@ -49,7 +52,7 @@ macro_rules! distributions {
             $b: impl IntoTensor,
             dtype: DType,
         ) -> Tensor {
-            draw(Stream::OfThread, Distribution::$distribution, shape.into(), ($a, $b), dtype)
+            draw_checked(Stream::OfThread, Distribution::$distribution, shape.into(), ($a, $b), dtype)
         }
 
         #[doc = concat!("As [`", stringify!($function), "`],")]
@@ -63,7 +66,7 @@ macro_rules! distributions {
             dtype: DType,
         ) -> Tensor {
             let stream = Stream::Seeded(seed.into_tensor());
-            draw(stream, Distribution::$distribution, shape.into(), ($a, $b), dtype)
+            draw_checked(stream, Distribution::$distribution, shape.into(), ($a, $b), dtype)
         }
 
         impl Generator {
@@ -76,7 +79,7 @@ macro_rules! distributions {
                 $b: impl IntoTensor,
                 dtype: DType,
             ) -> Tensor {
-                draw(
+                draw_checked(
                     Stream::Of(self.state()),
                     Distribution::$distribution,
                     shape.into(),

@@ -8,11 +8,15 @@ use super::stream::{Stream, check_place, decode, key_counter_algorithm};
 use crate::device::gpu::{Gpu, no_kernel};
 use crate::error::ensure;
 use crate::interop::Raw;
+use crate::math::{abs, greater, is_finite, less_equal, logical_and, reduce_all};
 use crate::op::{Op, Several, compose};
+use crate::ops::cast::largest_float;
 use crate::ops::dims::{Sizes, apply_shaped, product};
+use crate::ops::require::{require, require_broadcast};
+use crate::ops::rescale::from_units;
 use crate::ops::{convert, specs};
 use crate::tensor::{dispatch, like};
-use crate::{DType, DynamicShape, IntoTensor, Result, Shape, Tensor, TensorSpec};
+use crate::{DType, DynamicShape, IntoTensor, Result, Shape, Tensor, TensorSpec, select};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Distribution {
@@ -34,6 +38,33 @@ impl Distribution {
     }
 }
 
+/// As [`draw`], if the parameters describe a distribution. TensorFlow's raw ops take any.
+#[track_caller]
+pub(super) fn draw_checked(
+    stream: Stream,
+    distribution: Distribution,
+    shape: DynamicShape,
+    (a, b): (impl IntoTensor, impl IntoTensor),
+    dtype: DType,
+) -> Tensor {
+    compose(distribution.name(), [like(a, dtype), like(b, dtype)], |[a, mut b]| {
+        if dtype.is_floating() {
+            let (is_ordered, complaint) = match distribution {
+                Distribution::Uniform => {
+                    (less_equal(&a, &b), "the bounds must be finite, with the lower one first")
+                }
+                _ => (
+                    less_equal(0, &b),
+                    "the mean and the deviation must be finite, and the deviation not negative",
+                ),
+            };
+            let holds = logical_and(is_ordered, logical_and(is_finite(&a), is_finite(&b)));
+            b = require(b, reduce_all(holds, ..), complaint);
+        }
+        Ok(draw(stream, distribution, shape, (a, b), dtype))
+    })
+}
+
 /// Draws from a distribution with two parameters: its bounds, or its mean and deviation.
 #[track_caller]
 pub(crate) fn draw(
@@ -53,11 +84,17 @@ pub(crate) fn draw(
             ));
         }
         let standard = standard(stream, distribution, shape, dtype)?;
-        [&a, &b]
-            .iter()
-            .try_for_each(|parameter| parameter.shape()?.check_broadcasts_to(standard.shape()?))?;
-        let scale = if distribution == Distribution::Uniform { b - &a } else { b };
-        Ok(standard * scale + a)
+        let shape = standard.dynamic_shape();
+        let [a, b] = [a, b].map(|parameter| require_broadcast(parameter, &shape, "a parameter"));
+        let (a, b) = (a?, b?);
+        if distribution != Distribution::Uniform {
+            return Ok(standard * b + a);
+        }
+        // Bounds so far apart that their distance overflows are halved, and the result doubled.
+        let is_wide = greater(abs(&b * 0.5 - &a * 0.5), largest_float(dtype) / 2.0);
+        let unit = select(is_wide, like(2, dtype), 1);
+        let (a, b) = (a / &unit, b / &unit);
+        Ok(from_units(standard * (b - &a) + a, &unit))
     })
 }
 
