@@ -19,6 +19,7 @@ mod padding;
 mod random;
 mod refusals;
 mod sparse;
+mod spectra;
 mod sweep;
 mod targets;
 mod tensors;

@@ -2,11 +2,12 @@
 
 use tapeflow_kernels::factor::Task;
 
+use super::spectra::{eigen, svd};
 use super::{Triangle, cofactors, cofactors_by_inverse, inv, solve, triangular_solve};
 use crate::autodiff::pull_back;
 use crate::error::ensure;
 use crate::linalg::{adjoint, band_part, diag, diag_part, matmul};
-use crate::math::{conj, divide_no_nan, imag, real, square};
+use crate::math::{conj, imag, real};
 use crate::op::{Backward, Gradients, Upstream};
 use crate::ops::elementwise::conjugate;
 use crate::{DType, Dim, Result, Tensor, cast, complex, concat, expand_dims, minimum, split_sizes};
@@ -39,7 +40,7 @@ pub(super) fn of(task: Task, op: &Backward, dy: Upstream) -> Result<Gradients> {
         }
         Task::SingularValues => {
             let [s, u, v] = super::svd(&a, false);
-            svd(cast(s, a.dtype()), u, v, &[Some(dy.first()), None, None])
+            svd(s, u, v, &[Some(dy.first()), None, None])
         }
         Task::Qr { is_full } => {
             let is_wide =
@@ -61,9 +62,9 @@ pub(super) fn of(task: Task, op: &Backward, dy: Upstream) -> Result<Gradients> {
             );
             let s = outputs(0);
             let [u, v] = [1, 2].map(|index| leading_columns(outputs(index), s.dim(-1)).0);
-            svd(cast(s, a.dtype()), u, v, &g)
+            svd(s, u, v, &g)
         }
-        Task::Eigen => eigen(cast(outputs(0), a.dtype()), outputs(1), &dy.connected()),
+        Task::Eigen => band_part(folded(eigen(outputs(0), outputs(1), &dy.connected())), -1, 0),
     };
     Ok(Some(ga).into())
 }
@@ -100,39 +101,4 @@ fn qr(a: Tensor, [q, r]: [Tensor; 2], [gq, gr]: [Tensor; 2]) -> Tensor {
     let middle = folded(band_part(matmul(gr, adjoint(&r)) - matmul(adjoint(&q), &gq), 0, -1));
     let square = adjoint(triangular_solve(r, adjoint(matmul(&q, middle) + gq), Triangle::Upper));
     concat([square, matmul(q, grest)], -1)
-}
-
-/// `x[i, j] / (values[j] - values[i])`, or 0 where those are equal.
-fn over_gaps(x: Tensor, values: &Tensor) -> Tensor {
-    divide_no_nan(x, expand_dims(values, -2) - expand_dims(values, -1))
-}
-
-fn svd(s: Tensor, u: Tensor, v: Tensor, g: &[Option<Tensor>]) -> Tensor {
-    let across = expand_dims(&s, -2);
-    // Half of the rule, for one of the two sets of vectors. The other half is its adjoint.
-    let side = |own: &Tensor, other: &Tensor, g: &Tensor| {
-        let within = matmul(adjoint(own), g);
-        let turn = &within - adjoint(&within);
-        let phase = diag(divide_no_nan(diag_part(&turn), &s * 4));
-        let outside = divide_no_nan(g - matmul(own, within), &across);
-        matmul(
-            matmul(own, over_gaps(turn, &square(&s)) * &across + phase) + outside,
-            adjoint(other),
-        )
-    };
-    let terms = [
-        g[0].as_ref().map(|gs| matmul(&u * expand_dims(cast(gs, s.dtype()), -2), adjoint(&v))),
-        g[1].as_ref().map(|gu| side(&u, &v, gu)),
-        g[2].as_ref().map(|gv| adjoint(side(&v, &u, gv))),
-    ];
-    crate::add_n(terms.into_iter().flatten())
-}
-
-fn eigen(values: Tensor, v: Tensor, g: &[Option<Tensor>]) -> Tensor {
-    let terms = [
-        g[0].as_ref().map(|gvalues| diag(cast(gvalues, v.dtype()))),
-        g[1].as_ref().map(|gv| over_gaps(matmul(adjoint(&v), gv), &values)),
-    ];
-    let whole = matmul(matmul(&v, crate::add_n(terms.into_iter().flatten())), adjoint(&v));
-    band_part(folded(whole), -1, 0)
 }

@@ -2,6 +2,7 @@
 //! matrix of a batch.
 
 mod gradients;
+mod spectra;
 
 use tapeflow_kernels::factor::{Field, Task};
 
@@ -134,6 +135,10 @@ pub fn qr(a: impl IntoTensor, full_matrices: bool) -> [Tensor; 2] {
 
 /// The singular values `s` from the largest, `u` and `v`, with `u diag(s) vᴴ = a`. With
 /// `full_matrices`, `u` and `v` are square, and unless `a` is too they have no gradient.
+///
+/// The vectors of a repeated value are not unique, and nor are those of a zero. A gradient through
+/// them is an error, unless the target reads no value and is the same for any choice of them, as
+/// `u vᴴ` is.
 #[track_caller]
 pub fn svd(a: impl IntoTensor, full_matrices: bool) -> [Tensor; 3] {
     factor(Task::Svd { is_full: full_matrices }, a.into_tensor())
@@ -146,7 +151,7 @@ pub fn svdvals(a: impl IntoTensor) -> Tensor {
 }
 
 /// The eigenvalues of a Hermitian matrix from the smallest, which are real, and its eigenvectors as
-/// columns. Only its lower triangle is read, and has a gradient.
+/// columns. Only its lower triangle is read, and has a gradient. Repeated values are as in [`svd`].
 #[track_caller]
 pub fn eigh(a: impl IntoTensor) -> [Tensor; 2] {
     factor(Task::Eigen, a.into_tensor())

@@ -1,0 +1,142 @@
+//! The gradients of singular values, eigenvalues and their vectors. `g` before a name is the
+//! gradient of that.
+//!
+//! The rules divide by the gaps between values. Where a gap is zero, so is its numerator for any
+//! smooth target, and the right term is a limit that the incoming gradients do not determine. It is
+//! known to be zero only if the target does not read the values, or does not tell the two apart and
+//! does not read their vectors. Anything else is refused.
+
+use crate::linalg::{adjoint, diag, matmul};
+use crate::math::{logical_and, logical_not, logical_or, reciprocal};
+use crate::ops::create::iota;
+use crate::ops::require::require;
+use crate::{DType, Tensor, abs, add_n, cast, equal, expand_dims, greater, keep_dims, less_equal};
+use crate::{constant, maximum, not_equal, reduce_all, reduce_max, select, stop_gradient};
+
+const NOT_UNIQUE: &str = "the target depends on the vectors of a repeated eigenvalue or singular \
+    value, or of a singular value of zero. They are not unique, so the gradient cannot be found \
+    through them; use only the values, or move those apart";
+
+/// `s` is real, and `g` holds the gradients of `s`, `u` and `v`.
+pub(super) fn svd(s: Tensor, u: Tensor, v: Tensor, g: &[Option<Tensor>]) -> Tensor {
+    let of_values = g[0].as_ref().map(|gs| matmul(&u * across(&cast(gs, u.dtype())), adjoint(&v)));
+    if g[1].is_none() && g[2].is_none() {
+        return add_n(of_values);
+    }
+    let spectrum = Spectrum::new(&s, g);
+    let [gu, gv] = [(&u, &g[1]), (&v, &g[2])]
+        .map(|(vectors, g)| g.clone().unwrap_or_else(|| crate::zeros_like(vectors)));
+    let (within_u, within_v) = (matmul(adjoint(&u), &gu), matmul(adjoint(&v), &gv));
+    let [turn_u, turn_v] = [&within_u, &within_v].map(|within| within - adjoint(within));
+
+    // Turning `u` and `v` alike changes the matrix by a gap, and against each other by a sum.
+    let alike = spectrum.over_gaps(&turn_u + &turn_v);
+    let (sums, may_turn) =
+        (across(&s) + down(&s), logical_or(off_diagonal(&s), u.dtype().is_complex()));
+    let ignores_pair = logical_and(across(&spectrum.ignores), down(&spectrum.ignores));
+    let against = spectrum.quotient(turn_u - turn_v, sums, may_turn, ignores_pair);
+    let inside = matmul(matmul(&u, (alike + against) / 2), adjoint(&v));
+
+    // The vectors of the longer side can also leave the space that they span.
+    let outside = |own: &Tensor, g: Tensor, within: Tensor| {
+        let has_room = greater(own.dim(-2).to_tensor(DType::I64), s.dim(-1).to_tensor(DType::I64));
+        spectrum.quotient(g - matmul(own, within), across(&s), has_room, across(&spectrum.ignores))
+    };
+    let of_u = g[1].as_ref().map(|_| matmul(outside(&u, gu, within_u), adjoint(&v)));
+    let of_v = g[2].as_ref().map(|_| matmul(&u, adjoint(outside(&v, gv, within_v))));
+    add_n([of_values, Some(inside), of_u, of_v].into_iter().flatten())
+}
+
+/// `values` are real, and `g` holds the gradients of `values` and `v`. The result is Hermitian.
+pub(super) fn eigen(values: Tensor, v: Tensor, g: &[Option<Tensor>]) -> Tensor {
+    let of_values = g[0].as_ref().map(|gvalues| diag(cast(gvalues, v.dtype())));
+    let of_vectors = g[1].as_ref().map(|gv| {
+        let within = matmul(adjoint(&v), gv);
+        Spectrum::new(&values, g).over_gaps(&within - adjoint(&within)) / 2
+    });
+    matmul(matmul(&v, add_n([of_values, of_vectors].into_iter().flatten())), adjoint(&v))
+}
+
+/// `x[j]` at row `i` and column `j`.
+fn across(x: &Tensor) -> Tensor {
+    expand_dims(x, -2)
+}
+
+/// `x[i]` at row `i` and column `j`.
+fn down(x: &Tensor) -> Tensor {
+    expand_dims(x, -1)
+}
+
+fn off_diagonal(values: &Tensor) -> Tensor {
+    let places = iota(&values.dim(-1));
+    not_equal(across(&places), down(&places))
+}
+
+/// The largest size of an element of each matrix.
+fn largest(x: &Tensor) -> Tensor {
+    reduce_max(abs(stop_gradient(x)), keep_dims([-2, -1]))
+}
+
+/// The distance from 1 to the next number of a real dtype.
+fn epsilon(dtype: DType) -> f64 {
+    match dtype {
+        DType::F16 => crate::f16::EPSILON.into(),
+        DType::BF16 => crate::bf16::EPSILON.into(),
+        DType::F32 => f32::EPSILON.into(),
+        _ => f64::EPSILON,
+    }
+}
+
+/// The values of a factorisation, and what the target is seen to make of them.
+struct Spectrum {
+    values: Tensor,
+    /// Whether the target reads neither each value nor its vectors, or reads no value at all.
+    ignores: Tensor,
+    /// Whether the same can be said of each pair, but for a gradient that both values share.
+    treats_alike: Tensor,
+    /// What rounding may leave of a numerator that is zero.
+    noise: Tensor,
+}
+
+impl Spectrum {
+    /// `g` holds the gradient of `values`, and those of their vectors, of which there is one.
+    fn new(values: &Tensor, g: &[Option<Tensor>]) -> Self {
+        let of_vectors = || g[1..].iter().flatten();
+        let scale = of_vectors().map(largest).reduce(maximum).expect("a vector has a gradient");
+        let everything = crate::ones(values.dynamic_shape(), DType::Bool);
+        let (ignores, treats_alike) =
+            g[0].as_ref().map_or((everything, constant(true)), |gvalues| {
+                let is_unread =
+                    of_vectors().map(|g| reduce_all(equal(g, 0), -2)).reduce(logical_and);
+                let is_unread = is_unread.expect("a vector has a gradient");
+                let both = logical_and(across(&is_unread), down(&is_unread));
+                let shares = equal(across(gvalues), down(gvalues));
+                (logical_and(is_unread, equal(gvalues, 0)), logical_and(both, shares))
+            });
+        let noise = scale * epsilon(values.dtype()).sqrt();
+        Self { values: values.clone(), ignores, treats_alike, noise }
+    }
+
+    /// `x[i, j] / (values[j] - values[i])`, and 0 on the diagonal.
+    fn over_gaps(&self, x: Tensor) -> Tensor {
+        let gaps = across(&self.values) - down(&self.values);
+        self.quotient(x, gaps, off_diagonal(&self.values), self.treats_alike.clone())
+    }
+
+    /// `x / divisors` where `applies`, and 0 elsewhere. A divisor that is zero but for rounding
+    /// gives 0 too if the limit `is_known`, and `x` is zero there.
+    fn quotient(&self, x: Tensor, divisors: Tensor, applies: Tensor, is_known: Tensor) -> Tensor {
+        // The values were computed in double precision, and then each was rounded to its dtype.
+        let sizes = across(&abs(stop_gradient(&self.values)));
+        let rounding =
+            largest(&sizes) * (64.0 * f64::EPSILON) + sizes * (4.0 * epsilon(divisors.dtype()));
+        let vanishes = logical_and(&applies, less_equal(abs(&divisors), rounding));
+        let is_harmless = logical_and(is_known, logical_not(greater(abs(&x), &self.noise)));
+        let is_sound = logical_or(logical_not(&vanishes), is_harmless);
+
+        // Forward mode keeps the factor and drops `x`, so the check goes with the factor.
+        let counts = logical_and(applies, logical_not(vanishes));
+        let factor = select(&counts, reciprocal(select(&counts, divisors, 1)), 0);
+        &x * cast(require(factor, is_sound, NOT_UNIQUE), x.dtype())
+    }
+}
