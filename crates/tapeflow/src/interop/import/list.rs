@@ -109,19 +109,24 @@ impl List {
     /// The shape of an element that has not been written, from all that is said of it. In `hint`,
     /// -1 says nothing.
     pub(super) fn element_shape(&self, hint: Option<&DynamicShape>) -> Option<DynamicShape> {
-        let told =
-            [self.shape.as_ref().map(DynamicShape::from), hint.cloned(), self.written_shape()];
-        told.into_iter().flatten().reduce(|first, second| {
-            let either = |(a, b): (&Dim, &Dim)| match (a.known(), b.known()) {
-                (Some(0..), _) | (None, Some(..0)) => a.clone(),
-                (Some(_), _) | (None, Some(_)) => b.clone(),
-                (None, None) => {
-                    let [a, b] = [a, b].map(|dim| dim.to_tensor(DType::I64));
-                    select(less(&a, 0), b, a).into()
-                }
-            };
-            first.iter().zip(&*second).map(either).collect()
-        })
+        let either = |(a, b): (&Dim, &Dim)| match (a.known(), b.known()) {
+            (Some(0..), _) | (None, Some(..0)) => a.clone(),
+            (Some(_), _) => b.clone(),
+            (None, _) => {
+                let [a, b] = [a, b].map(|dim| dim.to_tensor(DType::I64));
+                select(less(&a, 0), b, a).into()
+            }
+        };
+        let merged = |first: DynamicShape, second: DynamicShape| {
+            first.iter().zip(&*second).map(either).collect::<DynamicShape>()
+        };
+        let told = [self.shape.as_ref().map(DynamicShape::from), hint.cloned()];
+        let told = told.into_iter().flatten().reduce(merged);
+        // To look for a written element takes as long as the list is.
+        if told.as_ref().is_some_and(|told| told.iter().all(|dim| dim.known() >= Some(0))) {
+            return told;
+        }
+        told.into_iter().chain(self.written_shape()).reduce(merged)
     }
 
     /// Zeros in the place of the elements at indices of shape `places`.
@@ -132,18 +137,22 @@ impl List {
         Ok(zeros(&[places, &shape].concat()[..], self.element_dtype()?))
     }
 
-    /// Each element, if the list is a vector.
-    pub(super) fn items(&self, hint: Option<&DynamicShape>) -> Option<Result<Vec<Tensor>>> {
+    /// Each element, if the list is a vector. `hint` is asked about each that was never written.
+    pub(super) fn items(
+        &self,
+        hint: impl Fn(usize) -> Option<DynamicShape>,
+    ) -> Option<Result<Vec<Tensor>>> {
         let Store::Items(items) = &self.store else { return None };
-        let item = |item: &Value| {
-            if let Value::Dead = item { self.blank(&[], hint) } else { Ok(item.tensor()) }
+        let item = |(index, item): (usize, &Value)| match item {
+            Value::Dead => self.blank(&[], hint(index).as_ref()),
+            written => Ok(written.tensor()),
         };
-        Some(items.iter().map(item).collect())
+        Some(items.iter().enumerate().map(item).collect())
     }
 
     /// All the elements, along a new first axis.
     pub(super) fn stack(&self, hint: Option<&DynamicShape>) -> Result<Tensor> {
-        match (&self.store, self.items(hint).transpose()?) {
+        match (&self.store, self.items(|_| hint.cloned()).transpose()?) {
             (_, Some(items)) if !items.is_empty() => Ok(stack(items, 0)),
             (Store::Stacked(rows), _) => Ok(rows.clone()),
             (Store::Rows(len, Some(rows)), _) => Ok(with_rows(

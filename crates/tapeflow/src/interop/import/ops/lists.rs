@@ -8,7 +8,9 @@ use super::super::value::Value;
 use super::table;
 use crate::error::ensure;
 use crate::interop::dtype_of;
-use crate::{DType, Dim, DynamicShape, Result, Shape, Tensor, concat, constant, fill, reshape};
+use crate::ops::require::require;
+use crate::{DType, Dim, DynamicShape, Result, Shape, Tensor};
+use crate::{concat, constant, equal, fill, reshape};
 
 table! {
     OPS;
@@ -35,7 +37,9 @@ table! {
     TensorListGetItem -> item: |c| c.take_list(0)?.get(&c.input(1), hint(c, 2)?.as_ref())?;
     TensorListGather -> values: |c| c.take_list(0)?.gather(&c.input(1), hint(c, 2)?.as_ref())?;
     TensorListStack -> tensor: |c| c.take_list(0)?.stack(hint(c, 1)?.as_ref())?;
-    TensorListConcatV2 -> (tensor, lengths): |c| joined(&c.take_list(0)?, hint(c, 1)?)?;
+    TensorListConcatV2 -> (tensor, lengths): |c| {
+        joined(&c.take_list(0)?, hint(c, 1)?, &c.sizes(2)?)?
+    };
     TensorListSetItem -> output_handle: |c| {
         c.take_list(0)?.set(&c.input(1), c.value(2), c.flag("resize_if_index_out_of_bounds")?)?
     };
@@ -67,7 +71,7 @@ table! {
         let shape = c.attr_or::<Option<Shape>>("element_shape", None)?;
         array(c, 2)?.gather(&c.input(1), shape.as_ref().map(DynamicShape::from).as_ref())?
     };
-    TensorArrayConcatV3 -> (value, lengths): |c| joined(&c.take_list(1)?, None)?;
+    TensorArrayConcatV3 -> (value, lengths): |c| joined(&array(c, 1)?, None, &[])?;
     TensorArrayWriteV3 -> flow_out: |c| match c.value(0) {
         Value::Shared(_) => add_to_gradient(c, vec![c.input(1)], vec![c.input(2)])?,
         _ => c
@@ -86,7 +90,13 @@ table! {
             .and_then(|list @ List { grows, .. }| list.scatter(&c.input(1), c.input(2), grows))?
             .into(),
     };
-    TensorArraySplitV3 -> flow_out: |c| split(c.take_list(3)?, c.input(1), c.sizes(2)?)?;
+    TensorArraySplitV3 -> flow_out: |c| match c.value(0) {
+        Value::Shared(_) => {
+            let parts = parts(c.input(1), c.sizes(2)?);
+            add_to_gradient(c, (0..parts.len()).map(constant).collect(), parts)?
+        }
+        _ => split(c.take_list(3)?, c.input(1), c.sizes(2)?)?.into(),
+    };
     TensorArrayCloseV3 | StackCloseV2 -> (): |_| ();
     TensorArrayGradV3 -> (grad_handle, flow_out): |c| {
         let Value::Array(gradients) = c.value(0) else {
@@ -176,13 +186,20 @@ fn new_list(c: &Call, shape: usize, len: Dim) -> Result<List> {
     List::new(dtype, hint(c, shape)?.map(known), len)
 }
 
-/// The elements joined along their first axis, and how long each is there.
-fn joined(list: &List, hint: Option<DynamicShape>) -> Result<[Tensor; 2]> {
-    if let Some(items) = list.items(hint.as_ref()).transpose()?.filter(|items| !items.is_empty()) {
+/// The elements joined along their first axis, and how long each is there. The gradient of a split
+/// gives those `lengths` beforehand, for the elements that were never written.
+fn joined(list: &List, hint: Option<DynamicShape>, lengths: &[Dim]) -> Result<[Tensor; 2]> {
+    let common = list.element_shape(hint.as_ref());
+    let shape_of = |index: usize| {
+        let mut shape = common.clone()?;
+        shape.iter_mut().zip(lengths.get(index)).for_each(|(first, len)| *first = len.clone());
+        Some(shape)
+    };
+    if let Some(items) = list.items(shape_of).transpose()?.filter(|items| !items.is_empty()) {
         let lengths: DynamicShape = items.iter().map(|item| item.dim(0)).collect();
         return Ok([concat(items, 0), lengths.to_vector(DType::I64)]);
     }
-    let mut hint = list.element_shape(hint.as_ref());
+    let mut hint = common;
     hint.iter_mut()
         .flat_map(|hint| hint.first_mut())
         .filter(|first| first.known() == Some(-1))
@@ -193,13 +210,19 @@ fn joined(list: &List, hint: Option<DynamicShape>) -> Result<[Tensor; 2]> {
         .into_iter()
         .chain(rows.dynamic_shape().iter().skip(2).cloned())
         .collect();
-    Ok([reshape(rows, shape), fill([count], each.to_tensor(DType::I64))])
+    let each = each.to_tensor(DType::I64);
+    let is_even = equal(DynamicShape::from(lengths).to_vector(DType::I64), &each);
+    let rows = require(rows, is_even, "the elements of a list in a traced loop differ in length");
+    Ok([reshape(rows, shape), fill([count], each)])
+}
+
+fn parts(x: Tensor, lengths: DynamicShape) -> Vec<Tensor> {
+    if lengths.is_empty() { Vec::new() } else { crate::split_sizes(x, lengths, 0) }
 }
 
 /// `list` with the parts of `x`, of these `lengths`, as its first elements.
 fn split(list: List, x: Tensor, lengths: DynamicShape) -> Result<List> {
-    let parts = if lengths.is_empty() { Vec::new() } else { crate::split_sizes(x, lengths, 0) };
     (0i64..)
-        .zip(parts)
+        .zip(parts(x, lengths))
         .try_fold(list, |list, (index, part)| list.set(&constant(index), part.into(), true))
 }
