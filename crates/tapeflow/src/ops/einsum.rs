@@ -1,5 +1,7 @@
 //! Einstein summation, as diagonals, sums, transposes and matrix products.
 
+use std::collections::BTreeMap;
+
 use super::create::iota;
 use super::dims::product;
 use super::join::tensors;
@@ -13,7 +15,8 @@ use crate::{equal, expand_dims, gather, matmul_with, reduce_sum, reshape, select
 /// `equation`, and sums over the letters that the result lacks.
 ///
 /// `...` stands for any other axes, which broadcast. Without `->`, the result has those, and then
-/// the letters that occur once, in alphabetical order. Operands are combined from the left.
+/// the letters that occur once, in alphabetical order. Operands are combined two at a time, those
+/// with the smallest product first.
 ///
 /// ```
 /// # use tapeflow as tf;
@@ -27,18 +30,14 @@ pub fn einsum(equation: &str, operands: impl IntoIterator<Item: IntoTensor>) -> 
     let operands = tensors(operands);
     let dtype = operands.first().map_or(DType::F32, Tensor::dtype);
     let result = compose("Einsum", [], |[]| {
-        let (mut terms, result) = parse(equation, &operands)?;
-        let mut total = None;
-        while !terms.is_empty() {
-            let term = terms.remove(0).without_repeats();
-            let later: Vec<_> =
-                terms.iter().flat_map(|term| &term.labels).chain(&result).copied().collect();
-            total = Some(match total {
-                None => term.summed(&later),
-                Some(total) => Term::product(total, term, &later),
-            });
+        let (terms, result) = parse(equation, &operands)?;
+        let mut terms: Vec<_> = terms.into_iter().map(Term::without_repeats).collect();
+        while let Some([first, second]) = cheapest_pair(&terms, &result) {
+            let needed = needed_after([first, second], &terms, &result);
+            let (b, a) = (terms.remove(second), terms.remove(first));
+            terms.insert(first, Term::product(a, b, &needed));
         }
-        Ok(total.expect("an equation has a term").spread(&result))
+        Ok(terms.remove(0).summed(&result).spread(&result))
     });
     Tensor::or_failed(dtype, result.check().map(|()| result))
 }
@@ -100,6 +99,36 @@ fn parse(equation: &str, operands: &[Tensor]) -> Result<(Vec<Term>, Vec<Label>)>
     let keeps_unnamed = unnamed == 0 || result.contains(&Label::Unnamed(0));
     ensure!(keeps_unnamed, InvalidArgument, "the result of {equation:?} lacks the `...`");
     Ok((terms, result))
+}
+
+/// The labels that the result or any term but those of `pair` has.
+fn needed_after(pair: [usize; 2], terms: &[Term], result: &[Label]) -> Vec<Label> {
+    let others = terms.iter().enumerate().filter(|(place, _)| !pair.contains(place));
+    others.flat_map(|(_, term)| &term.labels).chain(result).copied().collect()
+}
+
+/// The places of the two terms whose product is smallest, and among those takes the least work.
+fn cheapest_pair(terms: &[Term], result: &[Label]) -> Option<[usize; 2]> {
+    /// What an unknown size is taken for. Most are those of a batch or a sequence.
+    const UNKNOWN: usize = 1 << 10;
+
+    let cost = |&pair: &[usize; 2]| {
+        let mut sizes = BTreeMap::new();
+        for term in pair.map(|place| &terms[place]) {
+            for (label, size) in term.labels.iter().zip(term.tensor.spec_unchecked().shape.iter()) {
+                let largest = sizes.entry(label).or_insert(None);
+                *largest = size.max(*largest);
+            }
+        }
+        let needed = needed_after(pair, terms, result);
+        let count = |is_counted: &dyn Fn(&Label) -> bool| {
+            let counted = sizes.iter().filter(|(label, _)| is_counted(label));
+            counted.map(|(_, size)| size.unwrap_or(UNKNOWN)).fold(1, usize::saturating_mul)
+        };
+        (count(&|label| needed.contains(label)), count(&|_| true))
+    };
+    let pairs = (1..terms.len()).flat_map(|second| (0..second).map(move |first| [first, second]));
+    if terms.len() == 2 { Some([0, 1]) } else { pairs.min_by_key(cost) }
 }
 
 /// The places of the first label that occurs twice.
