@@ -64,6 +64,27 @@ fn a_placeholder_must_be_fed_a_value_that_fits() -> Result<()> {
 }
 
 #[test]
+fn a_gradient_passes_to_a_placeholders_default_unless_a_feed_replaces_that() -> Result<()> {
+    let (folder, built) = (tapeflow_tests::scratch(), Graph::new());
+    let path = folder.path().join("graph.pb");
+    built.build(|| {
+        let x = tf::placeholder("x", DType::F32, []);
+        Ok(tf::named("y", tf::placeholder_with_default("hidden", &x * 2, []) * 3 + &x))
+    })?;
+    built.export(&path)?;
+    for graph in [built, Graph::import(&path)?] {
+        let [x, hidden, y] = ["x:0", "hidden:0", "y:0"].map(|name| graph.tensor(name).unwrap());
+        let [of_x, of_hidden] = graph.build(|| tf::gradients(&y, [&x, &hidden]))?;
+        let (session, one) = (Session::new(&graph), c(1));
+        assert_is(session.run(&of_x, &[(&x, &one)])?, 7);
+        let both = [(&x, &one), (&hidden, &one)];
+        assert_is(session.run(&of_hidden, &both)?, 3);
+        assert_fails(session.run(&of_x, &both), ErrorKind::NoGradient, "feed 1 replaces");
+    }
+    Ok(())
+}
+
+#[test]
 fn any_tensor_can_be_fed_which_cuts_off_what_is_behind_it() -> Result<()> {
     let Fixture { graph, session, y, z, k, m, .. } = fixture()?;
     assert_is(tf::concat(session.run([&z, &y], &[(&y, &c([10]))])?, 0), [11, 10]);

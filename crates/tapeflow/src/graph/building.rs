@@ -6,11 +6,10 @@ use std::sync::Arc;
 use super::listing::Listing;
 use super::trace::{Trace, isolated, with_frame};
 use super::{Node, Operation};
-use crate::error::{bail, ensure, error};
-use crate::interop::Raw;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply, compose};
+use crate::error::error;
+use crate::op::compose;
 use crate::scoped::Defer;
-use crate::{DType, IntoTensor, Result, Shape, Tensor, TensorSpec, Variable};
+use crate::{IntoTensor, Result, Tensor, Variable};
 
 /// Ops that have been described and not run. A [`Session`](crate::Session) runs parts of it. A
 /// clone is the same graph, and printing one lists its ops.
@@ -126,7 +125,7 @@ impl Graph {
 
     fn node(&self, name: &str) -> Result<Node> {
         let contents = self.0.contents();
-        let node = contents.names.get(name).map(|&(index, _)| contents.nodes[index].clone());
+        let node = contents.names.place_of(name).map(|place| contents.nodes[place].clone());
         node.ok_or_else(|| {
             error!(NotFound, "no op is called {name:?}; printing the graph lists them")
         })
@@ -166,83 +165,4 @@ pub(crate) fn naming<R>(name: &str, body: impl FnOnce() -> R) -> R {
 #[track_caller]
 pub fn named(name: &str, x: impl IntoTensor) -> Tensor {
     compose("Identity", [x.into_tensor()], |[x]| Ok(naming(name, || crate::identity(x))))
-}
-
-/// A tensor of a [`Graph`] that must be fed to each run that needs it. A size of -1 may be
-/// anything.
-#[track_caller]
-pub fn placeholder(name: &str, dtype: DType, shape: impl Into<Shape>) -> Tensor {
-    let spec = TensorSpec::new(dtype, shape);
-    let added = crate::op::try_compose(Placeholder::NAME, [], |[]| {
-        add_placeholder(name, spec, Several::default())
-    });
-    Tensor::or_failed(dtype, added)
-}
-
-/// As [`placeholder`], with the value `default` in a run that does not feed it.
-#[track_caller]
-pub fn placeholder_with_default(
-    name: &str,
-    default: impl IntoTensor,
-    shape: impl Into<Shape>,
-) -> Tensor {
-    compose(Placeholder::NAME, [default.into_tensor()], |[default]| {
-        add_placeholder(name, TensorSpec::new(default.dtype(), shape), default.into())
-    })
-}
-
-fn add_placeholder(name: &str, spec: TensorSpec, default: Several<Tensor>) -> Result<Tensor> {
-    let is_in_graph = with_frame(|frame| frame.trace.is_graph) == Some(true);
-    ensure!(
-        is_in_graph,
-        InvalidArgument,
-        "a placeholder belongs directly in `Graph::build`; a function takes arguments"
-    );
-    let placeholder = naming(name, || apply(Placeholder(spec), default));
-    placeholder.check().map(|()| placeholder)
-}
-
-/// Takes its default, if it has one.
-#[derive(Debug)]
-pub(super) struct Placeholder(TensorSpec);
-
-impl Placeholder {
-    pub(super) const NAME: &str = "Placeholder";
-}
-
-impl Op for Placeholder {
-    fn name(&self) -> &'static str {
-        Self::NAME
-    }
-
-    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
-        inputs.iter().try_for_each(|default| self.0.check_fit(default.spec()?, "the default"))?;
-        Ok(self.0.clone().into())
-    }
-
-    fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
-        let [default] = inputs else { bail!(InvalidArgument, "this placeholder was not fed") };
-        Ok(default.clone().into())
-    }
-
-    fn only_manages(&self) -> bool {
-        true
-    }
-
-    fn keeps(&self, _: usize) -> Keep {
-        Keep::NOTHING
-    }
-
-    /// The default may have been replaced by a feed, so its gradient would be a guess.
-    fn gradient(&self, _: &Backward, _: Upstream) -> Result<Gradients> {
-        bail!(
-            NoGradient,
-            "no gradient passes to a placeholder's default; wrap the default in `stop_gradient`"
-        )
-    }
-
-    fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
-        let op = if inputs.is_empty() { "Placeholder" } else { "PlaceholderWithDefault" };
-        Raw::new(op, inputs).attr("dtype", self.0.dtype).attr("shape", &self.0.shape).gives(outputs)
-    }
 }

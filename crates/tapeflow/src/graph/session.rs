@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tapeflow_kernels::threads;
 
-use super::building::Placeholder;
+use super::placeholder::check_feeds;
 use super::recent::Recent;
 use super::trace::{Trace, isolated};
 use super::{Body, Graph};
@@ -133,7 +133,10 @@ impl Session {
             Leaf::Tensor(_) => Ok(results.next().expect("a result for each fetched tensor")),
             Leaf::Variable(variable) => variable.current(),
         };
-        fetches.iter().map(value).collect()
+        let mut values = fetches.iter().map(value).collect::<Result<Vec<_>>>()?;
+        // They are constants to the tapes of every thread.
+        values.iter_mut().for_each(Tensor::renew_id);
+        Ok(values)
     }
 
     fn run_own(
@@ -182,20 +185,7 @@ impl Session {
         }
 
         let body = Body::new(&contents.nodes, fed, results, |_| false);
-        // Found now, so that the run has no effect at all.
-        let unfed = body
-            .nodes
-            .iter()
-            .find(|node| node.op.downcast::<Placeholder>().is_some() && node.inputs.is_empty());
-        if let Some(node) = unfed {
-            let (name, spec) = (node.name.as_deref().unwrap_or_default(), node.outputs[0].spec()?);
-            let error = error!(
-                InvalidArgument,
-                "the placeholder {name:?} needs a value; add one of {spec} to the feeds"
-            );
-            return Err(error.at(Placeholder::NAME, [], node.origin));
-        }
-        Ok(body)
+        check_feeds(&body).map(|()| body)
     }
 }
 

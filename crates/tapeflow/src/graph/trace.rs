@@ -1,7 +1,7 @@
 //! Graphs under construction, and the thread's stack of those that ops are being added to.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
@@ -27,11 +27,10 @@ pub(crate) struct Trace {
 #[derive(Default, Clone)]
 pub(crate) struct Contents {
     pub(crate) nodes: Vec<Node>,
-    /// For each name, its node, and the last suffix that was tried to tell another apart from it.
-    pub(super) names: HashMap<Arc<str>, (usize, usize)>,
+    pub(super) names: Names,
     /// The graph's variables, each with the result of the op that initializes it.
     pub(crate) variables: Vec<(Variable, Option<Tensor>)>,
-    variable_names: HashSet<String>,
+    variable_names: Names,
     /// The nodes that each [`group`](crate::group) added, whose effects keep their order.
     pub(crate) groups: Vec<Range<usize>>,
 }
@@ -39,26 +38,32 @@ pub(crate) struct Contents {
 impl Contents {
     /// `wanted`, with a suffix if a variable in `scope` has that name.
     pub(crate) fn claim_for_variable(&mut self, scope: &str, wanted: &str) -> String {
-        let mut names =
-            (0..).map(
-                |suffix| if suffix == 0 { wanted.to_owned() } else { format!("{wanted}_{suffix}") },
-            );
-        names
-            .find(|name| self.variable_names.insert(format!("{scope}{name}")))
-            .expect("there is no last suffix")
+        let name = self.variable_names.claim(&format!("{scope}{wanted}"), self.variables.len());
+        name[scope.len()..].to_owned()
     }
+}
 
-    /// Gives the next node `wanted` for its name, with a suffix if that is taken.
-    fn claim(&mut self, wanted: &str) -> Arc<str> {
+/// For each name that is taken, the place of its owner, and the last suffix that was tried to tell
+/// another apart from it.
+#[derive(Default, Clone)]
+pub(super) struct Names(HashMap<Arc<str>, (usize, usize)>);
+
+impl Names {
+    /// Gives the owner at `place` the name `wanted`, with a suffix if that is taken.
+    fn claim(&mut self, wanted: &str, place: usize) -> Arc<str> {
         let mut name = Arc::<str>::from(wanted);
-        while self.names.contains_key(&name)
-            && let Some((_, suffix)) = self.names.get_mut(wanted)
+        while self.0.contains_key(&name)
+            && let Some((_, suffix)) = self.0.get_mut(wanted)
         {
             *suffix += 1;
             name = format!("{wanted}_{suffix}").into();
         }
-        self.names.insert(name.clone(), (self.nodes.len(), 0));
+        self.0.insert(name.clone(), (place, 0));
         name
+    }
+
+    pub(super) fn place_of(&self, name: &str) -> Option<usize> {
+        self.0.get(name).map(|&(place, _)| place)
     }
 }
 
@@ -230,7 +235,8 @@ pub(crate) fn add(op: &OpRef, inputs: &[Tensor], origin: Origin) -> Result<Sever
         }
         let (mut contents, name) = (frame.trace.contents(), frame.next_name.take());
         let name = frame.trace.is_graph.then(|| {
-            contents.claim(&format!("{}{}", frame.scope, name.as_deref().unwrap_or(op.name())))
+            let (own, place) = (name.as_deref().unwrap_or(op.name()), contents.nodes.len());
+            contents.names.claim(&format!("{}{own}", frame.scope), place)
         });
         let inputs = inputs.iter().cloned().collect();
         contents.nodes.push(Node {

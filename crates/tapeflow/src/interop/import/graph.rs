@@ -89,20 +89,19 @@ impl Imported {
         plan.walk(Vec::new(), &mut |unit, inputs| Ok(imported.add(unit, inputs)))?;
 
         let initializers = variable_collection(&meta, "variables")?;
-        for (name, variable) in variables {
-            let node = initializers
-                .get(&name)
-                .map(|variable| &variable.initializer_name)
-                .filter(|node| !node.is_empty())
-                .cloned()
-                .unwrap_or(format!("{name}/Assign"));
-            let initializer = imported.operation(&node);
-            let mut contents = trace.contents();
-            contents
-                .variables
-                .iter_mut()
-                .filter(|(own, _)| *own == variable)
-                .for_each(|(_, slot)| *slot = initializer.clone());
+        let initializer_of = |name: &str| {
+            let listed = initializers.get(name).map(|variable| &variable.initializer_name);
+            let node = listed.filter(|node| !node.is_empty()).cloned();
+            imported.operation(&node.unwrap_or(format!("{name}/Assign")))
+        };
+        let found: IdMap<_> = variables
+            .iter()
+            .map(|(name, variable)| (variable.id(), initializer_of(name)))
+            .collect();
+        for (variable, initializer) in &mut trace.contents().variables {
+            if let Some(found) = found.get(&variable.id()) {
+                initializer.clone_from(found);
+            }
         }
         Ok(imported)
     }
@@ -177,7 +176,7 @@ impl Imported {
         ) {
             (shape, Some(default)) => {
                 let shape = shape.unwrap_or(vec![-1; default.rank()?].into());
-                crate::placeholder_with_default(&node.name, crate::stop_gradient(default), shape)
+                crate::placeholder_with_default(&node.name, default, shape)
             }
             (Some(shape), None) => crate::placeholder(&node.name, self.dtype(node)?, shape),
             (None, None) => {
@@ -195,8 +194,11 @@ impl Imported {
     /// The dtype of a node's first output, from its attributes or else those of a node that takes
     /// it.
     fn dtype(&self, node: &NodeDef) -> Result<DType> {
-        let user = self.network.definitions().find(|user| user.inputs.first() == Some(&node.name));
-        let of_user = || ["SrcT", "T"].iter().find_map(|name| user?.attr(name));
+        let of_user = || {
+            let takes_it = |user: &&NodeDef| user.inputs.first() == Some(&node.name);
+            let user = self.network.definitions().find(takes_it)?;
+            user.attr("SrcT").or(user.attr("T"))
+        };
         match node.attr("dtype").or_else(of_user).or(node.attr("T")) {
             Some(&AttrKind::DType(number)) => dtype_of(number),
             _ => Ok(DType::F32),

@@ -18,7 +18,7 @@ use crate::random::stateless_uniform;
 use crate::{DType, GradientTape, Result, Tensor, TensorSpec, complex, or_zeros};
 
 /// Primitives that no function of tensors reaches, and why.
-const EXEMPT: [(&str, &str); 20] = [
+const EXEMPT: [(&str, &str); 21] = [
     ("AllReduce", "needs several ranks"),
     ("AllGather", "needs several ranks"),
     ("WeightedMean", "needs several ranks"),
@@ -39,6 +39,7 @@ const EXEMPT: [(&str, &str); 20] = [
     ("WriteSummary", "computes nothing"),
     ("NoOp", "computes nothing"),
     ("Placeholder", "exists only where no tape can reach"),
+    ("ToDefault", "is the gradient of a placeholder"),
 ];
 
 /// An op, and its inputs.
