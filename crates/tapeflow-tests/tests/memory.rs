@@ -226,6 +226,26 @@ fn recomputation_takes_under_a_third_of_the_memory() {
 }
 
 #[test]
+fn recomputing_in_a_traced_step_takes_no_more_memory_than_not_recomputing() {
+    let [plain, recomputed] = [false, true].map(|recomputes| {
+        let prepare =
+            || Ok((tf::fill([16384, 64], 0.5f32), Variable::new(tf::eye(64, DType::F32))?));
+        growth(prepare, |(x, w)| {
+            let block = |x: Tensor| Ok((0..8).fold(x, |x, _| tf::tanh(tf::matmul(x, w))));
+            let step = tf::function(|mut x: Tensor| {
+                let tape = GradientTape::new();
+                for _ in 0..8 {
+                    x = if recomputes { tf::recompute_grad(x, block)? } else { block(x)? };
+                }
+                tape.gradient(&x, w)
+            });
+            step.call(x.clone()).map(drop)
+        })
+    });
+    assert!(recomputed <= plain + plain / 4, "{recomputed} against {plain}");
+}
+
+#[test]
 fn asking_a_stopped_tape_about_a_loop_again_takes_no_more_memory() {
     let f = tf::function(|x: Tensor| {
         let start = (tf::constant(0), x);

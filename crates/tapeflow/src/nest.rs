@@ -1,6 +1,7 @@
 //! Structures of tensors and variables.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use crate::tensor::Id;
 use crate::{DType, Tensor, Variable};
@@ -55,6 +56,16 @@ impl Leaf<'_> {
         match self {
             Self::Tensor(tensor) => tensor.clone(),
             Self::Variable(variable) => variable.snapshot(),
+        }
+    }
+}
+
+/// How an error names the leaf.
+impl fmt::Display for Leaf<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tensor(tensor) => write!(f, "a tensor {}", tensor.spec_unchecked()),
+            Self::Variable(variable) => write!(f, "the variable {:?}", variable.name()),
         }
     }
 }

@@ -15,6 +15,7 @@ mod layers;
 mod life_cycle;
 mod numbers;
 mod optimizers;
+mod other_threads;
 mod padding;
 mod random;
 mod refusals;

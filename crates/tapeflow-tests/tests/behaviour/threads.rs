@@ -5,15 +5,6 @@ use std::thread;
 use crate::prelude::*;
 
 #[test]
-fn a_tape_records_only_its_own_thread() -> Result<()> {
-    let (w, tape) = (v(3), GradientTape::persistent());
-    let y = thread::scope(|scope| scope.spawn(|| &w * &w).join().unwrap());
-    assert_fails(tape.gradient(&y, &w), ErrorKind::Unconnected, "on this thread");
-    assert_is(tape.gradient(y * &w, &w)?, 9);
-    Ok(())
-}
-
-#[test]
 fn threads_with_their_own_tapes_share_a_variable() {
     let w = &v(3);
     let slope = |k: i32| {

@@ -266,3 +266,24 @@ fn mapping_over_no_rows_keeps_their_shape() {
         [(); 3].map(|()| none.clone()),
     );
 }
+
+#[test]
+fn every_clone_of_an_array_keeps_its_elements_and_their_gradients() -> Result<()> {
+    let x = c([1, 2, 3, 4, 5, 6]);
+    let tape = watching(&x);
+    for empty in [TensorArray::new(DType::F32, 8, [6]), TensorArray::growing(DType::F32, [6])] {
+        let mut versions = vec![empty];
+        for i in 0..40 {
+            versions.push(versions[i].clone().write(i % 8, &x * (i + 1)));
+        }
+        assert!(versions[40].clone().write(0, [1.0, 2.0]).stack().check().is_err());
+        for count in (0..40).map(|k| k * 7 % 40 + 1) {
+            // The last eight writes are the ones that stand.
+            let factor: usize = (1..=count).rev().take(8).sum();
+            let rows = versions[count].clone().stack();
+            assert_is(tf::reduce_sum(&rows, 0), &x * factor);
+            assert_is(tape.gradient(rows, &x)?, [factor; 6]);
+        }
+    }
+    Ok(())
+}

@@ -95,6 +95,28 @@ fn an_accumulator_gives_directional_derivatives() -> Result<()> {
 }
 
 #[test]
+fn the_tangent_of_a_flat_function_is_zero_as_its_gradient_is() -> Result<()> {
+    let x = c([1.5, -2.0]);
+    assert_is(d(|x| tf::sign(x), &x), [0, 0]);
+    let forward = ForwardAccumulator::new(&x, c([1, 1]))?;
+    assert_is(forward.jvp(tf::sign(&x))?, [0, 0]);
+    assert_is(forward.jvp(tf::sign(&x) * 2 + 1)?, [0, 0]);
+    assert_fails(forward.jvp(tf::sign(c(1))), ErrorKind::Unconnected, "primal");
+    Ok(())
+}
+
+#[test]
+fn a_tape_sees_all_of_a_tangent_whose_start_was_asked_for_before_it() -> Result<()> {
+    let (x, direction) = (c(2), c(5));
+    let forward = ForwardAccumulator::new(&x, &direction)?;
+    let square = &x * &x;
+    assert_is(forward.jvp(&square)?, 20);
+    let tape = watching(&direction);
+    assert_is(tape.gradient(forward.jvp(square * &x)?, &direction)?, 12);
+    Ok(())
+}
+
+#[test]
 fn accumulators_nest_with_each_other_with_tapes_and_with_calls() -> Result<()> {
     let (x, cube) = (c(2), tf::function(|x: Tensor| Ok(&x * &x * &x)));
     let (tape, outer, inner) =

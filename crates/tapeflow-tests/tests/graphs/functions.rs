@@ -73,9 +73,9 @@ fn variable_arguments_go_by_reference_and_may_alias() -> Result<()> {
     let (p, q) = (v(1), v(10));
     let first = f.call((p.clone(), q.clone()))?;
     assert_is(f.call((q.clone(), p.clone()))?, 2);
+    assert_eq!(f.trace_count(), 1);
     assert_is(f.call((p.clone(), p.clone()))?, 3);
     assert_is(first, 10);
-    assert_eq!(f.trace_count(), 1);
 
     let product =
         tf::function(|(p, q): (Variable, Variable)| tf::cond(true, || Ok(&p * &q), || Ok(c(0))));

@@ -1,8 +1,10 @@
 //! Traced functions, control flow, sessions, and the forms of derivative that are built on them.
 
+mod aliases;
 mod control;
 mod derivatives;
 mod functions;
+mod growth;
 mod profiles;
 mod programs;
 mod scale;

@@ -57,9 +57,9 @@ fn block(dice: &mut Dice, depth: usize) -> Vec<Statement> {
         match dice.below(if depth < 2 { 14 } else { 10 }) {
             0..3 => Statement::Unary(dice.below(UNARY.len()), near),
             3..8 => Statement::Binary(dice.below(BINARY.len()), [dice.below(2), dice.below(50)]),
-            8 => Statement::Read(dice.below(2)),
+            8 => Statement::Read(dice.below(4)),
             9 => Statement::Update {
-                variable: dice.below(2),
+                variable: dice.below(4),
                 value: near,
                 replaces: dice.below(2) == 0,
             },
@@ -84,9 +84,10 @@ fn run(
         let next = match *statement {
             Statement::Unary(op, x) => UNARY[op](at(x)),
             Statement::Binary(op, [x, y]) => BINARY[op](at(x), at(y)),
-            Statement::Read(variable) => variables[variable].value(),
+            Statement::Read(variable) => variables[variable % variables.len()].value(),
             Statement::Update { variable, value, replaces } => {
-                let (variable, change) = (&variables[variable], tf::reduce_mean(at(value), ..));
+                let variable = &variables[variable % variables.len()];
+                let change = tf::reduce_mean(at(value), ..);
                 let change = tf::fill(variable.value().dynamic_shape(), change);
                 if replaces {
                     variable.assign(change).map(|()| variable.value())?
@@ -193,6 +194,27 @@ fn every_way_of_running_a_program_gives_the_same_values_and_derivatives() -> Res
             derivatives(|x| f.call(x), x.clone(), w)
         };
         assert_agree(&outcome(&called)?, &eager, "called under a tape", seed)?;
+
+        // Each use takes a variable from the first pair or from the second, which are the same.
+        let passed_twice = |w: &[Variable; 2]| {
+            let f = tf::function(|(x, w, again): (Tensor, [Variable; 2], [Variable; 2])| {
+                derivatives(|x| program(x, &[w.clone(), again].concat()), x, &w)
+            });
+            f.call((x.clone(), w.clone(), w.clone()))
+        };
+        assert_agree(&outcome(&passed_twice)?, &eager, "passed twice", seed)?;
+        let passed_and_captured = |captured: &[Variable; 2]| {
+            let f = tf::function(|(x, w): (Tensor, [Variable; 2])| {
+                let sources = if seed % 2 == 0 { &w } else { captured };
+                derivatives(|x| program(x, &[w.clone(), captured.clone()].concat()), x, sources)
+            });
+            // The trace for other variables must not serve these.
+            let initial = captured.each_ref().map(Variable::value);
+            f.call((x.clone(), new_variables()?))?;
+            captured.iter().zip(initial).try_for_each(|(w, value)| w.assign(value))?;
+            f.call((x.clone(), captured.clone()))
+        };
+        assert_agree(&outcome(&passed_and_captured)?, &eager, "passed and captured", seed)?;
 
         let graph = Graph::new();
         let (input, fetches) = graph.build(|| {

@@ -53,3 +53,23 @@ fn a_long_loop_fills_an_array_and_differentiates_it() {
         Ok(())
     });
 }
+
+#[test]
+fn a_graph_tells_apart_very_many_variables_of_one_name() -> Result<()> {
+    let named = |_| Variable::builder(0f32).name("w").build();
+    let variables = Graph::new().build(|| (0..50_000).map(named).collect::<Result<Vec<_>>>())?;
+    assert_eq!(variables[49_999].name(), "w_49999:0");
+    Ok(())
+}
+
+#[test]
+fn a_long_tape_is_asked_about_each_step_and_takes_a_custom_gradient_at_each() -> Result<()> {
+    let mut x = c(1);
+    let tape = watching(&x);
+    for _ in 0..50_000 {
+        let y = tf::custom_gradient(&x, |x| Ok((-x, |dy: Tensor| Ok(dy * 5))))?;
+        assert_eq!(tape.gradient(&y, &x)?.scalar::<f32>()?, 5.0);
+        x = y;
+    }
+    Ok(())
+}

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use super::log::Log;
 use super::records::{Node, Record, Records};
 use crate::error::ensure;
-use crate::op::{Backward, Origin, Saved, Upstream, apply_static};
+use crate::op::{Backward, Origin, Picks, Saved, Upstream, apply_static};
 use crate::ops::cast::cast_if_needed;
-use crate::{DType, Result, Tensor, ops};
+use crate::ops::reshape::Reshape;
+use crate::{DType, Result, Tensor, ops, reshape};
 
 /// The ops that lie between some sources and some targets, ready to be run backwards.
 ///
@@ -17,6 +18,8 @@ pub(super) struct Plan {
     /// outputs' gradients complete.
     records: Records,
     roles: Vec<Role>,
+    targets: Vec<Node>,
+    sources: Vec<Node>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -29,37 +32,68 @@ enum Role {
 
 impl Plan {
     /// Takes the records out of `log`, unless it must `persist`.
-    pub(super) fn new(log: &mut Log, targets: &[Node], sources: &[Node], persist: bool) -> Self {
-        let mut on_path = log.walk_back(targets.iter().copied(), |_, _| true);
-        let mut roles = vec![Role::Irrelevant; log.node_count()];
+    pub(super) fn new(
+        log: &mut Log,
+        targets: Vec<Node>,
+        sources: Vec<Node>,
+        persist: bool,
+    ) -> Self {
+        // Nothing that came before the first source can depend on one.
+        let first = sources.iter().copied().min().unwrap_or(Node::MAX);
+        let path = log.records_behind(targets.iter().copied(), |node, _| node > first);
+        if persist {
+            return Self::of_excerpt(log, &path, [targets, sources], |_| false);
+        }
+        let (mut path, mut number) = (path.into_iter().peekable(), 0);
+        let is_on_path = || {
+            number += 1;
+            path.next_if_eq(&(number - 1)).is_some()
+        };
+        let records = std::mem::take(&mut log.records);
+        Self::of_records(records, log.node_count(), [targets, sources], is_on_path)
+    }
+
+    /// Copies the records on `path`, which lead to the targets. No gradient goes behind a node that
+    /// `is_cut` names.
+    pub(super) fn of_excerpt(
+        log: &Log,
+        path: &[usize],
+        mut targets_and_sources: [Vec<Node>; 2],
+        is_cut: impl Fn(Node) -> bool,
+    ) -> Self {
+        let (records, mut new) = log.records.excerpt(path, is_cut);
+        targets_and_sources.iter_mut().flatten().for_each(|node| *node = new.of(*node));
+        Self::of_records(records, new.count, targets_and_sources, || true)
+    }
+
+    /// Keeps the records that depend on a source and lead to a target. `is_on_path` says the last
+    /// of each in turn.
+    fn of_records(
+        mut records: Records,
+        node_count: usize,
+        [targets, sources]: [Vec<Node>; 2],
+        mut is_on_path: impl FnMut() -> bool,
+    ) -> Self {
+        let mut roles = vec![Role::Irrelevant; node_count];
         sources.iter().for_each(|&source| roles[source] = Role::Source);
-        for (record, on_path) in
-            log.records.ops.iter().zip(&mut on_path).filter(|(_, reached)| **reached)
-        {
-            *on_path = log.records.nodes_into(record).any(|input| roles[input] != Role::Irrelevant);
+        records.retain(|record, inputs| {
+            let is_link = is_on_path()
+                && inputs.iter().flatten().any(|&input| roles[input] != Role::Irrelevant);
             for role in &mut roles[record.output_nodes()] {
-                if *on_path && *role == Role::Irrelevant {
+                if is_link && *role == Role::Irrelevant {
                     *role = Role::Link;
                 }
             }
-        }
-
-        let records = if persist {
-            log.records.selected(&on_path)
-        } else {
-            std::mem::take(&mut log.records).retain(&on_path)
-        };
-        Self { records, roles }
+            is_link
+        });
+        Self { records, roles, targets, sources }
     }
 
-    /// Sends `seeds` back, and returns by node the gradients that reach the sources. Saved values
-    /// and other gradients are freed as soon as they have been used.
-    pub(super) fn run(
-        mut self,
-        seeds: impl IntoIterator<Item = (Node, Tensor)>,
-    ) -> Result<Vec<Option<Tensor>>> {
+    /// Sends back a seed for each target, and returns the gradient that reaches each source. Saved
+    /// values and other gradients are freed as soon as they have been used.
+    pub(super) fn run(mut self, seeds: Vec<Tensor>) -> Result<Vec<Option<Tensor>>> {
         let mut sums = Sums { totals: vec![None; self.roles.len()], widened: BTreeMap::new() };
-        for (node, seed) in seeds {
+        for (&node, seed) in self.targets.iter().zip(seeds) {
             sums.add(node, seed)?;
         }
         let (mut upstream, mut wanted) = (Vec::new(), Vec::new());
@@ -89,16 +123,60 @@ impl Plan {
                 let (name, dy) =
                     (record.op.name(), Upstream { gradients: &mut upstream, outputs: op.outputs });
                 let origin = record.origin.in_gradient_of(name);
-                Origin::scope(Some(origin), || step(record, &op, dy, nodes, &mut sums))
+                let rule = || match record.op.as_picking() {
+                    Some(picks) => self.step_of_part(record, picks, &op, dy, nodes, &mut sums),
+                    None => step(record, &op, dy, nodes, &mut sums),
+                };
+                Origin::scope(Some(origin), rule)
                     .map_err(|error| error.at(name, op.inputs.iter().map(Saved::spec), origin))?;
             }
             self.records.pop();
         }
         self.records.recycle();
-        while let Some((&node, _)) = sums.widened.first_key_value() {
-            sums.finish(node);
+        Ok(self.sources.iter().map(|&source| sums.finish(source).clone()).collect())
+    }
+
+    /// As [`step`], for an op that picks a part of its input. Once that input has a sum, the
+    /// gradient is added to the part of it where it belongs.
+    fn step_of_part(
+        &self,
+        record: &Record,
+        picks: &dyn Picks,
+        op: &Backward,
+        dy: Upstream,
+        nodes: &[Option<Node>],
+        sums: &mut Sums,
+    ) -> Result<()> {
+        let Some(input) = nodes[0] else { return Ok(()) };
+        let (whole, reshaped) = self.behind_views(input);
+        let Some(sum) = sums.take_widened(whole) else { return step(record, op, dy, nodes, sums) };
+        let dy = cast_if_needed(dy.first(), sum.dtype());
+        let sum = match reshaped {
+            None => picks.add_to_part(op, sum, dy),
+            Some(original) => reshape(
+                picks.add_to_part(op, reshape(sum, op.input_shape(0)), dy),
+                original.shape(),
+            ),
+        };
+        sums.totals[whole].insert(sum).check()
+    }
+
+    /// The node whose elements `node` only shows again, as each read of a variable does, and that
+    /// node's tensor if it has been reshaped.
+    fn behind_views(&self, mut node: Node) -> (Node, Option<&Saved>) {
+        let mut reshaped = None;
+        while self.roles[node] != Role::Source
+            && let Some(view) = self.records.maker_of(node)
+            && let Some(input) = self.records.input_nodes[view.inputs.start]
+        {
+            if view.op.downcast::<Reshape>().is_some() {
+                reshaped = Some(&self.records.inputs[view.inputs.start]);
+            } else if view.op.downcast() != Some(&ops::PassOn::Identity) {
+                break;
+            }
+            node = input;
         }
-        Ok(sums.totals)
+        (node, reshaped)
     }
 }
 
@@ -138,15 +216,25 @@ struct Sums {
 impl Sums {
     #[inline]
     fn add(&mut self, node: Node, term: Tensor) -> Result<()> {
-        let total = match self.totals[node].take() {
+        let total = match self.take_widened(node) {
             None => term,
             Some(sum) if term.dtype().is_half() => {
-                self.widened.insert(node, term.dtype());
-                apply_static(&ops::AddN, &mut [sum, term].map(|x| cast_if_needed(x, DType::F32)))
+                apply_static(&ops::AddN, &mut [sum, crate::cast(term, DType::F32)])
             }
             Some(sum) => apply_static(&ops::AddN, &mut [sum, term]),
         };
         self.totals[node].insert(total).check()
+    }
+
+    /// Takes out the total of a node, to add to it.
+    #[inline]
+    fn take_widened(&mut self, node: Node) -> Option<Tensor> {
+        let sum = self.totals[node].take()?;
+        if !sum.dtype().is_half() {
+            return Some(sum);
+        }
+        self.widened.insert(node, sum.dtype());
+        Some(crate::cast(sum, DType::F32))
     }
 
     /// The total of a node that will get no more terms.

@@ -36,7 +36,7 @@ impl CaptureWatch {
                 .filter(|node| !inputs.contains(node));
             let fresh: Vec<_> = fresh.collect();
             if !fresh.is_empty() {
-                log.walk_back(fresh, |node, has_record| {
+                log.records_behind(fresh, |node, has_record| {
                     let is_inside = node >= *start && has_record;
                     captured |= !is_inside && !inputs.contains(&node);
                     is_inside

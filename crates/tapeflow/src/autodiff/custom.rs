@@ -58,10 +58,12 @@ where
 
     let (outputs, backward) = forward(rebuild(&inputs, values.iter().cloned()))?;
 
-    let results: Vec<Tensor> = leaves(&outputs).into_iter().map(Leaf::read).collect();
+    let mut results: Vec<Tensor> = leaves(&outputs).into_iter().map(Leaf::read).collect();
     if let Err(error) = watch.check(&results) {
         return Err(error.here(NAME));
     }
+
+    results.iter_mut().for_each(|result| result.forget_uses_of(&values));
 
     // Only the structure is kept, so that the tape does not hold the outputs.
     let structure = outputs.map_leaves(&mut |_| crate::constant(false));

@@ -1,21 +1,31 @@
 //! Forward mode.
 
+use std::cell::RefCell;
 use std::fmt;
 
+use super::Paused;
+use super::backward::Plan;
+use super::clock::Time;
+use super::recorder::last_changes;
+use super::records::{Node, NodeMap};
 use super::sources::{Answers, Unconnected};
 use crate::error::ensure;
 use crate::nest::{Leaf, leaves};
 use crate::op::try_compose;
+use crate::ops::create::iota;
+use crate::ops::dims::product;
 use crate::tensor::IdSet;
 use crate::{
-    GradientTape, Nest, Persistent, Result, Sources, Tensor, Variable, or_none, zeros_like,
+    DType, DynamicShape, GradientTape, Nest, Persistent, Result, Sources, Tensor, Variable,
 };
+use crate::{cast, or_none, reshape, sin, zeros_like};
 
 /// Gives the derivatives of whatever is computed while it lives, along one direction of its inputs.
 ///
 /// Accumulators nest with one another and with tapes. The product comes from transposing the
 /// reverse rules, so the two modes agree, also on a custom gradient, if that is linear in its
-/// incoming gradient. An accumulator keeps as much memory as a tape.
+/// incoming gradient. An accumulator keeps as much memory as a tape, and the products that it
+/// has given, from which it goes on when it is asked again.
 ///
 /// ```
 /// use tapeflow::{self as tf, ForwardAccumulator};
@@ -31,6 +41,18 @@ pub struct ForwardAccumulator {
     tape: GradientTape<Persistent>,
     primals: Vec<(Option<Tensor>, Option<Variable>)>,
     tangents: Vec<Tensor>,
+    known: RefCell<Known>,
+}
+
+/// What earlier products have found out.
+#[derive(Default)]
+struct Known {
+    /// The tangents of some nodes, with `None` for one that depends on no primal.
+    tangents: NodeMap<Option<Tensor>>,
+    /// How many nodes the tape had at the last product.
+    node_count: usize,
+    /// The other tapes that saw all those tangents being computed, as they were then.
+    witnesses: Vec<Time>,
 }
 
 const NAME: &str = "ForwardAccumulator";
@@ -71,7 +93,8 @@ impl ForwardAccumulator {
                 Leaf::Tensor(tensor) => (Some(tensor.clone()), None),
                 Leaf::Variable(variable) => (None, Some(variable.clone())),
             };
-            Ok(Self { tape, primals: own.into_iter().map(owned).collect(), tangents })
+            let primals = own.into_iter().map(owned).collect();
+            Ok(Self { tape, primals, tangents, known: RefCell::default() })
         })
     }
 
@@ -82,26 +105,107 @@ impl ForwardAccumulator {
     #[track_caller]
     pub fn jvp<T: Sources>(&self, targets: T) -> Result<T::Gradients> {
         try_compose(NAME, [], |[]| {
-            let _paused = self.tape.stop_recording();
-            // The reverse pass is linear in its output gradients, so any values will do for them.
-            let probes: Vec<_> =
-                leaves(&targets).into_iter().map(|target| zeros_like(target.peek())).collect();
-            let transposer = GradientTape::new().watch_accessed_variables(false);
-            transposer.watch(&probes);
-            let pulled = self.tape.gradient_with(&targets, &probes, or_none(&self.primals))?;
+            let (recorder, own) = (&self.tape.recorder, leaves(&targets));
+            recorder.check_in_sight()?;
+            recorder.check_complete(&own, &leaves(&self.primals))?;
+            let _paused = Paused::new(recorder);
 
-            let reached = pulled
-                .into_iter()
-                .map(|(of_tensor, of_variable)| of_tensor.or(of_variable).flatten());
-            let pairs = reached
-                .zip(&self.tangents)
-                .filter_map(|(pulled, tangent)| Some((pulled?, tangent)));
-            let (pulled, tangents): (Vec<_>, Vec<_>) = pairs.unzip();
-            let products = transposer.gradient_with(pulled, tangents, or_none(&probes))?;
-            let answers = products.into_iter().map(|product| product.ok_or(Unconnected::NoPrimal));
-            targets.collect(&mut Answers::new(answers.collect()))
+            let mut probed = Vec::new();
+            for target in &own {
+                let (value, node) = (target.peek(), recorder.log.borrow().node(target.id()));
+                value.check()?;
+                probed.push(node.map(|node| (node, probe(value.dynamic_shape(), value.dtype()))));
+            }
+            let mut known = self.still_known();
+            self.find_tangents(probed.iter().flatten().cloned().collect(), &mut known)?;
+            let tangent = |probed: Option<(Node, _)>| known.tangents[&probed?.0].clone();
+            let answers = probed.into_iter().map(tangent).map(|x| x.ok_or(Unconnected::NoPrimal));
+            let answers = Answers::new(answers.collect());
+            self.known.replace(known);
+            targets.collect(&mut { answers })
         })
     }
+
+    /// What is known, unless a tape is recording that would miss how it was computed.
+    fn still_known(&self) -> Known {
+        let (known, witnesses) = (self.known.take(), last_changes());
+        if known.node_count > 0 && witnesses.iter().all(|tape| known.witnesses.contains(tape)) {
+            return Known { witnesses, ..known };
+        }
+        let log = self.tape.recorder.log.borrow();
+        let primals = leaves(&self.primals).into_iter().map(|primal| log.node(primal.id()));
+        let tangents =
+            primals.zip(&self.tangents).filter_map(|(node, x)| Some((node?, Some(x.clone()))));
+        Known { tangents: tangents.collect(), node_count: 0, witnesses }
+    }
+
+    /// Adds to `known` the tangent of each `probed` node.
+    fn find_tangents(&self, mut probed: Vec<(Node, Tensor)>, known: &mut Known) -> Result<()> {
+        probed.retain(|(node, _)| !known.tangents.contains_key(node));
+        probed.extend(self.carried_over(&probed, known));
+        let probes: Vec<_> = probed.iter().map(|(_, probe)| probe).collect();
+        let transposer = GradientTape::new().watch_accessed_variables(false);
+        transposer.watch(&probes);
+        let (pulled, tangents) = self.pull_back(&probed, known)?;
+        let products = transposer.gradient_with(pulled, tangents, or_none(&probes))?;
+
+        let mut found = Vec::new();
+        for (one, product) in probed.chunks(1).zip(products) {
+            // A rule that gives plain zeros has no transpose, but it does connect its input.
+            let is_zero = product.is_none() && !self.pull_back(one, known)?.0.is_empty();
+            found.push((one[0].0, product.or_else(|| is_zero.then(|| zeros_like(&one[0].1)))));
+        }
+        known.tangents.extend(found);
+        known.node_count = self.tape.recorder.log.borrow().node_count();
+        Ok(())
+    }
+
+    /// The nodes from before the last product that the ops since then take, on the way to the
+    /// `probed` ones. They are the state of a loop, and the next product need not go behind them.
+    fn carried_over(&self, probed: &[(Node, Tensor)], known: &Known) -> Vec<(Node, Tensor)> {
+        let (log, mut carried) = (self.tape.recorder.log.borrow(), NodeMap::default());
+        let targets = probed.iter().map(|&(node, _)| node);
+        for number in log.records_behind(targets, |node, _| node >= known.node_count) {
+            for place in log.records.ops[number].inputs.clone() {
+                let is_carried =
+                    |node: &Node| *node < known.node_count && !known.tangents.contains_key(node);
+                let node = log.records.input_nodes[place].filter(is_carried);
+                carried.extend(node.map(|node| (node, log.records.inputs[place].clone())));
+            }
+        }
+        drop(log);
+        carried.into_iter().map(|(node, x)| (node, probe(x.shape(), x.spec().dtype))).collect()
+    }
+
+    /// Sends the probes back as far as the nodes that are known. Gives the gradients that reach
+    /// those, and their tangents.
+    fn pull_back(
+        &self,
+        probed: &[(Node, Tensor)],
+        known: &Known,
+    ) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
+        let (targets, probes): (Vec<_>, Vec<_>) = probed.iter().cloned().unzip();
+        let (log, mut reached) = (self.tape.recorder.log.borrow(), NodeMap::default());
+        let path = log.records_behind(targets.iter().copied(), |node, _| {
+            let tangent = known.tangents.get(&node);
+            reached.extend(tangent.cloned().flatten().map(|tangent| (node, tangent)));
+            tangent.is_none()
+        });
+        let (sources, tangents): (Vec<_>, Vec<_>) = reached.into_iter().unzip();
+        let is_known = |node| known.tangents.contains_key(&node);
+        let plan = Plan::of_excerpt(&log, &path, [targets, sources], is_known);
+        drop(log);
+        let pulled = plan.run(probes)?.into_iter().zip(tangents);
+        Ok(pulled.filter_map(|(pulled, tangent)| Some((pulled?, tangent))).unzip())
+    }
+}
+
+/// An output gradient to transpose the reverse pass at. That pass is linear, so any values will do,
+/// but for two things. They follow no pattern, so that a rule which checks its incoming gradient
+/// sees the general case. And they are small, so that a rule which clips it does not.
+fn probe(shape: DynamicShape, dtype: DType) -> Tensor {
+    let places = cast(iota(&product(&*shape)), DType::F32);
+    reshape(cast(sin(places + 1) / 1024, dtype), shape)
 }
 
 impl fmt::Debug for ForwardAccumulator {

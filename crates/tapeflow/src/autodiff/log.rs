@@ -1,6 +1,9 @@
 //! What one tape has seen.
 
+use std::collections::BinaryHeap;
+
 use super::records::{Node, Record, Records};
+use crate::graph::trace::is_tracing;
 use crate::op::{Keep, OpRef, Origin, Saved};
 use crate::tensor::{Id, IdMap};
 use crate::{Error, Tensor, Variable};
@@ -29,6 +32,10 @@ impl Log {
     #[inline]
     pub(super) fn node(&self, id: Id) -> Option<Node> {
         self.nodes.get(&id).copied()
+    }
+
+    pub(super) fn nodes_where(&self, is_chosen: impl Fn(Id) -> bool) -> impl Iterator<Item = Node> {
+        self.nodes.iter().filter(move |(id, _)| is_chosen(**id)).map(|(_, &node)| node)
     }
 
     pub(super) fn node_count(&self) -> usize {
@@ -77,8 +84,12 @@ impl Log {
             self.records.input_nodes.truncate(first);
             return None;
         };
-        for (index, input) in inputs.iter().enumerate() {
-            Saved::push(&mut self.records.inputs, input, keep.contains(Keep::input(index)));
+        if keep.is_hollow() && !is_tracing() {
+            self.records.inputs.extend(inputs.iter().map(|input| Saved::Value(input.hollow())));
+        } else {
+            for (index, input) in inputs.iter().enumerate() {
+                Saved::push(&mut self.records.inputs, input, keep.contains(Keep::input(index)));
+            }
         }
         let inputs = first..first + inputs.len();
         self.records.ops.push(Record {
@@ -104,6 +115,7 @@ impl Log {
             for (index, output) in outputs.iter().enumerate() {
                 if output.dtype().is_differentiable() {
                     self.nodes.insert(output.id(), self.producers.len());
+                    output.marks().follow();
                 }
                 self.producers.push(Some(number));
                 Saved::push(saved, output, record.keep.contains(Keep::output(index)));
@@ -117,26 +129,29 @@ impl Log {
         }
     }
 
-    /// Marks the records that `nodes` depend on. The walk goes behind a node only if `enter`, which
-    /// is told whether the node has a record, says so.
-    pub(super) fn walk_back(
+    /// The numbers of the records that `nodes` depend on, in order. The walk goes behind a node only
+    /// if `enter`, which is told whether the node has a record, says so. Its cost does not depend
+    /// on the rest of the tape, which may be long and be asked often.
+    pub(super) fn records_behind(
         &self,
         nodes: impl IntoIterator<Item = Node>,
         mut enter: impl FnMut(Node, bool) -> bool,
-    ) -> Vec<bool> {
-        let mut reached = vec![false; self.records.ops.len()];
-        let mut stack: Vec<Node> = nodes.into_iter().collect();
-        while let Some(node) = stack.pop() {
+    ) -> Vec<usize> {
+        let mut producer = |node: Node| {
             let producer = self.producers[node];
-            if enter(node, producer.is_some())
-                && let Some(record) = producer
-                && !std::mem::replace(&mut reached[record], true)
-            {
-                self.records
-                    .nodes_into(&self.records.ops[record])
-                    .for_each(|input| stack.push(input));
+            enter(node, producer.is_some()).then_some(producer).flatten()
+        };
+        // A record comes after all that it depends on, so its repeats leave the heap together.
+        let mut open: BinaryHeap<_> = nodes.into_iter().filter_map(&mut producer).collect();
+        let mut found = Vec::new();
+        while let Some(record) = open.pop() {
+            if found.last() != Some(&record) {
+                found.push(record);
+                let inputs = self.records.nodes_into(&self.records.ops[record]);
+                inputs.filter_map(&mut producer).for_each(|earlier| open.push(earlier));
             }
         }
-        reached
+        found.reverse();
+        found
     }
 }

@@ -2,9 +2,11 @@
 
 mod backward;
 mod capture;
+mod clock;
 mod custom;
 mod forward;
 mod jacobian;
+mod lineage;
 mod log;
 mod overrides;
 mod recompute;
@@ -20,6 +22,7 @@ pub(crate) use capture::CaptureWatch;
 pub use custom::custom_gradient;
 pub use forward::ForwardAccumulator;
 pub use jacobian::{hessian, hessian_vector_product};
+pub(crate) use lineage::{Lineage, Marks};
 pub use overrides::override_gradient;
 pub(crate) use overrides::{is_overriding, overridden};
 pub use recompute::recompute_grad;
@@ -32,4 +35,4 @@ pub use sources::{OrNone, OrZeros, Sources, or_none, or_zeros};
 pub use symbolic::gradients;
 pub use tape::{GradientTape, Paused, Persistent, Plain};
 pub(crate) use tape::{pull_back, transposed};
-pub(crate) use trail::{Course, Trail, pull_back_some};
+pub(crate) use trail::{Course, Retrace, Trail, pull_back_some};

@@ -5,7 +5,7 @@ use super::recorder::is_recording;
 use super::reroute::Reroute;
 use crate::graph::trace::is_tracing;
 use crate::graph::{Body, Node, Parameter, flatten, refill, with_effects};
-use crate::op::{OpRef, Origin, Purity, Upstream, apply};
+use crate::op::{OpRef, Origin, Purity, Upstream, apply_built_in};
 use crate::ops::PassOn;
 use crate::{Result, Tensor, Traceable, stop_gradient};
 
@@ -88,7 +88,7 @@ fn run_twice(body: Body, mut arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
                 kept.iter()
                     .map(|x| {
                         if carries_gradient(x) {
-                            apply(PassOn::Barrier, x.clone())
+                            apply_built_in(PassOn::Barrier, x.clone())
                         } else {
                             x.clone()
                         }

@@ -1,13 +1,17 @@
 //! The tapes that are recording on this thread, and how ops and variables report to them.
 
 use std::cell::{Cell, RefCell};
+use std::ops::Range;
 use std::rc::Rc;
 
 use smallvec::SmallVec;
 
+use super::clock::{self, Recording, Time};
+use super::lineage::{Lineage, Use};
 use super::log::Log;
 use super::records::Node;
 use crate::error::ensure;
+use crate::nest::Leaf;
 use crate::op::{OpRef, Origin};
 use crate::scoped::Defer;
 use crate::{Result, Tensor, Variable, ops};
@@ -19,6 +23,13 @@ pub(super) struct Recorder {
     /// Whether a branch, a loop or a function is being traced out of this tape's sight.
     is_shut_out: Cell<bool>,
     pub(super) watches_variables: Cell<bool>,
+    recording: Cell<Option<Recording>>,
+    /// When the tape started, or was last reset.
+    start: Cell<Time>,
+    /// When it did that, or last watched something on request.
+    last_change: Cell<Time>,
+    /// When the user had paused it.
+    pub(super) gaps: RefCell<Vec<Range<Time>>>,
 }
 
 thread_local! {
@@ -27,11 +38,16 @@ thread_local! {
 
 impl Recorder {
     pub(super) fn start(log: Log) -> Rc<Self> {
+        let recording = Recording::start();
         let recorder = Rc::new(Self {
             log: RefCell::new(log),
             pauses: Cell::new(0),
             is_shut_out: Cell::new(false),
             watches_variables: Cell::new(true),
+            start: Cell::new(recording.start),
+            last_change: Cell::new(recording.start),
+            recording: Cell::new(Some(recording)),
+            gaps: RefCell::default(),
         });
         // This fails only while the thread exits, and then the tape reports its sources
         // unconnected.
@@ -40,8 +56,68 @@ impl Recorder {
     }
 
     pub(super) fn stop(self: &Rc<Self>) {
+        self.recording.take();
         let _ =
             ACTIVE.try_with(|active| active.borrow_mut().retain(|other| !Rc::ptr_eq(other, self)));
+    }
+
+    pub(super) fn reset(&self) {
+        self.log.take();
+        self.note_change();
+        self.start.set(self.last_change.get());
+    }
+
+    /// Notes that the tape follows other values than it did.
+    pub(super) fn note_change(&self) {
+        self.last_change.set(clock::tick());
+    }
+
+    /// Fails if a gradient of `targets` for `sources` would be wrong for what the tape has missed.
+    pub(super) fn check_complete(&self, targets: &[Leaf], sources: &[Leaf]) -> Result<()> {
+        let log = self.log.borrow();
+        log.bad_watch.clone().map_or(Ok(()), Err)?;
+        let uses = targets.iter().filter_map(|target| match target {
+            Leaf::Tensor(tensor) => tensor.lineage(),
+            Leaf::Variable(_) => None,
+        });
+        let uses: Vec<_> = uses.flat_map(Lineage::uses).filter(|used| self.missed(used)).collect();
+        if uses.is_empty() {
+            return Ok(());
+        }
+
+        let is_used = |id| uses.iter().any(|used| used.ids.contains(&id));
+        let mut is_behind = vec![false; log.node_count()];
+        log.records_behind(log.nodes_where(is_used), |node, _| {
+            is_behind[node] = true;
+            true
+        });
+        for (position, source) in sources.iter().enumerate() {
+            let is_cut_off = match (log.node(source.id()), source) {
+                (Some(node), _) => is_behind[node],
+                (None, Leaf::Variable(variable)) => {
+                    self.would_watch(variable) && is_used(variable.id())
+                }
+                (None, Leaf::Tensor(_)) => false,
+            };
+            ensure!(
+                !is_cut_off,
+                Unconnected,
+                "a part of the target was computed on another thread from source {position}, \
+                 {source}, and a tape records only its own thread. Compute that part on this \
+                 thread, or give the other thread a tape of its own and add up the gradients. If \
+                 the part is meant as a constant, wrap it in `stop_gradient`"
+            );
+        }
+        Ok(())
+    }
+
+    /// Whether the tape would have recorded `used`, had that been on its own thread.
+    fn missed(&self, used: &Use) -> bool {
+        let (first, last) = (*used.times.start().max(&self.start.get()), *used.times.end());
+        let covers = |gap: &Range<Time>| gap.contains(&first) && gap.contains(&last);
+        used.thread != clock::this_thread()
+            && first <= last
+            && !self.gaps.borrow().iter().any(covers)
     }
 
     /// Fails while the tape cannot see the ops that are being applied.
@@ -76,6 +152,13 @@ pub(super) fn for_each_recording(visit: impl FnMut(&Rc<Recorder>)) {
     let _ = ACTIVE.try_with(|active| {
         active.borrow().iter().filter(|recorder| recorder.pauses.get() == 0).for_each(visit);
     });
+}
+
+/// When each tape that is recording last changed what it follows. No two tapes share a time.
+pub(super) fn last_changes() -> Vec<Time> {
+    let mut times = Vec::new();
+    for_each_recording(|recorder| times.push(recorder.last_change.get()));
+    times
 }
 
 pub(crate) fn is_recording() -> bool {
@@ -140,7 +223,8 @@ impl Pending {
 }
 
 /// Tells the tapes that `value` is a read of `variable`.
-pub(crate) fn note_read(variable: &Variable, value: &Tensor, origin: Origin) {
+pub(crate) fn note_read(variable: &Variable, value: &mut Tensor, origin: Origin) {
+    mark_read(variable, value);
     let value = std::slice::from_ref(value);
     for_each_recording(|recorder| {
         let node = recorder.access(variable);
@@ -154,13 +238,24 @@ pub(crate) fn note_read(variable: &Variable, value: &Tensor, origin: Origin) {
 }
 
 /// Has the tapes take `value` for `variable`.
-pub(crate) fn note_alias(variable: &Variable, value: &Tensor) {
+pub(crate) fn note_alias(variable: &Variable, value: &mut Tensor) {
+    mark_read(variable, value);
     for_each_recording(|recorder| {
         if let Some(node) = recorder.access(variable).filter(|_| value.dtype().is_differentiable())
         {
             recorder.log.borrow_mut().alias(value.id(), node);
         }
     });
+}
+
+/// Leaves word of a read for the tapes of other threads.
+#[inline]
+fn mark_read(variable: &Variable, value: &mut Tensor) {
+    if value.has_value()
+        && let Some(lineage) = Lineage::of_read(variable)
+    {
+        lineage.pass_to(std::slice::from_mut(value));
+    }
 }
 
 /// Tells the tapes that `variable` is being updated, which watches it as a read does.

@@ -1,12 +1,33 @@
 //! Recorded ops, with as much of their inputs and outputs as their gradient rules need.
 
 use std::cell::Cell;
+use std::collections::HashMap;
+use std::hash::BuildHasherDefault;
 use std::ops::Range;
 
 use crate::op::{Keep, OpRef, Origin, Saved};
+use crate::tensor::IdHasher;
 
 /// A tensor or a variable that a tape follows. Nodes are numbered as they appear.
 pub(super) type Node = usize;
+
+pub(super) type NodeMap<V> = HashMap<Node, V, BuildHasherDefault<IdHasher>>;
+
+/// New numbers for some of a tape's nodes, with no gaps between them.
+#[derive(Default)]
+pub(super) struct Renumbering {
+    numbers: NodeMap<Node>,
+    pub(super) count: usize,
+}
+
+impl Renumbering {
+    pub(super) fn of(&mut self, node: Node) -> Node {
+        *self.numbers.entry(node).or_insert_with(|| {
+            self.count += 1;
+            self.count - 1
+        })
+    }
+}
 
 /// One op.
 #[derive(Clone)]
@@ -64,32 +85,49 @@ impl Records {
         self.input_nodes[record.inputs.clone()].iter().flatten().copied()
     }
 
-    /// A copy of the records that `kept` marks.
-    pub(super) fn selected(&self, kept: &[bool]) -> Self {
-        let mut copy = Self::recycled();
-        for (record, _) in self.ops.iter().zip(kept).filter(|(_, kept)| **kept) {
-            let (inputs, outputs) = (copy.inputs.len(), copy.outputs.len());
-            copy.inputs.extend_from_slice(&self.inputs[record.inputs.clone()]);
-            copy.input_nodes.extend_from_slice(&self.input_nodes[record.inputs.clone()]);
-            copy.outputs.extend_from_slice(&self.outputs[record.outputs.clone()]);
-            let (inputs, outputs) = (inputs..copy.inputs.len(), outputs..copy.outputs.len());
-            copy.ops.push(Record { inputs, outputs, ..record.clone() });
-        }
-        copy
+    /// The record that made `node`, if it is found where the order of the nodes puts it.
+    pub(super) fn maker_of(&self, node: Node) -> Option<&Record> {
+        let later = self.ops.partition_point(|record| record.first_output <= node);
+        self.ops[..later].last().filter(|record| record.output_nodes().contains(&node))
     }
 
-    /// Keeps the records that `kept` marks, and frees what the others saved.
-    pub(super) fn retain(mut self, kept: &[bool]) -> Self {
-        let mut kept = kept.iter();
+    /// A copy of the `chosen` records, with their nodes renumbered. A node that `is_cut` names is
+    /// no longer the output of any.
+    pub(super) fn excerpt(
+        &self,
+        chosen: &[usize],
+        is_cut: impl Fn(Node) -> bool,
+    ) -> (Self, Renumbering) {
+        let (mut copy, mut new) = (Self::recycled(), Renumbering::default());
+        new.numbers.reserve(chosen.len());
+        for record in chosen.iter().map(|&number| &self.ops[number]) {
+            let (inputs, outputs) = (copy.inputs.len(), copy.outputs.len());
+            let nodes = &self.input_nodes[record.inputs.clone()];
+            copy.input_nodes.extend(nodes.iter().map(|node| node.map(|node| new.of(node))));
+            copy.inputs.extend_from_slice(&self.inputs[record.inputs.clone()]);
+            copy.outputs.extend_from_slice(&self.outputs[record.outputs.clone()]);
+
+            let first_output = new.count;
+            let numbered = record.output_nodes().zip(first_output..);
+            new.numbers.extend(numbered.filter(|&(node, _)| !is_cut(node)));
+            new.count += record.outputs.len();
+            let (inputs, outputs) = (inputs..copy.inputs.len(), outputs..copy.outputs.len());
+            copy.ops.push(Record { inputs, outputs, first_output, ..record.clone() });
+        }
+        (copy, new)
+    }
+
+    /// Keeps the records for which `keep`, which is shown each in turn with its input nodes, says
+    /// so. Frees what the others saved.
+    pub(super) fn retain(&mut self, mut keep: impl FnMut(&Record, &[Option<Node>]) -> bool) {
         self.ops.retain(|record| {
-            let is_kept = kept.next() == Some(&true);
+            let is_kept = keep(record, &self.input_nodes[record.inputs.clone()]);
             if !is_kept {
                 self.inputs[record.inputs.clone()].fill(Saved::NOTHING);
                 self.outputs[record.outputs.clone()].fill(Saved::NOTHING);
             }
             is_kept
         });
-        self
     }
 
     /// Frees the last record and what it saved.

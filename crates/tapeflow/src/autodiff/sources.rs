@@ -60,10 +60,6 @@ impl Answers {
     fn required(&mut self, source: Leaf) -> Result<Tensor> {
         let position = self.position;
         self.next().map_err(|reason| {
-            let source = match source {
-                Leaf::Tensor(tensor) => format!("a tensor {}", tensor.spec_unchecked()),
-                Leaf::Variable(variable) => format!("the variable {:?}", variable.name()),
-            };
             let cause = match reason {
                 Unconnected::NotDifferentiable => {
                     "integers, booleans and strings carry no gradient"

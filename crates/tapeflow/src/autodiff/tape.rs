@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::rc::Rc;
 
 use super::backward::Plan;
+use super::clock::{self, Time};
 use super::log::Log;
 use super::recorder::Recorder;
 use super::records::Node;
@@ -18,7 +19,8 @@ use crate::{Nest, Result, Sources, Tensor, Variable};
 ///
 /// A tape records on its own thread from the moment it is made. It watches each trainable variable
 /// that is read, and whatever is passed to [`watch`](Self::watch). A plain tape answers once; a
-/// [`persistent`](GradientTape::persistent) one answers many times.
+/// [`persistent`](GradientTape::persistent) one answers many times. A target of which another
+/// thread has meanwhile computed a part from a source is an error.
 ///
 /// An outer tape records the backward pass of an inner one, which gives derivatives of any order:
 ///
@@ -139,12 +141,16 @@ impl<Kind> GradientTape<Kind> {
     #[track_caller]
     pub fn watch(&self, values: impl Nest) {
         self.note_if_out_of_sight();
+        self.recorder.note_change();
         let mut log = self.recorder.log.borrow_mut();
         for leaf in leaves(&values) {
             match leaf {
                 Leaf::Variable(variable) => _ = log.watch_variable(variable),
                 Leaf::Tensor(tensor) => match tensor.check() {
-                    Ok(()) if tensor.dtype().is_differentiable() => _ = log.watch(tensor.id()),
+                    Ok(()) if tensor.dtype().is_differentiable() => {
+                        log.watch(tensor.id());
+                        tensor.marks().follow();
+                    }
                     Ok(()) => {}
                     Err(error) => _ = log.bad_watch.get_or_insert(error),
                 },
@@ -164,7 +170,11 @@ impl<Kind> GradientTape<Kind> {
     #[track_caller]
     pub fn stop_recording(&self) -> Paused {
         self.note_if_out_of_sight();
-        Paused::new(&self.recorder)
+        let mut gaps = self.recorder.gaps.borrow_mut();
+        gaps.push(clock::tick()..Time::MAX);
+        let mut paused = Paused::new(&self.recorder);
+        paused.gap = Some(gaps.len() - 1);
+        paused
     }
 
     /// Stops recording for good. What was recorded can still be differentiated.
@@ -174,7 +184,7 @@ impl<Kind> GradientTape<Kind> {
 
     /// Forgets every op and every watch.
     pub fn reset(&self) {
-        self.recorder.log.take();
+        self.recorder.reset();
     }
 
     /// A call that cannot fail leaves its error for the gradient.
@@ -242,8 +252,9 @@ pub(super) fn differentiate(
     sources: &[Leaf],
     persist: bool,
 ) -> Result<Vec<Result<Tensor, Unconnected>>> {
+    let targets: Vec<_> = seeds.iter().map(|&(target, _)| target).collect();
+    recorder.check_complete(&targets, sources)?;
     let mut log = recorder.log.borrow_mut();
-    log.bad_watch.clone().map_or(Ok(()), Err)?;
     for source in sources {
         if let Leaf::Tensor(tensor) = source {
             tensor.check()?;
@@ -261,14 +272,14 @@ pub(super) fn differentiate(
     let watches_variables = recorder.watches_variables.get();
     let places: Vec<_> =
         sources.iter().map(|&source| locate(&log, source, watches_variables)).collect();
-    let target_nodes: Vec<Node> = seen.iter().map(|&(node, _)| node).collect();
-    let source_nodes: Vec<Node> = places.iter().flatten().copied().collect();
-    let plan = Plan::new(&mut log, &target_nodes, &source_nodes, persist);
+    let (target_nodes, seeds) = seen.into_iter().unzip();
+    let source_nodes = places.iter().flatten().copied().collect();
+    let plan = Plan::new(&mut log, target_nodes, source_nodes, persist);
     drop(log);
 
-    let sums = plan.run(seen)?;
+    let mut sums = plan.run(seeds)?.into_iter();
     let answer = |(source, place): (&Leaf, Result<Node, Unconnected>)| match place {
-        Ok(node) => sums[node].clone().ok_or(Unconnected::OffThePath),
+        Ok(_) => sums.next().flatten().ok_or(Unconnected::OffThePath),
         Err(reason) => {
             let own_seeds = unseen.iter().filter(|(id, _)| *id == source.id());
             own_seeds.map(|(_, seed)| seed.clone()).reduce(crate::add).ok_or(reason)
@@ -306,18 +317,25 @@ impl<Kind> fmt::Debug for GradientTape<Kind> {
 
 /// The guard of [`GradientTape::stop_recording`].
 #[must_use = "the tape records again as soon as this is dropped"]
-pub struct Paused(Rc<Recorder>);
+pub struct Paused {
+    recorder: Rc<Recorder>,
+    /// The place among the recorder's gaps, if it is the user who has paused it.
+    gap: Option<usize>,
+}
 
 impl Paused {
     pub(super) fn new(recorder: &Rc<Recorder>) -> Self {
         recorder.pauses.set(recorder.pauses.get() + 1);
-        Self(recorder.clone())
+        Self { recorder: recorder.clone(), gap: None }
     }
 }
 
 impl Drop for Paused {
     fn drop(&mut self) {
-        self.0.pauses.set(self.0.pauses.get() - 1);
+        self.recorder.pauses.set(self.recorder.pauses.get() - 1);
+        if let Some(gap) = self.gap {
+            self.recorder.gaps.borrow_mut()[gap].end = clock::tick();
+        }
     }
 }
 

@@ -31,19 +31,20 @@ impl Trail {
         Tensor::opaque(())
     }
 
-    /// What an op with `outputs` outputs before its trail must keep.
+    /// What an op with `outputs` outputs before its trail must keep. The trail has the values that
+    /// its rules read, so the op may write to its inputs in place.
     pub(crate) fn keeps(outputs: usize) -> Keep {
-        Keep::inputs_from(0) | Keep::output(outputs)
+        Keep::HOLLOW_INPUTS | Keep::output(outputs)
     }
 
     /// Records `work`, and gives its results followed by the trail. The last of `inputs` stand for
     /// `variables`, whose reads within `work` are followed.
     pub(crate) fn record(
-        inputs: &[Tensor],
-        variables: &[&Variable],
-        work: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
+        mut inputs: Vec<Tensor>,
+        variables: &[Variable],
+        work: impl FnOnce(Vec<Tensor>) -> Result<Vec<Tensor>>,
     ) -> Result<Several<Tensor>> {
-        let (mut log, mut inputs) = (Log::default(), inputs.to_vec());
+        let mut log = Log::default();
         let tensors = inputs.len() - variables.len();
         let mut ids: Vec<_> =
             inputs[..tensors].iter_mut().map(|input| watch_anew(&mut log, input)).collect();
@@ -53,7 +54,7 @@ impl Trail {
             log.watch_variable(variable);
             ids.push(seen.insert(variable.id()).then_some(variable.id()));
         }
-        let results = recording(&mut log, true, || work(&inputs))?;
+        let results = recording(&mut log, true, || work(inputs))?;
         Ok(Self::after(results, Arc::new(Mutex::new(log)), ids))
     }
 
@@ -132,6 +133,11 @@ pub(crate) enum Course {
 }
 
 impl Retrace {
+    /// How many of its `count` inputs are those of the forward op, of which it reads only the specs.
+    pub(crate) fn forward_inputs(&self, count: usize) -> usize {
+        count - self.seeded.len() - 1
+    }
+
     /// The gradients, from the inputs and without the trail.
     fn redo(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let (inputs, given) = inputs.split_at(inputs.len() - self.seeded.len());
@@ -194,7 +200,7 @@ impl Op for Retrace {
         let trail = trail.ok_or_else(|| error!(InvalidArgument, "the forward op left no trail"))?;
         let mut log = trail.log.lock().unwrap_or_else(PoisonError::into_inner);
 
-        let mut seeds = seeds.to_vec();
+        let mut seeds: Vec<_> = seeds.iter_mut().map(Tensor::take_elements).collect();
         let seed_ids: Vec<_> = seeds
             .iter_mut()
             .filter(|_| self.leaves_trail)
@@ -202,22 +208,16 @@ impl Op for Retrace {
             .collect();
         let seed =
             |(&output, seed): (&usize, Tensor)| Some((log.node(trail.outputs[output])?, seed));
-        let seeds: Vec<_> = self.seeded.iter().zip(seeds).filter_map(seed).collect();
+        let (targets, seeds) = self.seeded.iter().zip(seeds).filter_map(seed).unzip();
         let sources: Vec<_> =
             self.wanted.iter().map(|&input| log.node(trail.inputs[input]?)).collect();
 
-        let targets: Vec<_> = seeds.iter().map(|&(node, _)| node).collect();
-        let plan = Plan::new(
-            &mut log,
-            &targets,
-            &sources.iter().flatten().copied().collect::<Vec<_>>(),
-            true,
-        );
+        let plan = Plan::new(&mut log, targets, sources.iter().flatten().copied().collect(), true);
         let gradients = isolated(|| {
-            let sums = recording(&mut log, self.leaves_trail, || plan.run(seeds))?;
+            let mut sums = recording(&mut log, self.leaves_trail, || plan.run(seeds))?.into_iter();
             let gradient = |(&input, source): (&usize, &Option<usize>)| {
                 source
-                    .and_then(|node| sums[node].clone())
+                    .and_then(|_| sums.next()?)
                     .unwrap_or_else(|| crate::zeros_like(&inputs[input]))
             };
             Ok(self.wanted.iter().zip(&sources).map(gradient).collect())

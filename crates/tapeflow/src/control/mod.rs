@@ -4,6 +4,7 @@
 mod branch;
 mod loops;
 mod op;
+mod shared_rows;
 mod spelling;
 mod tensor_array;
 

@@ -89,6 +89,16 @@ impl Control {
     pub(crate) fn bodies(&self) -> &[Body] {
         &self.plan.bodies
     }
+
+    /// Does the op's work in sight of the tapes, and so leaves no trail.
+    pub(crate) fn unroll(&self, inputs: &mut [Tensor]) -> Result<Several<Tensor>> {
+        let results = self.plan.perform(taken(inputs), Body::unroll)?;
+        Ok(results.into_iter().chain([Trail::none()]).collect())
+    }
+}
+
+fn taken(inputs: &mut [Tensor]) -> Vec<Tensor> {
+    inputs.iter_mut().map(Tensor::take_elements).collect()
 }
 
 impl Plan {
@@ -102,13 +112,14 @@ impl Plan {
         self.bodies.iter().flat_map(|body| &body.nodes).map(of_node).max().unwrap_or(Purity::Pure)
     }
 
-    fn perform(&self, inputs: &[Tensor], call: Call) -> Result<Vec<Tensor>> {
-        let inputs = &inputs[..inputs.len() - self.read_handles.len()];
+    /// Takes the inputs by value, so that a body can write to them in place.
+    fn perform(&self, mut inputs: Vec<Tensor>, call: Call) -> Result<Vec<Tensor>> {
+        inputs.truncate(inputs.len() - self.read_handles.len());
         let Flow::Loop(carried) = self.flow else {
-            let chosen = super::branch::choose(&inputs[0], self.bodies.len())?;
-            return call(&self.bodies[chosen], inputs[1..].to_vec());
+            let chosen = super::branch::choose(&inputs.remove(0), self.bodies.len())?;
+            return call(&self.bodies[chosen], inputs);
         };
-        let (mut state, captures) = (inputs[..carried].to_vec(), &inputs[carried..]);
+        let (captures, mut state) = (&inputs.split_off(carried)[..], inputs);
         let mut collected = vec![Vec::new(); self.outputs.len() - carried];
         while call(&self.bodies[0], [&state, captures].concat())?[0].scalar()? {
             check_deadline()?;
@@ -144,7 +155,7 @@ impl Op for Control {
     }
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
-        let plan = &self.plan;
+        let (plan, inputs) = (&self.plan, taken(inputs));
         isolated(|| {
             let can_carry_gradients =
                 plan.outputs.iter().map(TensorSpec::dtype).any(DType::is_differentiable);
@@ -158,9 +169,9 @@ impl Op for Control {
             let variables: Vec<_> = plan
                 .read_handles
                 .iter()
-                .filter_map(|&place| Variable::of_handle(&inputs[place]))
+                .filter_map(|&place| Variable::of_handle(&inputs[place]).cloned())
                 .collect();
-            Trail::record(inputs, &variables, |inputs| plan.perform(inputs, Body::replay))
+            Trail::record(inputs, &variables, |inputs| plan.perform(inputs, Body::unroll))
         })
     }
 

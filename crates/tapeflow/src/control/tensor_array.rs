@@ -1,9 +1,11 @@
 //! A list of tensors that a loop fills.
 
+use super::shared_rows::SharedRows;
 #[cfg(feature = "gpu")]
 use crate::device::gpu::Gpu;
 use crate::error::ensure;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
+use crate::op::{Backward, Gradients, Keep, Op, Origin, Several, Upstream};
+use crate::op::{apply_built_in, compose};
 use crate::ops::dims::{Sizes, apply_shaped};
 use crate::ops::gather::as_rows;
 use crate::ops::scatter::{Merge, Scatter};
@@ -33,7 +35,7 @@ use crate::{cast, expand_dims, gather, less, maximum, select, zeros};
 #[must_use = "a write gives a new array"]
 pub struct TensorArray {
     /// One row for each element, and in an array that grows, spare ones after those.
-    rows: Tensor,
+    rows: SharedRows,
     /// The `i64` number of elements of an array that grows.
     len: Option<Tensor>,
 }
@@ -56,62 +58,61 @@ impl TensorArray {
     /// The array of the rows of `x`, along its first axis.
     #[track_caller]
     pub fn from_rows(x: impl IntoTensor) -> Self {
-        Self { rows: x.into_tensor(), len: None }
+        Self { rows: SharedRows::new(x.into_tensor()), len: None }
     }
 
     /// The number of elements, as an `i32`.
     #[track_caller]
     pub fn size(&self) -> Tensor {
-        self.len.clone().map_or(self.rows.dim(0), Dim::from).to_tensor(DType::I32)
+        self.len.clone().map_or(self.rows.tensor().dim(0), Dim::from).to_tensor(DType::I32)
     }
 
     /// The array with `value` at the integer scalar `index`.
     #[track_caller]
     pub fn write(self, index: impl IntoTensor, value: impl IntoTensor) -> Self {
-        let (value, mut len) = (like(value, self.rows.dtype()), self.len);
-        let rows = compose(
-            "TensorArrayWrite",
-            [self.rows, index.into_tensor(), value],
-            |[mut rows, index, value]| {
-                index.shape()?.of_rank::<0>("one index")?;
-                ensure!(
-                    value.rank()? + 1 == rows.rank()?,
-                    Shape,
-                    "the value does not have the elements' rank"
-                );
-                if let Some(len) = &mut len {
-                    let (index, room) =
-                        (cast(&index, DType::I64), rows.dim(0).to_tensor(DType::I64));
-                    *len = maximum(&*len, &index + 1);
-                    rows = with_rows(
-                        rows,
-                        select(less(index, &room), &room, maximum(&room * 2, &*len)).into(),
-                    );
-                }
-                Ok(apply_built_in(Scatter(Merge::Replace), [rows, index, value]))
-            },
-        );
-        Self { rows, len }
+        let (value, mut len) = (like(value, self.rows.tensor().dtype()), self.len);
+        let origin = Some(Origin::caller());
+        let write = |inputs| compose("TensorArrayWrite", inputs, |inputs| put(inputs, &mut len));
+        let index = index.into_tensor();
+        Self { rows: Origin::scope(origin, || self.rows.written(index, value, write)), len }
     }
 
     /// The element at `indices`, or for several indices the stack of those.
     #[track_caller]
     pub fn read(&self, indices: impl IntoTensor) -> Tensor {
-        compose("TensorArrayRead", [self.rows.clone(), indices.into_tensor()], |[rows, indices]| {
-            let Some(len) = &self.len else { return Ok(gather(rows, indices, 0)) };
-            let (checked, _) = as_rows(expand_dims(indices, -1), &[Dim::from(len.clone())].into())?;
-            Ok(gather(rows, checked, 0))
-        })
+        compose(
+            "TensorArrayRead",
+            [self.rows.tensor(), indices.into_tensor()],
+            |[rows, indices]| {
+                let Some(len) = &self.len else { return Ok(gather(rows, indices, 0)) };
+                let (checked, _) =
+                    as_rows(expand_dims(indices, -1), &[Dim::from(len.clone())].into())?;
+                Ok(gather(rows, checked, 0))
+            },
+        )
     }
 
     /// All the elements, along a new first axis.
     #[track_caller]
     pub fn stack(self) -> Tensor {
+        let rows = self.rows.into_tensor();
         match self.len {
-            Some(len) => with_rows(self.rows, len.into()),
-            None => self.rows,
+            Some(len) => with_rows(rows, len.into()),
+            None => rows,
         }
     }
+}
+
+/// `rows` with `value` at `index`. If they have a `len`, both grow to take it in.
+fn put([mut rows, index, value]: [Tensor; 3], len: &mut Option<Tensor>) -> Result<Tensor> {
+    index.shape()?.of_rank::<0>("one index")?;
+    ensure!(value.rank()? + 1 == rows.rank()?, Shape, "the value does not have the elements' rank");
+    if let Some(len) = len {
+        let (index, room) = (cast(&index, DType::I64), rows.dim(0).to_tensor(DType::I64));
+        *len = maximum(&*len, &index + 1);
+        rows = with_rows(rows, select(less(index, &room), &room, maximum(&room * 2, &*len)).into());
+    }
+    Ok(apply_built_in(Scatter(Merge::Replace), [rows, index, value]))
 }
 
 impl Traceable for TensorArray {
@@ -122,11 +123,11 @@ impl Traceable for TensorArray {
     }
 
     fn flatten(&self, tensors: &mut Vec<Tensor>) {
-        tensors.extend([&self.rows].into_iter().chain(&self.len).cloned());
+        tensors.extend([self.rows.tensor()].into_iter().chain(self.len.clone()));
     }
 
     fn refill(&self, next: &mut dyn FnMut() -> Tensor) -> Self {
-        Self { rows: next(), len: self.len.refill(next) }
+        Self { rows: SharedRows::new(next()), len: self.len.refill(next) }
     }
 
     fn describe(&self, layout: &mut String) {

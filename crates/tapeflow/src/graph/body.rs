@@ -2,11 +2,12 @@
 
 use std::sync::{Arc, OnceLock};
 
+use super::dependence::Dependence;
 use super::passes::{self, Effort};
 use super::program::Program;
 use super::recent::Recent;
 use super::trace::{Trace, check_visible};
-use crate::autodiff::shutting_out_tapes;
+use crate::autodiff::{Lineage, shutting_out_tapes};
 use crate::op::{OpRef, Origin, Purity, Several};
 use crate::tensor::{IdSet, owned_specs};
 use crate::{DType, Device, Result, Tensor, TensorSpec, device};
@@ -56,6 +57,9 @@ pub(crate) struct Body {
     pub(crate) results: Vec<Tensor>,
     /// Whether any node was traced in the scope of a GPU.
     names_gpu: bool,
+    /// Whether it has captured a tensor that has a [`Lineage`].
+    has_lineage: bool,
+    dependence: OnceLock<Dependence>,
     as_traced: OnceLock<Program>,
     specialized: Recent<(Vec<TensorSpec>, Effort, Program)>,
 }
@@ -81,9 +85,12 @@ impl Body {
             }
         }
         kept.reverse();
+        let mut used = kept.iter().flat_map(|node| &*node.inputs).chain(&results);
         Self {
             parameters,
             names_gpu: kept.iter().any(|node| matches!(node.origin.device(), Some(Device::Gpu(_)))),
+            has_lineage: used.any(|tensor| tensor.lineage().is_some()),
+            dependence: OnceLock::new(),
             nodes: kept,
             results,
             as_traced: OnceLock::new(),
@@ -142,6 +149,18 @@ impl Body {
 
     /// Computes the results as fast as it can, unseen by any tape.
     pub(crate) fn run(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        if !(self.has_lineage || Lineage::may_arise(&arguments)) {
+            return self.execute(arguments);
+        }
+        let lineages = self.dependence.get_or_init(|| Dependence::of(self)).lineages(&arguments);
+        let mut results = self.execute(arguments)?;
+        for (result, lineage) in results.chunks_mut(1).zip(lineages) {
+            lineage.inspect(|lineage| lineage.pass_to(result));
+        }
+        Ok(results)
+    }
+
+    fn execute(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let effort = Effort::now(self.names_gpu || matches!(device::scope(), Some(Device::Gpu(_))));
         if effort == Effort::None {
             return self.as_traced().execute(arguments);
@@ -165,6 +184,12 @@ impl Body {
     /// Applies the ops again, so that tapes record them and a trace takes them in.
     pub(crate) fn replay(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
         self.as_traced().replay(arguments)
+    }
+
+    /// As [`replay`](Self::replay), on values. The tapes record the very ops that the branches and
+    /// loops inside run.
+    pub(crate) fn unroll(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        self.as_traced().unroll(arguments)
     }
 
     fn as_traced(&self) -> &Program {

@@ -12,7 +12,8 @@ use crate::autodiff::{any_tape_follows, is_overriding};
 use crate::error::ensure;
 use crate::op::Origin;
 use crate::tensor::{Id, owned_specs};
-use crate::{Result, Tensor, TensorSpec, Variable, scoped};
+use crate::variable::Aliases;
+use crate::{Result, Tensor, TensorSpec, Variable, identity, scoped};
 
 thread_local! {
     static RUNS_EAGERLY: Cell<bool> = const { Cell::new(false) };
@@ -40,7 +41,8 @@ pub(crate) fn runs_eagerly() -> bool {
 /// The closure runs once for each structure, dtype and shape of its argument, on symbolic tensors
 /// that have no values. Host values and tensors that it captures are frozen then; variables are
 /// read and updated at each call, in program order. Ops whose results go unused are dropped, errors
-/// and all.
+/// and all. Variables in the argument share a trace with others of their form, unless one is passed
+/// twice, or is both passed and captured.
 ///
 /// ```
 /// use tapeflow::{self as tf, GradientTape, Tensor, Variable};
@@ -85,6 +87,7 @@ pub struct Function<'a, A, R: Traceable> {
 struct Traced<R> {
     layout: String,
     specs: Vec<TensorSpec>,
+    aliases: Aliases,
     /// Takes the arguments, and then `symbolic_captures`.
     body: Body,
     /// Tensors of an enclosing trace.
@@ -133,6 +136,9 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
         if RUNS_EAGERLY.get() || is_overriding() {
             let mut structure = None;
             let results = with_effects(|| {
+                // As in a trace, tapes tell a tensor that is passed from its other appearances.
+                let apart = |x: Tensor| if x.dtype().is_differentiable() { identity(x) } else { x };
+                let argument = refill(&argument, tensors.into_iter().map(apart));
                 Ok(flatten(structure.insert((self.closure)(argument)?.into_values())))
             })?;
             results.iter().try_for_each(Tensor::check)?;
@@ -143,6 +149,9 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
         tensors.extend_from_slice(&traced.symbolic_captures);
 
         let is_symbolic = is_tracing() || tensors.iter().any(|tensor| tensor.as_symbol().is_some());
+        if is_symbolic {
+            traced.aliases.tell_caller();
+        }
         let results = if is_symbolic
             || any_tape_follows(&tensors)
             || any_tape_follows(&traced.watchable_captures)
@@ -180,7 +189,10 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
         specs: Vec<TensorSpec>,
     ) -> Result<Arc<Traced<R::Values>>> {
         let layout = layout(argument);
-        let find = || self.traces.find(|traced| traced.layout == layout && traced.specs == specs);
+        let fits = |traced: &Traced<_>| {
+            traced.layout == layout && traced.specs == specs && traced.aliases.hold_for(tensors)
+        };
+        let find = || self.traces.find(fits);
         if let Some(traced) = find() {
             return Ok(traced);
         }
@@ -206,10 +218,13 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
         };
         let parameters = tensors.iter().filter_map(parameter).collect::<Result<Vec<_>>>()?;
         self.trace_count.fetch_add(1, Ordering::Relaxed);
-        let (body, result) = Body::trace(parameters, |tensors| {
-            let call = || Origin::scope(None, || (self.closure)(refill(argument, tensors)));
-            let result = scoped::with(&UNDER_WAY, under_way, call)?.into_values();
-            Ok((flatten(&result), result))
+        let (body, (result, aliases)) = Body::trace(parameters, |tensors| {
+            let call = || Origin::scope(None, || (self.closure)(refill(argument, tensors.clone())));
+            let (result, aliases) = Aliases::find(&tensors, || {
+                scoped::with(&UNDER_WAY, under_way, call).map(R::into_values)
+            });
+            let result = result?;
+            Ok((flatten(&result), (result, aliases)))
         })?;
 
         let (symbolic_captures, mut watchable_captures): (Vec<_>, Vec<_>) =
@@ -221,6 +236,7 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
         Ok(self.traces.insert(Traced {
             layout,
             specs,
+            aliases,
             body,
             symbolic_captures,
             watchable_captures,

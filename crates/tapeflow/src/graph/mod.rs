@@ -6,6 +6,7 @@
 
 mod body;
 mod building;
+mod dependence;
 mod effects;
 mod files;
 mod function;

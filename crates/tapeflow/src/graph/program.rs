@@ -3,6 +3,7 @@
 use tapeflow_kernels::FlushDenormals;
 
 use super::Body;
+use crate::control::Control;
 use crate::deadline::check_deadline;
 use crate::device::{self, gpu};
 use crate::op::{OpRef, Origin, Several, enter, evaluate, locate, run_checked};
@@ -29,6 +30,14 @@ struct Step {
     specs: Option<Several<TensorSpec>>,
     /// Whether the kernel needs nothing done for it, before or after.
     is_plain: bool,
+}
+
+impl Step {
+    fn replay(&self, inputs: &mut [Tensor]) -> Result<Several<Tensor>> {
+        let mut outputs = enter(&self.op, inputs, self.origin)?;
+        variable::tell_tapes(&*self.op, inputs, &mut outputs, self.origin);
+        Ok(outputs)
+    }
 }
 
 enum Source {
@@ -133,10 +142,17 @@ impl Program {
 
     /// Sends each op through the door.
     pub(super) fn replay(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        self.walk(arguments, |step, inputs| {
-            let outputs = enter(&step.op, inputs, step.origin)?;
-            variable::tell_tapes(&*step.op, inputs, &outputs, step.origin);
-            Ok(outputs)
+        self.walk(arguments, Step::replay)
+    }
+
+    /// As [`replay`](Self::replay), with the ops of branches and loops in place of those, unless
+    /// something reads their trail.
+    pub(super) fn unroll(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        self.walk(arguments, |step, inputs| match step.op.downcast::<Control>() {
+            Some(control) if step.outputs.last() == Some(&None) => {
+                device::within(step.origin.device().or(device::scope()), || control.unroll(inputs))
+            }
+            _ => step.replay(inputs),
         })
     }
 

@@ -15,6 +15,8 @@ pub type Gradients = Several<Option<Tensor>>;
 pub struct Keep {
     inputs: u32,
     outputs: u32,
+    /// Whether the rule takes each input only to pass it on, and reads none of its elements.
+    is_hollow: bool,
 }
 
 /// The last bit stands for all later positions too.
@@ -24,27 +26,38 @@ const fn bit(position: usize) -> u32 {
 
 impl Keep {
     /// No value.
-    pub const NOTHING: Self = Self { inputs: 0, outputs: 0 };
+    pub const NOTHING: Self = Self { inputs: 0, outputs: 0, is_hollow: false };
     /// Every input and output.
-    pub const EVERYTHING: Self = Self { inputs: !0, outputs: !0 };
+    pub const EVERYTHING: Self = Self { inputs: !0, outputs: !0, is_hollow: false };
+    /// Every input, which outside a graph may be [hollow](Tensor::hollow).
+    pub(crate) const HOLLOW_INPUTS: Self = Self { is_hollow: true, ..Self::inputs_from(0) };
 
     /// Input number `index`.
     pub const fn input(index: usize) -> Self {
-        Self { inputs: bit(index), outputs: 0 }
+        Self { inputs: bit(index), ..Self::NOTHING }
     }
 
     /// Output number `index`.
     pub const fn output(index: usize) -> Self {
-        Self { inputs: 0, outputs: bit(index) }
+        Self { outputs: bit(index), ..Self::NOTHING }
     }
 
     /// Input number `index` and all after it.
     pub(crate) const fn inputs_from(index: usize) -> Self {
-        Self { inputs: !(bit(index) - 1), outputs: 0 }
+        Self { inputs: !(bit(index) - 1), ..Self::NOTHING }
     }
 
     pub(crate) const fn and(self, other: Self) -> Self {
-        Self { inputs: self.inputs | other.inputs, outputs: self.outputs | other.outputs }
+        Self {
+            inputs: self.inputs | other.inputs,
+            outputs: self.outputs | other.outputs,
+            is_hollow: self.is_hollow | other.is_hollow,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_hollow(self) -> bool {
+        self.is_hollow
     }
 
     #[inline]
@@ -94,7 +107,7 @@ impl Saved {
         }
     }
 
-    fn shape(&self) -> DynamicShape {
+    pub(crate) fn shape(&self) -> DynamicShape {
         match self {
             Self::Value(tensor) => tensor.dynamic_shape(),
             Self::Spec(spec) => (&spec.shape).into(),
@@ -172,6 +185,15 @@ fn kept(saved: &[Saved], role: &str, index: usize) -> Tensor {
             Tensor::failed(other.map_or(DType::F32, |saved| saved.spec().dtype), error)
         }
     }
+}
+
+/// An op that picks a part of its first input.
+///
+/// Its gradient is zero outside that part. To add such gradients whole would make a loop over the
+/// parts quadratic.
+pub trait Picks {
+    /// `sum`, which has the shape of the input, with `dy` added to the part.
+    fn add_to_part(&self, op: &Backward, sum: Tensor, dy: Tensor) -> Tensor;
 }
 
 /// The gradients of an op's outputs.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tapeflow_kernels::FlushDenormals;
 
 use super::{Op, Origin, Purity, Several};
-use crate::autodiff::{CaptureWatch, Pending, is_overriding, overridden};
+use crate::autodiff::{CaptureWatch, Lineage, Pending, is_overriding, overridden};
 use crate::error::{ensure, error};
 use crate::graph::trace;
 use crate::profiler::{Timing, is_profiling};
@@ -141,12 +141,16 @@ fn recorded<Outputs: AsMut<[Tensor]>>(
     #[cfg(test)]
     crate::ops::checked::note(op, inputs);
     // Tapes take what they will need first, so that the kernel does not overwrite it.
-    let mut pending = Pending::default();
+    let (mut pending, mut lineage) = (Pending::default(), None);
     if !op.blocks_gradients() {
         pending.begin(op, inputs, origin);
+        lineage = Lineage::of_inputs(inputs);
     }
     match perform(inputs) {
         Ok(mut outputs) => {
+            if let Some(lineage) = lineage {
+                lineage.pass_to(outputs.as_mut());
+            }
             pending.finish(outputs.as_mut());
             Ok(outputs)
         }

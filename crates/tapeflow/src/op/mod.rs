@@ -50,8 +50,8 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-pub(crate) use backward::Saved;
 pub use backward::{Backward, Gradients, Keep, Upstream};
+pub(crate) use backward::{Picks, Saved};
 pub(crate) use cut::Cut;
 pub(crate) use door::{OpRef, apply_built_in, apply_built_in_many, apply_static, enter};
 pub use door::{apply, apply_many};
@@ -163,6 +163,12 @@ pub trait Op: Any + Debug + Send + Sync {
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         let _ = (op, dy);
         bail!(NoGradient, "this op has no gradient rule; `stop_gradient` treats it as a constant")
+    }
+
+    /// This op, if it picks a part of its first input.
+    #[doc(hidden)]
+    fn as_picking(&self) -> Option<&dyn Picks> {
+        None
     }
 
     /// Adds to a trace the same computation in TensorFlow's ops, or in simpler ones of ours.

@@ -3,15 +3,15 @@
 use tapeflow_kernels::index::{self, Lookup};
 
 use super::dims::{Sizes, apply_shaped, product};
-use super::scatter::scatter_into_zeros;
+use super::scatter::{Merge, scatter_into_zeros};
 use super::specs;
 #[cfg(feature = "gpu")]
 use crate::device::gpu::Gpu;
 use crate::error::{ensure, error};
 use crate::interop::Raw;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
+use crate::op::{Backward, Gradients, Keep, Op, Picks, Several, Upstream, apply_built_in, compose};
 use crate::tensor::{resolve_axis, sizes_agree};
-use crate::{DType, DynamicShape, IntoTensor, Result, Shape, Tensor, TensorSpec, reshape};
+use crate::{DType, DynamicShape, IntoTensor, Result, Shape, Tensor, TensorSpec, add_n, reshape};
 
 /// Picks slices of `params` along `axis`, which the axes of `indices` replace in the result. An
 /// index that is negative or too large is an error.
@@ -179,6 +179,10 @@ impl Op for Gather {
         Ok(Some(scatter_into_zeros(self.0, dy.first(), op.input(1), op.input_shape(0))).into())
     }
 
+    fn as_picking(&self) -> Option<&dyn Picks> {
+        Some(self)
+    }
+
     fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (params, indices) = (inputs[0].clone(), crate::cast(&inputs[1], DType::I64));
         Raw::new("GatherV2", [params, indices, crate::constant(self.0.axis as i32)])
@@ -187,6 +191,70 @@ impl Op for Gather {
             .attr("Taxis", DType::I32)
             .attr("batch_dims", self.0.batch_dims)
             .gives(outputs)
+    }
+}
+
+impl Picks for Gather {
+    fn add_to_part(&self, op: &Backward, sum: Tensor, dy: Tensor) -> Tensor {
+        if self.0 == Along::ROWS {
+            // The term is row-sparse, and the sum stays so if it is.
+            return add_n([sum, scatter_into_zeros(self.0, dy, op.input(1), op.input_shape(0))]);
+        }
+        apply_built_in(AddToGathered(self.0), [sum, op.input(1), dy])
+    }
+}
+
+/// Takes an array, indices, and what to add to the slices that those pick.
+#[derive(Debug)]
+struct AddToGathered(Along);
+
+impl Op for AddToGathered {
+    fn name(&self) -> &'static str {
+        "AddToGathered"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let [array, indices, terms] = specs(inputs)?;
+        let picked = TensorSpec::of(array.dtype, self.0.picked(&array.shape, indices)?);
+        picked.check_fit(terms, "the terms").map(|()| array.clone().into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let [array, indices, terms] = inputs else { unreachable!("an array, indices and terms") };
+        Merge::Add.run(self.0, indices, terms, array)?;
+        Ok(array.clone().into())
+    }
+
+    #[cfg(feature = "gpu")]
+    fn launch(
+        &self,
+        gpu: &'static Gpu,
+        inputs: &mut [Tensor],
+        _: &[TensorSpec],
+    ) -> Result<Several<Tensor>> {
+        let [array, indices, terms] = inputs else { unreachable!("an array, indices and terms") };
+        Merge::Add.launch(gpu, self.0, indices, &gpu.array(terms)?.into(), array)?;
+        Ok(array.clone().into())
+    }
+
+    fn computes_halves_in_f32(&self) -> bool {
+        true
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Keep::input(1)
+    }
+
+    fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        let dy = dy.first();
+        let of_terms =
+            op.wants(2).then(|| apply_built_in(Gather(self.0), [dy.clone(), op.input(1)]));
+        Ok([Some(dy), None, of_terms].into())
+    }
+
+    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let [array, indices, terms] = [0, 1, 2].map(|input| inputs[input].clone());
+        Ok((scatter_into_zeros(self.0, terms, indices, array.dynamic_shape()) + array).into())
     }
 }
 

@@ -2,7 +2,9 @@
 
 use super::specs;
 use crate::interop::Raw;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_built_in, apply_static};
+use crate::op::{
+    Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in, apply_static,
+};
 use crate::{IntoTensor, Result, Shape, Tensor, TensorSpec};
 
 /// The same value, as a tensor that tapes tell apart from `x`.
@@ -95,6 +97,10 @@ impl Op for PassOn {
 
     fn keeps_values(&self) -> bool {
         *self != Self::Barrier
+    }
+
+    fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
+        if *self == Self::Barrier { Cut::outer(inputs, outputs, 0) } else { Ok(Vec::new()) }
     }
 
     fn blocks_gradients(&self) -> bool {

@@ -10,7 +10,8 @@ use super::specs;
 #[cfg(feature = "gpu")]
 use crate::device::gpu::Gpu;
 use crate::error::ensure;
-use crate::op::{Backward, Cut, Gradients, Keep, Op, Several, Upstream, apply_built_in, compose};
+use crate::op::{Backward, Cut, Gradients, Keep, Op, Picks, Several, Upstream};
+use crate::op::{apply_built_in, compose};
 use crate::tensor::like;
 use crate::{DType, Dim, DynamicShape, IntoTensor, Result, Tensor, TensorSpec, less, select};
 
@@ -146,8 +147,19 @@ impl Op for Slice {
             .into())
     }
 
+    fn as_picking(&self) -> Option<&dyn Picks> {
+        Some(self)
+    }
+
     fn spell(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         self.0.spelled("StridedSlice", inputs, None).gives(outputs)
+    }
+}
+
+impl Picks for Slice {
+    fn add_to_part(&self, op: &Backward, sum: Tensor, dy: Tensor) -> Tensor {
+        let part = sliced(sum.clone(), self.0.clone(), kept_bounds(op, 1)) + dy;
+        replaced(sum, part, self.0.clone(), kept_bounds(op, 1))
     }
 }
 

@@ -128,6 +128,12 @@ impl Tensor {
         std::mem::replace(self, NOTHING.try_with(Self::clone).unwrap_or_else(|_| Self::opaque(())))
     }
 
+    /// Moves this tensor out, and leaves a [hollow](Self::hollow) one for errors to describe.
+    pub(crate) fn take_elements(&mut self) -> Self {
+        let hollow = self.hollow();
+        std::mem::replace(self, hollow)
+    }
+
     /// Whether writing to this tensor would need no copy.
     #[inline]
     pub(crate) fn is_unshared(&self) -> bool {

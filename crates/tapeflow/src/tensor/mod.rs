@@ -23,7 +23,7 @@ pub use dtype::DType;
 pub(crate) use dtype::dispatch;
 pub use element::Element;
 pub(crate) use element::{Plain, Wide};
-pub(crate) use identity::{Id, IdMap, IdSet};
+pub(crate) use identity::{Id, IdHasher, IdMap, IdSet};
 pub use literal::{IntoTensor, Literal, constant};
 pub(crate) use literal::{Unseen, adapt, alike, like};
 pub use shape::{Integer, Integers, Shape, TensorSpec};
@@ -31,6 +31,7 @@ pub(crate) use shape::{MOST_AXES, resolve_axis, sizes_agree};
 use storage::Storage;
 pub(crate) use strings::with_shared_codes;
 
+use crate::autodiff::Marks;
 use crate::error::{ensure, error};
 use crate::graph::trace::Symbol;
 use crate::ops::RowSparse;
@@ -66,6 +67,7 @@ pub struct Tensor {
 struct Inner {
     spec: TensorSpec,
     value: Value,
+    marks: Marks,
     /// A copy of the elements on the first GPU that was sent them.
     #[cfg(feature = "gpu")]
     uploaded: std::sync::OnceLock<(crate::Device, tapeflow_gpu::Spare)>,
@@ -77,6 +79,7 @@ impl Inner {
         Self {
             spec,
             value,
+            marks: Marks::default(),
             #[cfg(feature = "gpu")]
             uploaded: Default::default(),
         }
@@ -238,6 +241,41 @@ impl Tensor {
     #[inline]
     pub(crate) fn renew_id(&mut self) {
         self.id = Id::new();
+    }
+
+    #[inline]
+    pub(crate) fn marks(&self) -> &Marks {
+        &self.inner.marks
+    }
+
+    /// The marks, which no other tensor then shares. A tensor with no elements may have none.
+    pub(crate) fn marks_mut(&mut self) -> Option<&mut Marks> {
+        if Arc::strong_count(&self.inner) > 1 {
+            let spec = &self.inner.spec;
+            let twin = match self.as_sparse() {
+                Some(rows) => Self::sparse(spec.clone(), rows.with_blocks(|x| Ok(x.clone())).ok()?),
+                None => self.view(0, spec).ok()?,
+            };
+            *self = twin.in_place_of(self);
+        }
+        Some(&mut Arc::get_mut(&mut self.inner)?.marks)
+    }
+
+    /// The same tensor to a tape, which holds zeros in no memory in place of an array of numbers.
+    pub(crate) fn hollow(&self) -> Self {
+        let spec = &self.inner.spec;
+        match self.has_value() && spec.dtype.is_numeric() && spec.shape.rank() > 0 {
+            true => Self::sparse(spec.clone(), RowSparse::default()).in_place_of(self),
+            false => self.clone(),
+        }
+    }
+
+    /// Gives this new tensor the identity and the marks of `other`.
+    pub(crate) fn in_place_of(mut self, other: &Self) -> Self {
+        if let Some(inner) = Arc::get_mut(&mut self.inner) {
+            inner.marks = other.marks().clone();
+        }
+        self.with_id(other.id)
     }
 
     /// The spec, which for a failed tensor is a scalar's.

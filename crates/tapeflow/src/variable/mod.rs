@@ -1,5 +1,6 @@
 //! Variables: the one mutable thing.
 
+mod aliases;
 mod builder;
 mod together;
 mod traced;
@@ -10,6 +11,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+pub(crate) use aliases::Aliases;
 pub use builder::VariableBuilder;
 pub(crate) use traced::{read_by, tell_tapes};
 pub(crate) use update::{update, update_and_fetch};
@@ -18,7 +20,7 @@ use crate::autodiff::{is_overriding, note_alias, note_read};
 use crate::device::gpu;
 use crate::error::error;
 use crate::graph::session_variable;
-use crate::graph::trace::Trace;
+use crate::graph::trace::{Trace, is_tracing};
 use crate::op::Origin;
 use crate::tensor::Id;
 use crate::{
@@ -77,8 +79,9 @@ enum Home {
     Here,
     /// In each session of this graph.
     Graph(Weak<Trace>),
-    /// In whichever variable is passed to the function that this one was traced for.
-    Argument,
+    /// In whichever variable is passed to the function that this one was traced for. It has the
+    /// identity of the first.
+    Argument(Id),
 }
 
 const VALUE: &str = "a value of the variable";
@@ -148,9 +151,9 @@ impl Variable {
     /// The current value, or a failed tensor if there is none.
     #[track_caller]
     pub fn value(&self) -> Tensor {
-        let value = self.snapshot();
+        let mut value = self.snapshot();
         if value.check().is_ok() {
-            note_read(self, &value, Origin::caller());
+            note_read(self, &mut value, Origin::caller());
         }
         value
     }
@@ -159,10 +162,10 @@ impl Variable {
     /// of it, and take it for the variable itself.
     #[track_caller]
     pub(crate) fn operand(&self) -> Tensor {
-        let value = self.snapshot();
+        let mut value = self.snapshot();
         match value.check() {
-            Ok(()) if value.has_value() && !is_overriding() => note_alias(self, &value),
-            Ok(()) => note_read(self, &value, Origin::caller()),
+            Ok(()) if value.has_value() && !is_overriding() => note_alias(self, &mut value),
+            Ok(()) => note_read(self, &mut value, Origin::caller()),
             Err(_) => {}
         }
         value
@@ -203,7 +206,7 @@ impl Variable {
                     )
                 })
             }
-            Home::Argument => Err(error!(
+            Home::Argument(_) => Err(error!(
                 InvalidArgument,
                 "the argument {name:?} is used outside its traced function"
             )),
@@ -221,8 +224,22 @@ impl Variable {
         Self(Arc::new(Cell { id, name, role, dtype, shape, rank, device, home, value }))
     }
 
+    /// What tells this variable from others. A trace that asks for it comes to depend on it.
+    #[inline]
     pub(crate) fn id(&self) -> Id {
-        self.0.id
+        if is_tracing() {
+            aliases::note(self.handle_id(), self.identity());
+        }
+        self.identity()
+    }
+
+    #[inline]
+    fn identity(&self) -> Id {
+        if let Home::Argument(identity) = self.0.home { identity } else { self.0.id }
+    }
+
+    fn handle_id(&self) -> Id {
+        self.0.id.companion()
     }
 
     fn lock(&self) -> MutexGuard<'_, Option<Tensor>> {

@@ -15,7 +15,7 @@ use crate::{Result, Tensor, TensorSpec};
 
 impl Variable {
     pub(crate) fn handle(&self) -> Tensor {
-        Tensor::opaque(self.clone()).with_id(self.id().companion())
+        Tensor::opaque(self.clone()).with_id(self.handle_id())
     }
 
     pub(crate) fn of_handle(handle: &Tensor) -> Option<&Self> {
@@ -33,9 +33,10 @@ impl Variable {
         Ok(TensorSpec::of(self.dtype(), shape))
     }
 
-    /// A variable that stands for any one like this while a function is traced.
+    /// A variable that stands for any one like this while a function is traced. To a tape it is
+    /// this very one, as [`Aliases`](super::Aliases) explains.
     pub(crate) fn stand_in(&self) -> Result<Self> {
-        Ok(self.twin(Home::Argument, Some(self.traced_spec()?.shape)))
+        Ok(self.twin(Home::Argument(self.id()), Some(self.traced_spec()?.shape)))
     }
 
     /// Adds a read to the current graph, or outside any to the variable's own. `None` if the value
@@ -92,9 +93,9 @@ pub(crate) fn read_by<'a>(op: &dyn Op, inputs: &'a [Tensor]) -> Option<&'a Varia
 }
 
 /// Tells the tapes what a replayed op did with variables.
-pub(crate) fn tell_tapes(op: &dyn Op, inputs: &[Tensor], outputs: &[Tensor], origin: Origin) {
+pub(crate) fn tell_tapes(op: &dyn Op, inputs: &[Tensor], outputs: &mut [Tensor], origin: Origin) {
     match read_by(op, inputs) {
-        Some(variable) => note_read(variable, &outputs[0], origin),
+        Some(variable) => note_read(variable, &mut outputs[0], origin),
         None if op.blocks_gradients() => {
             inputs.iter().filter_map(Variable::of_handle).for_each(note_access)
         }

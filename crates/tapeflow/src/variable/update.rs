@@ -160,10 +160,10 @@ impl Variable {
             [self.written(delta)],
         )?[0]
             .clone();
-        let value = self
+        let mut value = self
             .traced_read(Some(sum.clone()))
             .unwrap_or_else(|| sum.with_id(crate::tensor::Id::new()));
-        note_read(self, &value, Origin::caller());
+        note_read(self, &mut value, Origin::caller());
         Ok(value)
     }
 

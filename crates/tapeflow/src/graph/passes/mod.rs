@@ -63,7 +63,8 @@ impl Effort {
 /// and its sums may be taken in another order.
 pub(super) fn optimize(body: Body, effort: Effort) -> Body {
     let lighten = |body| {
-        products::skip_unused_columns(convolutions::absorb_padding(sums::add_dense_terms(body)))
+        let body = convolutions::absorb_padding(sums::add_dense_terms(body));
+        simplify::remove_barriers_on_weights(products::skip_unused_columns(body))
     };
     match effort {
         Effort::None | Effort::Specialize => body,
@@ -147,7 +148,7 @@ impl Body {
     }
 
     /// The node that makes each tensor.
-    fn makers(&self) -> IdMap<&Node> {
+    pub(super) fn makers(&self) -> IdMap<&Node> {
         self.nodes
             .iter()
             .flat_map(|node| node.outputs.iter().map(move |x| (x.id(), node)))
@@ -173,6 +174,11 @@ impl Node {
     fn cuts(&self) -> Vec<Cut> {
         let cuts = self.is_plain().then(|| self.op.cuts(&self.inputs, &self.specs()));
         cuts.and_then(Result::ok).unwrap_or_default()
+    }
+
+    /// Whether a recomputation starts here.
+    fn is_barrier(&self) -> bool {
+        self.op.downcast() == Some(&crate::ops::PassOn::Barrier)
     }
 
     /// Nodes that compute this one's output number `index` as `formula` of `inputs`.

@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 
 use super::rewrite;
+use crate::autodiff::Retrace;
 use crate::graph::{Body, Node};
 use crate::op::{Purity, Several, evaluate};
+use crate::ops::RowSparse;
 use crate::ops::dims::SizesOf;
 use crate::tensor::{Id, IdSet};
 use crate::{Tensor, TensorSpec, debugging};
@@ -17,6 +19,7 @@ pub(in crate::graph) fn specialize(body: &Body, specs: &[TensorSpec]) -> Body {
     let parameters = specs.iter().cloned().map(Tensor::unknown).collect();
     let body = rewrite(body, parameters, |node| {
         refine_shapes(node);
+        release_inputs(node);
         fold_sizes(node).or_else(|| fold_constants(node)).or_else(|| skip_copies(node))
     });
     drop_unused_outputs(deduplicate(&body))
@@ -33,6 +36,18 @@ pub(super) fn refine_shapes(node: &mut Node) {
     node.outputs = specs.into_iter().map(Tensor::unknown).collect();
     node.is_checked =
         passed && node.inputs.iter().chain(&*node.outputs).all(|tensor| tensor.dims().is_ok());
+}
+
+/// The gradient of a branch or a loop reads only the specs of the forward op's inputs. It lets go of
+/// their elements, which that op may then overwrite.
+fn release_inputs(node: &mut Node) {
+    let Some(retrace) = node.op.downcast::<Retrace>() else { return };
+    let count = retrace.forward_inputs(node.inputs.len());
+    for input in &mut node.inputs[..count] {
+        if input.dtype().is_numeric() && input.dims().is_ok_and(|dims| !dims.is_empty()) {
+            *input = Tensor::sparse(input.spec_unchecked().clone(), RowSparse::default());
+        }
+    }
 }
 
 /// The sizes of a tensor whose shape is known are constants.
@@ -93,6 +108,19 @@ pub(super) fn deduplicate(body: &Body) -> Body {
         let key = (format!("{:?}", &*node.op), inputs, moment, node.origin.device());
         let outputs = earlier.entry(key).or_insert_with(|| node.outputs.clone());
         outputs.first().filter(|first| first.id() != node.outputs[0].id()).map(|_| outputs.clone())
+    })
+}
+
+/// Takes out the barriers on variables, once they have kept [`deduplicate`] from undoing a
+/// recomputation. The later passes then see that both runs share their weights.
+pub(super) fn remove_barriers_on_weights(body: Body) -> Body {
+    if !body.nodes.iter().any(Node::is_barrier) {
+        return body;
+    }
+    let reads = body.nodes.iter().filter(|node| node.op.purity() == Purity::Reads);
+    let weights: IdSet = reads.flat_map(|node| &*node.outputs).map(Tensor::id).collect();
+    rewrite(&body, body.parameters.clone(), |node| {
+        (node.is_barrier() && weights.contains(&node.inputs[0].id())).then(|| node.inputs.clone())
     })
 }
 

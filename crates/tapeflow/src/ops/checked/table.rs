@@ -183,6 +183,7 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
 
         (x: CUBE) => gather(x, [[1, 0], [1, 1]], 0);
         (x: z(CUBE)) => gather(x, [3, 0, 3], -1);
+        (x: CUBE) => gather(x, [2, 2], 1) * gather(x, [0, 2], 1);
         (x: CUBE) =>
             gather_with(x, [[3, 3], [0, 1]], GatherOptions::default().batch_dims(1).axis(2));
         (x: CUBE) => gather_nd(x, [[1, 2], [0, 0], [1, 2]]);

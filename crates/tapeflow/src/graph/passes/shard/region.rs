@@ -34,10 +34,16 @@ impl Region {
             region.admit(seed, cut);
             held.note(seed, &region.places[0]);
         }
+        let batch = region.units;
         for node in nodes.take_while(|node| node.op.purity() != Purity::Changes) {
             let is_late = node.inputs.iter().any(|input| late.contains(&input.id()));
             let is_early = node.inputs.iter().all(|input| !region.values.contains_key(&input.id()));
-            if !is_late && is_early {
+            if !is_late
+                && is_early
+                && let Some(cut) = cut_of_recomputation(node, batch)
+            {
+                region.admit(node, cut);
+            } else if !is_late && is_early {
                 region.places.push(Place::Before);
             } else if !is_late && let Some(cut) = region.cut_for(node) {
                 region.admit(node, cut);
@@ -115,6 +121,14 @@ impl Held {
     fn is_too_much(&self) -> bool {
         self.total / 8 > self.largest.max(2 << 20)
     }
+}
+
+/// The cut that takes in a recomputation from a tensor with the region's `batch`. It needs nothing
+/// from the region, but to run it beforehand would hold all the values that it is there to free.
+fn cut_of_recomputation(node: &Node, batch: usize) -> Option<Cut> {
+    let axis =
+        node.is_barrier().then(|| dims(&node.outputs[0]).iter().position(|&n| n == batch))?;
+    node.cuts().into_iter().nth(axis?)
 }
 
 /// Whether each chunk would write much of a sum for the little that it reads. The op then does
