@@ -1,6 +1,7 @@
 //! TensorFlow's files.
 
 mod arrays;
+mod batches;
 mod checkpoints;
 #[cfg(unix)]
 mod crashes;

@@ -89,8 +89,8 @@ pub(crate) fn as_rows(coordinates: Tensor, shape: &DynamicShape) -> Result<(Tens
 /// The axis that indices pick along, and how many leading axes they share with the array.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Along {
-    axis: usize,
-    batch_dims: usize,
+    pub(crate) axis: usize,
+    pub(crate) batch_dims: usize,
 }
 
 impl Along {

@@ -105,7 +105,7 @@ fn kept_bounds(op: &Backward, operands: usize) -> Vec<Tensor> {
 }
 
 #[derive(Debug)]
-pub(crate) struct Slice(Slicing);
+pub(crate) struct Slice(pub(crate) Slicing);
 
 impl Op for Slice {
     fn name(&self) -> &'static str {

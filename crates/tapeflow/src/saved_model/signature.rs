@@ -71,7 +71,61 @@ impl Signature {
         Origin::scope(Some(Origin::caller()), || self.run(given))
     }
 
+    /// As [`call`](Self::call), in bounded memory where the inputs have many rows.
+    ///
+    /// The rows are taken a batch at a time, if the graph shows that they are independent and that
+    /// their number does not matter. Any other model, such as one with batch statistics, state or
+    /// random numbers, gets them all at once. So the results differ at most in their rounding.
+    #[track_caller]
+    pub fn call_in_batches(&self, inputs: &NamedTensors) -> Result<NamedTensors> {
+        Origin::scope(Some(Origin::caller()), || {
+            let (callable, arguments) = self.bind(&owned(inputs))?;
+            self.named(
+                match callable.batches(&arguments, &self.may_vary(), 0..self.outputs.len()) {
+                    Some(batches) => batches.run(|batch| callable.call(batch))?,
+                    None => callable.call(arguments)?,
+                },
+            )
+        })
+    }
+
+    /// `inputs`, cut into batches of bounded memory such that the gradient of the sum of `output`
+    /// is the sum of the batches' gradients. If that cannot be shown, there is one batch.
+    #[track_caller]
+    pub fn gradient_batches(
+        &self,
+        inputs: &NamedTensors,
+        output: &str,
+    ) -> Result<Vec<NamedTensors>> {
+        let (callable, arguments) = self.bind(&owned(inputs))?;
+        let place = self.outputs().position(|(name, _)| name == output);
+        let batches = place
+            .and_then(|place| callable.batches(&arguments, &self.may_vary(), place..place + 1))
+            .filter(|batches| batches.axes[0].is_some() && !batches.has_custom_gradients);
+        let Some(batches) = batches else { return Ok(vec![inputs.clone()]) };
+        let named = |batch: Vec<Tensor>| {
+            let all = self.inputs().map(|(name, _)| name).zip(batch);
+            all.filter(|(name, _)| inputs.get(name).is_ok()).collect()
+        };
+        Ok(batches.iter().map(named).collect())
+    }
+
+    /// Whether each input may have any number of rows.
+    fn may_vary(&self) -> Vec<bool> {
+        let may_vary = |(name, info): (&str, &TensorInfo)| {
+            !self.defaults.contains_key(name)
+                && info.shape().is_none_or(|shape| shape.iter().next() == Some(None))
+        };
+        self.inputs().map(may_vary).collect()
+    }
+
     fn run(&self, given: BTreeMap<String, Tensor>) -> Result<NamedTensors> {
+        let (callable, arguments) = self.bind(&given)?;
+        self.named(callable.call(arguments)?)
+    }
+
+    /// What to call, and its arguments.
+    fn bind(&self, given: &BTreeMap<String, Tensor>) -> Result<(&Callable, Vec<Tensor>)> {
         let callable = self.callable.as_ref().map_err(Clone::clone)?;
         callable.check()?;
         let mismatch = || {
@@ -91,7 +145,10 @@ impl Signature {
             info.check_fit(value.spec()?, format_args!("the input {name:?}"))
                 .map(|()| value.clone())
         };
-        let results = callable.call(self.inputs().map(argument).collect::<Result<_>>()?)?;
+        Ok((callable, self.inputs().map(argument).collect::<Result<_>>()?))
+    }
+
+    fn named(&self, results: Vec<Tensor>) -> Result<NamedTensors> {
         let (promised, count) = (self.outputs.len(), results.len());
         ensure!(
             promised == count,
@@ -104,6 +161,10 @@ impl Signature {
             .map(|((name, info), result)| (name, with_known_sizes(result, info)))
             .collect())
     }
+}
+
+fn owned(inputs: &NamedTensors) -> BTreeMap<String, Tensor> {
+    inputs.clone().into_iter().collect()
 }
 
 /// Tells a trace the sizes that the file states, and that it could not work out.

@@ -116,7 +116,7 @@ impl Callable {
         }
     }
 
-    fn interpret(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+    pub(super) fn interpret(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let tensor = |value: &Value| {
             let tensor = if let Value::Done(_) = value { token().0 } else { value.tensor() };
             tensor.check().map(|()| tensor)

@@ -5,6 +5,7 @@
 //! order, and nothing is lowered or refused until a plan needs it. The tables in `ops` lower each
 //! node.
 
+mod batches;
 mod bindings;
 mod call;
 mod callable;
@@ -19,6 +20,7 @@ mod network;
 mod ops;
 mod plan;
 mod planner;
+mod rows;
 mod scopes;
 mod table;
 mod value;
