@@ -119,6 +119,17 @@ impl SavedFunction {
         Ok(self.named(items(by_place).unwrap_or_default()).chain(by_name).collect())
     }
 
+    /// What each trace takes as its first argument.
+    pub(super) fn first_arguments(&self) -> impl Iterator<Item = &StructuredValue> {
+        self.traces.iter().filter_map(|(trace, _)| Some(self.patterns(trace).ok()?.first()?.1))
+    }
+
+    /// Whether a trace was made with the argument `flag` true.
+    pub(super) fn is_traced_with(&self, flag: &str) -> bool {
+        let mut patterns = self.traces.iter().flat_map(|(trace, _)| self.patterns(trace)).flatten();
+        patterns.any(|(name, own)| name == flag && Structure::Bool(true).fits(own, &mut Vec::new()))
+    }
+
     /// The tensors of `given` and of the defaults, if they fit `patterns`.
     fn bind(
         &self,

@@ -25,6 +25,7 @@ mod folder;
 mod function;
 mod graph_view;
 mod object_view;
+mod predictor;
 mod signature;
 mod structure;
 mod tree;
@@ -39,6 +40,7 @@ use tapeflow_formats::proto::{self, Bytes, Message, MetaGraphDef};
 pub use crate::interop::supported_ops;
 pub use exporter::Exporter;
 pub use function::SavedFunction;
+pub use predictor::{LastLayer, Prediction, Predictor};
 pub use signature::Signature;
 pub use structure::Structure;
 

@@ -1,5 +1,7 @@
 //! Loading a model of TensorFlow 2 from its graph of objects.
 
+mod keras;
+
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
@@ -38,8 +40,11 @@ pub(super) fn load(
         (meta.graph.take().unwrap_or_default(), meta.object_graph.take().unwrap_or_default());
     let library = Arc::new(Library::new(&mut graph, Some(folder.bounds.clone())));
     let constants: HashMap<_, _> = graph.nodes.iter().map(|node| (&node.name, node)).collect();
-    let value = |object: &SavedObject| match object {
-        SavedObject { variable: Some(saved), .. } => variable(saved, options).map(Value::Variable),
+    let frozen = keras::frozen_nodes(&objects);
+    let value = |(node, object): (usize, &SavedObject)| match object {
+        SavedObject { variable: Some(saved), .. } => {
+            variable(saved, frozen.contains(&node), options).map(Value::Variable)
+        }
         SavedObject { constant: Some(saved), .. } => {
             match constants.get(&saved.node).and_then(|node| node.attr("value")) {
                 Some(AttrKind::Tensor(tensor)) => from_proto(tensor).map(Value::from),
@@ -56,8 +61,8 @@ pub(super) fn load(
         _ => Ok(Value::Dead),
     };
     // An object that cannot be had is an error only for the functions that use it.
-    let values =
-        objects.nodes.iter().map(|object| value(object).unwrap_or_else(Value::Failed)).collect();
+    let values = objects.nodes.iter().enumerate().map(value);
+    let values = values.map(|value| value.unwrap_or_else(Value::Failed)).collect();
     let mut objects = Objects { library, graph: objects, values };
     let bindings = objects.restore(folder, checkpoint)?;
     objects.make_resources();
@@ -84,19 +89,23 @@ pub(super) fn load(
     })
 }
 
-fn variable(saved: &SavedVariable, options: &LoadOptions) -> Result<Variable> {
+fn variable(saved: &SavedVariable, is_frozen: bool, options: &LoadOptions) -> Result<Variable> {
     let shape = saved.shape.as_ref().map_or(Some(crate::Shape::SCALAR), shape_of);
     let name = if saved.name.is_empty() { "Variable" } else { &saved.name };
-    let role = role_of(saved.trainable, [saved.synchronization, saved.aggregation])?;
+    let role = role_of(saved.trainable && !is_frozen, [saved.synchronization, saved.aggregation])?;
     let is_wanted = |named: &Device| options.follows_devices && named.check().is_ok();
     let place = saved.device.parse().ok().filter(is_wanted).or(device::scope());
     device::within(place, || Variable::declared(name, dtype_of(saved.dtype)?, shape, role))
 }
 
+fn child(graph: &SavedObjectGraph, node: usize, name: &str) -> Option<usize> {
+    let edge = graph.nodes.get(node)?.children.iter().find(|edge| edge.name == name)?;
+    Some(edge.node as usize).filter(|&child| child < graph.nodes.len())
+}
+
 impl Objects {
     fn child(&self, node: usize, name: &str) -> Option<usize> {
-        let edge = self.graph.nodes.get(node)?.children.iter().find(|edge| edge.name == name)?;
-        Some(edge.node as usize).filter(|&child| child < self.graph.nodes.len())
+        child(&self.graph, node, name)
     }
 
     /// Finds each variable's key by following the same names through the checkpoint's objects.
@@ -272,6 +281,11 @@ impl Objects {
 
     pub(super) fn function_at(self: &Arc<Self>, path: &str) -> Option<SavedFunction> {
         let node = path.split('/').try_fold(0, |node, name| self.child(node, name))?;
+        self.function_of(node, path)
+    }
+
+    /// The function that `node` is, if it is one. Errors call it `path`.
+    fn function_of(self: &Arc<Self>, node: usize, path: &str) -> Option<SavedFunction> {
         let spec =
             self.graph.nodes[node].function.as_ref().and_then(|function| function.spec.as_ref());
         (!self.traces(node).is_empty())

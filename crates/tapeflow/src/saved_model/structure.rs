@@ -205,3 +205,23 @@ pub(super) fn specs(value: &StructuredValue) -> Vec<TensorInfo> {
     let parts = items(value).or_else(|| Some(entries(value)?.into_values().collect()));
     parts.into_iter().flatten().flat_map(specs).collect()
 }
+
+/// What each of those places is called: by its spec, and by the `key` of the dictionary around it.
+pub(super) fn spec_names<'a>(value: &'a StructuredValue, key: &'a str) -> Vec<[&'a str; 2]> {
+    if let Some(Structured::Spec(spec) | Structured::BoundedSpec(spec)) = &value.kind {
+        return vec![[&spec.name, key]];
+    }
+    let listed = items(value).into_iter().flatten().map(|item| (key, item));
+    let parts = listed.chain(entries(value).into_iter().flatten());
+    parts.flat_map(|(key, part)| spec_names(part, key)).collect()
+}
+
+/// The tensors of `value`, in order.
+pub(super) fn tensors(value: &Structure) -> Vec<Tensor> {
+    match value {
+        Structure::Tensor(tensor) => vec![tensor.clone()],
+        Structure::List(items) => items.iter().flat_map(tensors).collect(),
+        Structure::Map(entries) => entries.values().flat_map(tensors).collect(),
+        _ => Vec::new(),
+    }
+}
