@@ -6,7 +6,7 @@ use clap::Args;
 use serde_json::json;
 use tapeflow::Device;
 
-use crate::model::Evaluation;
+use crate::model::{Evaluation, Rows};
 use crate::output::print;
 
 const LEAST_RUNS: usize = 5;
@@ -26,7 +26,7 @@ pub(crate) struct Bench {
 
 impl Bench {
     pub(crate) fn run(self, device: Device) -> Result<()> {
-        self.evaluation.with(|compute| {
+        self.evaluation.with(Rows::AtOnce, |compute| {
             let time = || {
                 let start = Instant::now();
                 let _outputs = compute()?;

@@ -6,6 +6,7 @@ use glob::Pattern;
 use tapeflow::ErrorKind;
 use tapeflow::io::{self, Format, Metadata};
 
+use crate::messages::note;
 use crate::output::check_free;
 
 /// Extensions that ask for some other format, and are surely not part of a prefix.
@@ -65,7 +66,7 @@ impl Convert {
         let mut metadata = from.read_metadata(&self.input)?;
         if to != Format::Safetensors && !metadata.is_empty() {
             let names: Vec<_> = metadata.keys().collect();
-            eprintln!("note: the metadata {names:?} is left out; only safetensors keeps it");
+            note(format_args!("the metadata {names:?} is left out; only safetensors keeps it"));
             metadata = Metadata::new();
         }
         // Another file may have taken the name during the work.

@@ -7,22 +7,26 @@ mod bench;
 mod convert;
 mod devices;
 mod grad;
+mod messages;
 mod model;
 mod output;
+mod profile;
 mod run;
 mod show;
+mod timeout;
 mod train;
 
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
-use clap::{Parser, Subcommand};
+use anyhow::{Result, anyhow};
+use clap::{Parser, Subcommand, value_parser};
 use tapeflow::Device;
 use tapeflow::distribute::Strategy;
 
+use messages::say;
+use timeout::Timeout;
 use train::Interrupted;
 
 /// Inspects, runs, differentiates, fine-tunes and converts TensorFlow's models.
@@ -34,10 +38,10 @@ struct Cli {
     #[command(flatten)]
     placement: devices::Placement,
     /// How many threads share the work of an op [default: one for each core]
-    #[arg(long, global = true, value_name = "N")]
-    threads: Option<NonZeroUsize>,
-    /// Fail if the command has not finished after this long
-    #[arg(long, global = true, value_name = "SECONDS", value_parser = seconds)]
+    #[arg(long, global = true, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// Fail if the command has not finished after this long; `train` first saves its work
+    #[arg(long, global = true, value_name = "SECONDS", value_parser = timeout::seconds)]
     timeout: Option<Duration>,
     /// Print the time and memory of each kind of op, and write them as a Chrome trace
     #[arg(long, global = true, value_name = "TRACE.json")]
@@ -57,46 +61,17 @@ enum Command {
 }
 
 impl Command {
-    fn run(self, device: Device) -> Result<()> {
+    fn run(self, device: Device, timeout: &Timeout) -> Result<()> {
         match self {
-            Self::Show(command) => command.run(),
-            Self::Run(command) => command.run(),
-            Self::Grad(command) => command.run(),
-            Self::Train(command) => command.run(),
-            Self::Convert(command) => command.run(),
-            Self::Bench(command) => command.run(device),
+            Self::Show(command) => timeout.limit(|| command.run()),
+            Self::Run(command) => timeout.limit(|| command.run()),
+            Self::Grad(command) => timeout.limit(|| command.run()),
+            Self::Train(command) => command.run(timeout),
+            Self::Convert(command) => timeout.limit(|| command.run()),
+            Self::Bench(command) => timeout.limit(|| command.run(device)),
             Self::Devices => devices::list(),
         }
     }
-}
-
-fn seconds(text: &str) -> Result<Duration> {
-    let duration = Duration::try_from_secs_f64(text.parse()?)?;
-    ensure!(!duration.is_zero(), "expected more than 0");
-    Ok(duration)
-}
-
-/// The library looks at the time between ops. One long op is ended with the process, which is safe
-/// since every output appears whole or not at all.
-fn within(timeout: Option<Duration>, body: impl FnOnce() -> Result<()>) -> Result<()> {
-    const GRACE: Duration = Duration::from_secs(1);
-    let Some(timeout) = timeout else { return body() };
-    std::thread::Builder::new().spawn(move || {
-        std::thread::sleep(timeout.saturating_add(GRACE));
-        eprintln!("error: the run has passed its timeout");
-        std::process::exit(1);
-    })?;
-    tapeflow::with_timeout(timeout, body)
-}
-
-fn profiled(trace: Option<PathBuf>, body: impl FnOnce() -> Result<()>) -> Result<()> {
-    let Some(trace) = trace else { return body() };
-    let is_json = trace.extension() == Some("json".as_ref());
-    ensure!(is_json, "--profile writes JSON, so its name ends in .json, and {trace:?} does not");
-    let (done, profile) = tapeflow::profiler::profile(body);
-    done?;
-    eprintln!("{profile}");
-    Ok(profile.write_trace(trace)?)
 }
 
 fn main() -> ExitCode {
@@ -109,10 +84,11 @@ fn main() -> ExitCode {
     };
     let is_training = matches!(command, Command::Train(_));
     let run = |strategy: Strategy| {
-        threads.into_iter().for_each(|threads| tapeflow::config::set_num_threads(threads.get()));
+        threads.into_iter().for_each(|threads| tapeflow::config::set_num_threads(threads.into()));
         let profile = profile.filter(|_| strategy.is_chief());
-        let placed = || placement.apply(|device| command.run(device));
-        match within(timeout, || profiled(profile, placed)).map_err(|error| error.downcast()) {
+        let timeout = Timeout::start(timeout)?;
+        let placed = || placement.apply(|device| command.run(device, &timeout));
+        match profile::profiled(profile.as_deref(), placed).map_err(|error| error.downcast()) {
             Ok(()) => Ok(ExitCode::SUCCESS),
             Err(Ok(interrupted)) => Ok(Interrupted::report(interrupted, strategy)),
             Err(Err(error)) => Err(anyhow!(describe(&error))),
@@ -120,7 +96,7 @@ fn main() -> ExitCode {
     };
     let done = if is_training { tapeflow::distribute::run(run) } else { run(Strategy::current()) };
     done.unwrap_or_else(|error| {
-        eprintln!("error: {error}");
+        say(format_args!("error: {error}"));
         ExitCode::FAILURE
     })
 }

@@ -6,9 +6,9 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use tapeflow::io::NamedTensors;
 use tapeflow::saved_model::{LoadOptions, SavedModel, Signature};
-use tapeflow::{Graph, Session, Tensor};
+use tapeflow::{Graph, Module, Session, Tensor, Variable};
 
-use crate::arrays;
+use crate::arrays::{self, ArrayFile, Input};
 
 const DEFAULT_SIGNATURE: &str = "serving_default";
 
@@ -55,6 +55,13 @@ impl SignatureName {
     }
 }
 
+/// The variables that are trainable, or would be if their layers had not been frozen, by their keys.
+pub(crate) fn weights(model: &SavedModel) -> Vec<(String, Variable)> {
+    let (mut variables, frozen) = (model.named_variables(), model.frozen_variables());
+    variables.retain(|(_, variable)| variable.trainable() || frozen.contains(variable));
+    variables
+}
+
 /// The output that `name` gives, or without one the only output.
 pub(crate) fn output_name<'a>(signature: &'a Signature, name: Option<&str>) -> Result<&'a str> {
     let names: Vec<_> = signature.outputs().map(|(name, _)| name).collect();
@@ -67,6 +74,14 @@ pub(crate) fn output_name<'a>(signature: &'a Signature, name: Option<&str>) -> R
             .find(|own| *own == name)
             .with_context(|| format!("the signature has no output {name:?}; it has {names:?}")),
     }
+}
+
+/// How a model is given the rows of its inputs.
+#[derive(Clone, Copy)]
+pub(crate) enum Rows {
+    AtOnce,
+    /// Where they are many, and independent.
+    InBatches,
 }
 
 /// A model with its inputs, as `run` and `bench` take them.
@@ -91,10 +106,11 @@ impl Evaluation {
     /// Loads the model and the inputs, and hands `body` the means to compute the outputs.
     pub(crate) fn with<R>(
         &self,
+        rows: Rows,
         body: impl FnOnce(&dyn Fn() -> Result<NamedTensors>) -> Result<R>,
     ) -> Result<R> {
         if self.model.is_graph() {
-            return self.with_graph(&self.model.path, body);
+            return self.with_graph(&self.model.path, rows, body);
         }
         let model = self.model.load()?;
         ensure!(
@@ -102,13 +118,17 @@ impl Evaluation {
             "--fetch is for a bare graph; a SavedModel takes --signature"
         );
         let signature = self.signature.of(&model)?;
-        let inputs = arrays::for_signature(arrays::read(self.inputs.as_deref())?, signature)?;
-        body(&|| Ok(signature.call(&inputs)?))
+        let inputs = arrays::read_inputs(self.inputs.as_deref(), signature)?;
+        body(&|| match rows {
+            Rows::AtOnce => Ok(signature.call(&inputs)?),
+            Rows::InBatches => Ok(signature.call_in_batches(&inputs)?),
+        })
     }
 
     fn with_graph<R>(
         &self,
         path: &Path,
+        rows: Rows,
         body: impl FnOnce(&dyn Fn() -> Result<NamedTensors>) -> Result<R>,
     ) -> Result<R> {
         let graph = Graph::import(path)?;
@@ -118,34 +138,57 @@ impl Evaluation {
         );
         let fetches =
             self.fetch.iter().map(|name| graph.tensor(name)).collect::<Result<Vec<_>, _>>()?;
-        let feeds = feeds(&graph, arrays::read(self.inputs.as_deref())?)?;
+        let feeds = self.inputs.as_ref().map(|path| feeds(&graph, path, &self.fetch));
+        let feeds = feeds.transpose()?.unwrap_or_default();
         let feeds: Vec<_> = feeds.iter().map(|(tensor, value)| (tensor, value)).collect();
         let session = Session::new(&graph);
         let has_own = path.extension() == Some("meta".as_ref()) && !graph.variables().is_empty();
         if let Some(checkpoint) = self.checkpoint.as_deref().or(has_own.then_some(path)) {
             session.restore(checkpoint)?;
         }
-        body(&|| Ok(self.fetch.iter().zip(session.run(&fetches, &feeds)?).collect()))
+        let run = || match rows {
+            Rows::AtOnce => session.run(&fetches, &feeds),
+            Rows::InBatches => session.run_in_batches(&fetches, &feeds),
+        };
+        body(&|| Ok(self.fetch.iter().zip(run()?).collect()))
     }
 }
 
-/// The tensor that each array is for. A lone array may be for a lone placeholder under any name.
-fn feeds(graph: &Graph, arrays: NamedTensors) -> Result<Vec<(Tensor, Tensor)>> {
+/// The tensors that the arrays at `path` are named for, with those arrays. A lone placeholder may
+/// have its array under any name.
+fn feeds(graph: &Graph, path: &Path, fetches: &[String]) -> Result<Vec<(Tensor, Tensor)>> {
+    let file = ArrayFile::open(path)?;
     let placeholders: Vec<_> = graph
         .imported_nodes()
         .filter(|node| node.op == "Placeholder")
         .map(|node| node.name)
         .collect();
-    let is_alone = arrays.names().len() == 1 && placeholders.len() == 1;
+    // Labels are often named as the output is, and must not be taken for its value.
+    let is_fetched = |name: &str| {
+        let name = name.trim_end_matches(":0");
+        fetches.iter().any(|fetch| fetch.trim_end_matches(":0") == name)
+            && !placeholders.contains(&name)
+    };
+    let mut names: Vec<_> = file.names.iter().map(String::as_str).collect();
+    let unknown =
+        |name| format!("the graph has no tensor {name:?}; its placeholders are {placeholders:?}");
+    // Such a name is meant for a tensor, so its array is not a spare one.
+    if let Some(name) = names.iter().find(|name| name.contains(':') && graph.tensor(name).is_err())
+    {
+        bail!(unknown(*name));
+    }
+    names.retain(|name| graph.tensor(name).is_ok() && !is_fetched(name));
+    if names.is_empty() && !file.names.is_empty() && !placeholders.is_empty() {
+        ensure!(placeholders.len() == 1, unknown(&file.names[0]));
+        names = placeholders;
+    }
+    let input = |name| {
+        let tensor = graph.tensor(name)?;
+        Ok(Input { name, dtype: Some(tensor.dtype()), shape: tensor.shape().ok().cloned() })
+    };
+    let wanted = names.into_iter().map(input).collect::<Result<Vec<_>>>()?;
     let feed = |(name, array): (String, Tensor)| {
-        let tensor = match graph.tensor(&name) {
-            Ok(tensor) => tensor,
-            Err(_) if is_alone && !name.contains(':') => graph.tensor(placeholders[0])?,
-            Err(_) => {
-                bail!("the graph has no tensor {name:?}; its placeholders are {placeholders:?}")
-            }
-        };
-        let array = arrays::converted(array, Some(tensor.dtype()), &name)?;
+        let tensor = graph.tensor(&name)?;
         if let Ok(expected) = tensor.spec() {
             ensure!(
                 expected.is_compatible_with(array.spec()?),
@@ -155,5 +198,5 @@ fn feeds(graph: &Graph, arrays: NamedTensors) -> Result<Vec<(Tensor, Tensor)>> {
         }
         Ok((tensor, array))
     };
-    arrays.into_iter().map(feed).collect()
+    file.inputs(&wanted, None)?.into_iter().map(feed).collect()
 }

@@ -1,7 +1,7 @@
 use anyhow::Result;
 use clap::Args;
 
-use crate::model::Evaluation;
+use crate::model::{Evaluation, Rows};
 use crate::output::ArraysOutput;
 
 /// Computes the outputs of a signature, or tensors of a graph
@@ -16,6 +16,6 @@ pub(crate) struct Run {
 impl Run {
     pub(crate) fn run(self) -> Result<()> {
         self.output.check(self.evaluation.inputs.as_deref())?;
-        self.output.write(&self.evaluation.with(|compute| compute())?)
+        self.output.write(&self.evaluation.with(Rows::InBatches, |compute| compute())?)
     }
 }

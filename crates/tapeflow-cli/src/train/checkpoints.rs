@@ -5,11 +5,12 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use tapeflow::optimizers::Optimizer;
 use tapeflow::{self as tf, Checkpoint, CheckpointManager, DType, Module, Tensor, Variable};
 
 use super::means::Means;
+use super::objective::Mode;
 use super::trainer::Trainer;
+use crate::messages::note;
 
 /// The most work that is lost, where an epoch takes longer.
 const INTERVAL: Duration = Duration::from_secs(300);
@@ -40,13 +41,13 @@ pub(super) struct Checkpoints<'a> {
 }
 
 impl<'a> Checkpoints<'a> {
-    /// Makes the folder now, so that a bad path does not wait for the first epoch to end.
+    /// Tries the folder now, so that a bad path does not wait for the first epoch to end.
     pub(super) fn new(
         folder: &'a Path,
         trainer: &'a Trainer<'a>,
         settings: Vec<String>,
     ) -> Result<Self> {
-        std::fs::create_dir_all(folder).with_context(|| format!("--checkpoint-dir {folder:?}"))?;
+        CheckpointManager::new(folder).check_save().context("--checkpoint-dir")?;
         let stored = Stored {
             steps: Variable::new(0u64)?,
             sums: Variable::new(Means::default().sums())?,
@@ -75,14 +76,29 @@ impl<'a> Checkpoints<'a> {
                  give it a --checkpoint-dir of its own"
             );
         }
-        // The learning rate is the one setting that a run may change.
-        let rate = self.trainer.optimizer.learning_rate().value();
         self.whole().restore(prefix)?;
-        self.trainer.optimizer.set_learning_rate(rate)?;
+        if theirs.lines().count() < self.settings.len() {
+            self.go_on_from_first_release()?;
+        }
 
         let sums: Vec<f64> = self.stored.sums.value().to_vec()?;
         let means = Means::from_sums(sums.try_into().map_err(|_| anyhow!("expected four sums"))?);
         Ok(Progress { steps: self.stored.steps.value().scalar::<u64>()?.try_into()?, means })
+    }
+
+    /// The first release's checkpoints do not say what was frozen, and it had no training mode.
+    fn go_on_from_first_release(&self) -> Result<()> {
+        let Trainer { weights, objective, .. } = self.trainer;
+        if let Some(label) = weights.left_out.first_changed()? {
+            bail!("that run trained {label:?}, which this one's --freeze leaves alone");
+        }
+        if weights.frozen_in_keras > 0 || objective.mode != Mode::Serving {
+            note(
+                "up to this checkpoint, layers frozen in Keras were trained and no training mode \
+                 was used; a new --checkpoint-dir starts again from the model",
+            );
+        }
+        Ok(self.stored.settings.assign(&*self.settings.join("\n"))?)
     }
 
     pub(super) fn is_due(&self) -> bool {
@@ -90,7 +106,6 @@ impl<'a> Checkpoints<'a> {
     }
 
     pub(super) fn save(&mut self, progress: Progress) -> Result<()> {
-        self.trainer.check_finite()?;
         self.stored.steps.assign(progress.steps as u64)?;
         self.stored.sums.assign(progress.means.sums())?;
         CheckpointManager::new(self.folder).max_to_keep(KEPT).save(&self.whole())?;

@@ -1,20 +1,22 @@
 //! A file of examples and their labels.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use tapeflow::Tensor;
+use anyhow::{Context, Result, bail, ensure};
 use tapeflow::data::Batches;
 use tapeflow::io::NamedTensors;
 use tapeflow::saved_model::Signature;
+use tapeflow::{self as tf, DType, Tensor};
 
 use super::checkpoints::checksum;
-use crate::arrays;
+use crate::arrays::{ArrayFile, Input, is_finite, place_of_false};
+use crate::devices::on_host;
 
 /// Some inputs, and their labels.
 pub(super) type Batch = (NamedTensors, Tensor);
 
 pub(super) struct Dataset {
+    pub(super) path: PathBuf,
     batches: Batches<Batch>,
     inputs: NamedTensors,
     pub(super) labels: Tensor,
@@ -31,11 +33,24 @@ impl Dataset {
         batch_size: usize,
         seed: Option<u64>,
     ) -> Result<Self> {
-        let mut arrays = arrays::read(Some(path))?;
-        let labels = arrays.remove(labels).with_context(|| format!("the labels in {path:?}"))?;
-        let (settings, inputs): (Vec<_>, Vec<_>) = arrays::for_signature(arrays, signature)?
+        let (file, key) = (ArrayFile::open(path)?, labels);
+        let mut labels = file.read(key).context("--labels")?;
+        let is_real = labels.dtype() != DType::String && !labels.dtype().is_complex();
+        ensure!(is_real, "the labels in {path:?} hold {}, and not real numbers", labels.dtype());
+        let (settings, inputs): (Vec<_>, Vec<_>) = file
+            .inputs(&Input::all_of(signature), Some(key))?
             .into_iter()
             .partition(|(_, array)| matches!(array.dims(), Ok([])));
+        // Labels that were saved as one row.
+        if let (&[1, count], Some((_, input))) = (labels.dims()?, inputs.first())
+            && count > 1
+            && input.dims()?[0] == count
+        {
+            labels = on_host(|| tf::reshape(&labels, [count]));
+        }
+        if let Some(place) = place_of_false(&on_host(|| is_finite(&labels)))? {
+            bail!("the labels {key:?} of {path:?} hold NaN or an infinity{place}");
+        }
         let count = labels.dims()?.first().copied().unwrap_or(0);
         ensure!(count > 0 && !inputs.is_empty(), "{path:?} holds no examples");
         for (name, array) in &inputs {
@@ -56,6 +71,7 @@ impl Dataset {
         let inputs: NamedTensors = inputs.into_iter().collect();
         let batches = Batches::new((inputs.clone(), labels.clone()), batch_size)?;
         Ok(Self {
+            path: path.to_owned(),
             batches: seed.into_iter().fold(batches, Batches::shuffle),
             inputs,
             labels,
@@ -70,6 +86,29 @@ impl Dataset {
 
     pub(super) fn first(&self) -> Result<Batch> {
         self.epoch(0).next().context("there are no examples")
+    }
+
+    /// Says where the inputs hold NaN, if they do.
+    pub(super) fn nan(&self) -> Result<Option<String>> {
+        self.flaw("NaN", |array| tf::logical_not(tf::math::is_nan(array)))
+    }
+
+    /// Says where the inputs hold NaN or an infinity, if they do.
+    pub(super) fn non_finite(&self) -> Result<Option<String>> {
+        self.flaw("NaN or an infinity", is_finite)
+    }
+
+    fn flaw(&self, what: &str, is_sound: fn(&Tensor) -> Tensor) -> Result<Option<String>> {
+        let arrays = self.inputs.iter().chain(self.settings.iter());
+        for (name, array) in arrays.filter(|(_, array)| array.dtype().is_differentiable()) {
+            if let Some(place) = place_of_false(&on_host(|| is_sound(array)))? {
+                return Ok(Some(format!(
+                    "the input {name:?} in {:?} holds {what}{place}",
+                    self.path
+                )));
+            }
+        }
+        Ok(None)
     }
 
     /// Tells these examples from others, and from the same in another order.

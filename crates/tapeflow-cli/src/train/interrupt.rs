@@ -1,6 +1,6 @@
-//! Ctrl-C, and the signal with which a scheduler ends a job.
+//! Ctrl-C, a closed terminal, and the signal with which a scheduler ends a job.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,6 +9,9 @@ use std::{fmt, io};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 use tapeflow::distribute::Strategy;
+
+use crate::messages::say;
+use crate::timeout;
 
 pub(super) struct Interrupt(Arc<AtomicBool>);
 
@@ -21,6 +24,10 @@ impl Interrupt {
         for signal in [SIGINT, SIGTERM] {
             flag::register(signal, Arc::clone(&has_come))?;
         }
+        #[cfg(unix)]
+        if heeds_hang_up() {
+            flag::register(signal_hook::consts::SIGHUP, Arc::clone(&has_come))?;
+        }
         Ok(Self(has_come))
     }
 
@@ -29,47 +36,68 @@ impl Interrupt {
     }
 }
 
-/// Where the work of an interrupted run is.
+/// Whether a hang-up would end the process. Under `nohup` it would not, and a handler must not
+/// change that. Linux tells which signals are ignored; elsewhere, `nohup` leaves no terminal.
+#[cfg(unix)]
+fn heeds_hang_up() -> bool {
+    use std::io::IsTerminal;
+
+    let ignored = std::fs::read_to_string("/proc/self/status").ok().and_then(|status| {
+        let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"))?;
+        u128::from_str_radix(mask.trim(), 16).ok()
+    });
+    match ignored {
+        Some(mask) => mask & 1 << (signal_hook::consts::SIGHUP - 1) == 0,
+        None => io::stdout().is_terminal() || io::stderr().is_terminal(),
+    }
+}
+
+/// Why a run has ended early.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Cause {
+    Signal,
+    Timeout,
+}
+
+/// Where the work of such a run is.
 #[derive(Debug)]
-pub(crate) enum Interrupted {
-    Resumable(PathBuf),
-    Saved(PathBuf),
+pub(super) enum Work {
+    Checkpoints(PathBuf),
+    Model(PathBuf),
+}
+
+#[derive(Debug)]
+pub(crate) struct Interrupted {
+    pub(super) cause: Cause,
+    pub(super) work: Work,
 }
 
 impl Interrupted {
-    /// Says so, and gives what a shell reports of a program that Ctrl-C has ended.
+    /// Says so. After a signal, it gives what a shell reports of a program that Ctrl-C has ended.
     pub(crate) fn report(self, strategy: Strategy) -> ExitCode {
         if strategy.is_chief() {
-            eprintln!("{self}");
+            say(&self);
         }
-        ExitCode::from(130)
+        match self.cause {
+            Cause::Signal => ExitCode::from(130),
+            Cause::Timeout => ExitCode::FAILURE,
+        }
     }
 }
 
 impl fmt::Display for Interrupted {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Resumable(folder) => {
-                write!(f, "interrupted; the same command goes on from the checkpoint in {folder:?}")
+        match self.cause {
+            Cause::Signal => write!(f, "interrupted; ")?,
+            Cause::Timeout => write!(f, "error: {}; ", timeout::MESSAGE)?,
+        }
+        match &self.work {
+            Work::Checkpoints(folder) => {
+                write!(f, "the same command goes on from the checkpoint in {folder:?}")
             }
-            Self::Saved(path) => write!(f, "interrupted; the model so far is in {path:?}"),
+            Work::Model(path) => write!(f, "the model so far is in {path:?}"),
         }
     }
 }
 
 impl std::error::Error for Interrupted {}
-
-/// A place for a model that is half trained, which must neither pass for `output` nor replace it.
-pub(super) fn free_path_beside(output: &Path) -> io::Result<PathBuf> {
-    let output = output.canonicalize().or_else(|_| std::path::absolute(output))?;
-    let mut name = output.file_name().unwrap_or_default().to_owned();
-    name.push("-interrupted");
-    let mut path = output.with_file_name(&name);
-    let mut number = 1;
-    while path.symlink_metadata().is_ok() {
-        number += 1;
-        path.set_file_name(&name);
-        path.as_mut_os_string().push(format!("-{number}"));
-    }
-    Ok(path)
-}

@@ -1,8 +1,6 @@
 //! What `--logdir` gets, laid out as Keras does it.
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
-use std::path::PathBuf;
+use std::path::Path;
 
 use tapeflow::summary::Writer;
 use tapeflow::{Function, Result};
@@ -11,27 +9,31 @@ use super::dataset::Batch;
 use super::means::Means;
 use super::objective::Measures;
 use super::trainer::Trainer;
+use crate::messages::note;
 
-const TRAIN: &str = "train";
-const VALIDATION: &str = "validation";
-
+/// A log that can no longer be written is given up, since the training is worth more.
+#[derive(Default)]
 pub(super) struct Logs {
-    folder: Option<PathBuf>,
-    runs: BTreeMap<&'static str, Writer>,
+    train: Option<Writer>,
+    validation: Option<Writer>,
 }
 
 impl Logs {
-    /// Without a folder, nothing is written.
-    pub(super) fn new(folder: Option<PathBuf>) -> Self {
-        Self { folder, runs: BTreeMap::new() }
+    pub(super) fn new(folder: &Path, has_validation: bool) -> Result<Self> {
+        Ok(Self {
+            train: Some(Writer::new(folder.join("train"))?),
+            validation: has_validation
+                .then(|| Writer::new(folder.join("validation")))
+                .transpose()?,
+        })
     }
 
-    pub(super) fn graph(&mut self, step: &Function<Batch, Measures>, batch: Batch) -> Result<()> {
-        self.write(TRAIN, |writer| writer.function_graph(step, batch))
+    pub(super) fn graph(&mut self, step: &Function<Batch, Measures>, batch: Batch) {
+        write(&mut self.train, |writer| writer.function_graph(step, batch));
     }
 
-    pub(super) fn step(&mut self, step: usize, loss: f64) -> Result<()> {
-        self.write(TRAIN, |writer| writer.scalar("batch_loss", loss, step as u64))
+    pub(super) fn step(&mut self, step: usize, loss: f64) {
+        write(&mut self.train, |writer| writer.scalar("batch_loss", loss, step as u64));
     }
 
     pub(super) fn epoch(
@@ -40,31 +42,29 @@ impl Logs {
         trained: Means,
         held_out: Option<Means>,
         trainer: &Trainer,
-    ) -> Result<()> {
+    ) {
         let epoch = epoch as u64;
-        for (run, means) in
-            [(TRAIN, trained)].into_iter().chain(held_out.map(|means| (VALIDATION, means)))
-        {
-            self.write(run, |writer| {
-                writer.scalar("epoch_loss", means.loss(), epoch)?;
-                means
-                    .accuracy()
-                    .map_or(Ok(()), |accuracy| writer.scalar("epoch_accuracy", accuracy, epoch))
-            })?;
-        }
-        self.write(TRAIN, |writer| {
-            let mut real = trainer.weights().filter(|(_, weight)| weight.dtype().is_floating());
-            real.try_for_each(|(key, weight)| {
-                writer.histogram(&format!("weights/{key}"), weight, epoch)
+        let scalars = |writer: &Writer, means: Means| {
+            writer.scalar("epoch_loss", means.loss(), epoch)?;
+            means.accuracy().map_or(Ok(()), |share| writer.scalar("epoch_accuracy", share, epoch))
+        };
+        write(&mut self.train, |writer| {
+            scalars(writer, trained)?;
+            let mut real =
+                trainer.weights.trained.iter().filter(|own| own.variable.dtype().is_floating());
+            real.try_for_each(|weight| {
+                writer.histogram(&format!("weights/{}", weight.key), &weight.variable, epoch)
             })
-        })
-    }
-
-    fn write(&mut self, run: &'static str, body: impl FnOnce(&Writer) -> Result<()>) -> Result<()> {
-        let Some(folder) = &self.folder else { return Ok(()) };
-        match self.runs.entry(run) {
-            Entry::Occupied(writer) => body(writer.get()),
-            Entry::Vacant(place) => body(place.insert(Writer::new(folder.join(run))?)),
+        });
+        if let Some(means) = held_out {
+            write(&mut self.validation, |writer| scalars(writer, means));
         }
+    }
+}
+
+fn write(run: &mut Option<Writer>, body: impl FnOnce(&Writer) -> Result<()>) {
+    if let Some(Err(error)) = run.as_ref().map(body) {
+        note(format_args!("the training goes on without its log: {error:#}"));
+        *run = None;
     }
 }

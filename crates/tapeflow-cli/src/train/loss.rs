@@ -2,8 +2,12 @@
 
 use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
+use tapeflow::math::{log1p, multiply_no_nan};
+use tapeflow::saved_model::{LastLayer, Prediction};
 use tapeflow::{self as tf, DType, Tensor, nn};
 
+use super::objective::Measures;
+use crate::arrays::place_of_false;
 use crate::devices::on_host;
 
 /// What a probability of 0 counts as.
@@ -23,111 +27,219 @@ pub(super) enum Kind {
 
 #[derive(Clone, Copy)]
 pub(super) struct Loss {
-    pub(super) kind: Kind,
-    pub(super) from_logits: bool,
+    kind: Kind,
+    from_logits: bool,
+    last_layer: LastLayer,
 }
 
-fn all(condition: Tensor) -> Result<bool> {
-    Ok(tf::reduce_all(condition, ..).scalar()?)
+/// What a classifier says, in the most exact form that can be had.
+enum Scores {
+    /// The logits of a softmax.
+    Softmax(Tensor),
+    /// The logits of a sigmoid.
+    Sigmoid(Tensor),
+    Probabilities(Tensor),
 }
 
-fn is_probability(x: &Tensor) -> Result<bool> {
-    all(tf::logical_and(tf::greater_equal(x, -1e-3), tf::less_equal(x, 1.0 + 1e-3)))
-}
+const NOT_PROBABILITIES: &str =
+    "the model's outputs are not probabilities; if they are logits, add --from-logits";
 
 impl Loss {
-    /// Fails unless this loss suits `labels`, and `predictions`, which are for the first of them.
-    pub(super) fn check(self, labels: &Tensor, predictions: &Tensor) -> Result<()> {
+    pub(super) fn new(kind: Kind, from_logits: bool, last_layer: LastLayer) -> Result<Self> {
+        ensure!(!from_logits || kind != Kind::Mse, "--from-logits is for the cross-entropies");
+        Ok(Self { kind, from_logits, last_layer })
+    }
+
+    /// Fails unless this loss suits `labels`, and the `output` for the first of them.
+    pub(super) fn check(self, labels: &Tensor, output: &Tensor) -> Result<()> {
+        let dtype = output.dtype();
+        ensure!(dtype.is_floating(), "the output holds {dtype}, which has no gradient");
         ensure!(
-            predictions.dtype().is_floating(),
-            "the output holds {}, which has no gradient",
-            predictions.dtype()
-        );
-        ensure!(
-            predictions.rank()? > 0,
+            output.rank()? > 0,
             "the output is a scalar, and not a prediction for each example"
         );
-        let (dims, found) = (predictions.dims()?, &labels.dims()?[1..]);
-        let expected = &dims
-            [1..dims.len() - usize::from(self.kind == Kind::SparseCrossEntropy && dims.len() > 1)];
-        let fits = found == expected
-            || found == [expected, &[1]].concat()
-            || [found, &[1]].concat() == expected;
-        ensure!(
-            fits,
-            "each label should have shape {expected:?}, for an output of shape {dims:?}, but has \
-             {found:?}"
-        );
+        let (labels, output) = (tf::cast(labels, DType::F64), tf::cast(output, DType::F64));
+        self.check_classes(output.dims()?)?;
+        self.check_labels(&labels, output.dims()?)?;
+        // The loss will show it, and its error names the cause.
+        if any(tf::math::is_nan(&output))? {
+            return Ok(());
+        }
+        self.check_scores(&output)
+    }
 
-        let (labels, predictions) =
-            (tf::cast(labels, DType::F64), tf::cast(predictions, DType::F64));
-        ensure!(all(tf::math::is_finite(&labels))?, "a label is not finite");
-        match self.kind {
-            Kind::Mse => return Ok(()),
-            Kind::SparseCrossEntropy => {
-                let classes = dims[dims.len() - 1];
-                ensure!(
-                    dims.len() > 1 && classes > 1,
-                    "the output has one score for each example; use binary-cross-entropy"
-                );
-                let nearest = tf::clip_by_value(tf::round(&labels), 0, classes - 1);
-                ensure!(
-                    all(tf::equal(nearest, labels))?,
-                    "a label is not a whole number in 0..{classes}"
-                );
-            }
-            _ => ensure!(is_probability(&labels)?, "a label is not between 0 and 1"),
-        }
-        ensure!(all(tf::math::is_finite(&predictions))?, "the model's output is not finite");
-        if !self.from_logits && !is_probability(&predictions)? {
-            bail!(
-                "the model's outputs are not probabilities; if they are logits, add --from-logits"
-            );
-        }
+    fn check_classes(self, dims: &[usize]) -> Result<()> {
+        let has_one_score = matches!(dims, [_] | [.., 1]);
+        ensure!(
+            !(has_one_score && self.kind != Kind::Mse && self.last_layer == LastLayer::Softmax),
+            "the output is a softmax of one class, which has nothing to choose between"
+        );
+        ensure!(
+            !(has_one_score && self.is_categorical()),
+            "the output has one score for each example; use binary-cross-entropy"
+        );
         Ok(())
     }
 
-    /// The loss, and for a classifier the share that it gets right.
-    pub(super) fn measure(self, labels: &Tensor, predictions: &Tensor) -> (Tensor, Option<Tensor>) {
-        let dtype = if predictions.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-        let x = tf::cast(predictions, dtype);
+    fn check_labels(self, labels: &Tensor, dims: &[usize]) -> Result<()> {
+        let found = &labels.dims()?[1..];
+        let fits = |expected: &[usize]| {
+            found == expected
+                || found == [expected, &[1]].concat()
+                || [found, &[1]].concat() == expected
+        };
+        let (scores, classes) = (&dims[1..], dims[dims.len() - 1]);
+        let numbers = &scores[..scores.len().saturating_sub(1)];
+        let (expected, hint) = match self.kind {
+            Kind::SparseCrossEntropy if fits(scores) => {
+                (numbers, "; one-hot labels take cross-entropy")
+            }
+            Kind::SparseCrossEntropy => (numbers, ""),
+            _ if fits(numbers) => (scores, "; the numbers of classes take sparse-cross-entropy"),
+            _ => (scores, ""),
+        };
+        ensure!(
+            fits(expected),
+            "each label should have shape {expected:?}, for an output of shape {dims:?}, but has \
+             {found:?}{hint}"
+        );
+        let (is_valid, valid) = match self.kind {
+            Kind::Mse => return Ok(()),
+            Kind::SparseCrossEntropy => {
+                let nearest = tf::clip_by_value(tf::round(labels), 0, classes.saturating_sub(1));
+                (tf::equal(nearest, labels), format!("a whole number in 0..{classes}"))
+            }
+            _ => (tf::logical_not(is_out_of_range(labels)), "between 0 and 1".to_owned()),
+        };
+        match place_of_false(&is_valid)? {
+            Some(place) => bail!("a label is not {valid}{place}"),
+            None => Ok(()),
+        }
+    }
+
+    /// Fails if probabilities are given as logits, or logits as probabilities.
+    fn check_scores(self, output: &Tensor) -> Result<()> {
+        let are_probabilities = match self.last_layer {
+            _ if self.kind == Kind::Mse => return Ok(()),
+            LastLayer::Softmax | LastLayer::Sigmoid => true,
+            LastLayer::Linear => false,
+            // Logits may well lie between 0 and 1, but hardly add up to 1 as well.
+            _ if self.from_logits && !self.is_categorical() => false,
+            _ => !any(self.is_improbable(output))?,
+        };
+        ensure!(are_probabilities || self.from_logits, NOT_PROBABILITIES);
+        ensure!(
+            !(are_probabilities && self.from_logits),
+            "the model's outputs are probabilities, as of a softmax or a sigmoid, and not logits; \
+             leave out --from-logits"
+        );
+        Ok(())
+    }
+
+    fn is_categorical(self) -> bool {
+        matches!(self.kind, Kind::SparseCrossEntropy | Kind::CrossEntropy)
+    }
+
+    /// Whether any of `output` cannot be the probabilities that this loss takes.
+    fn is_improbable(self, output: &Tensor) -> Tensor {
+        let is_outside = tf::reduce_any(is_out_of_range(output), ..);
+        if !self.is_categorical() {
+            return is_outside;
+        }
+        // Half precision leaves a sum this far from 1.
+        let is_off = tf::greater(tf::abs(tf::reduce_sum(output, -1) - 1), 0.02);
+        tf::logical_or(is_outside, tf::reduce_any(is_off, ..))
+    }
+
+    fn scores(self, output: &Tensor, logits: Option<Tensor>) -> tf::Result<Scores> {
+        let output = output.clone();
+        Ok(match (logits, self.last_layer) {
+            _ if self.from_logits && self.is_categorical() => Scores::Softmax(output),
+            _ if self.from_logits => Scores::Sigmoid(output),
+            (Some(logits), LastLayer::Softmax) => Scores::Softmax(logits),
+            (Some(logits), LastLayer::Sigmoid) => Scores::Sigmoid(logits),
+            (None, LastLayer::Softmax | LastLayer::Sigmoid) => Scores::Probabilities(output),
+            // The graph does not say what they are, so each batch must show it.
+            _ => {
+                let are_probable = tf::logical_not(self.is_improbable(&output));
+                tf::debugging::assert(are_probable, NOT_PROBABILITIES)?;
+                Scores::Probabilities(output)
+            }
+        })
+    }
+
+    /// The loss with the model's own penalties, and for a classifier the share that it gets right.
+    pub(super) fn measure(self, labels: &Tensor, prediction: Prediction) -> tf::Result<Measures> {
+        let dtype = if prediction.output.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+        let x = tf::cast(prediction.output, dtype);
+        let scores = || self.scores(&x, prediction.logits.map(|logits| tf::cast(logits, dtype)));
         let labels_as = |dtype| on_host(|| tf::cast(labels, dtype));
         let like_x = || tf::reshape(labels_as(dtype), x.dynamic_shape());
-        // Clipping a small probability would stop the very gradient that corrects it. Keras avoids
-        // that by using the logits behind a softmax, which this equals.
-        let log = |p: Tensor| tf::log(tf::select(tf::greater(&p, 0), p, EPSILON));
         let (losses, is_right) = match self.kind {
             Kind::Mse => (tf::square(&x - like_x()), None),
             Kind::SparseCrossEntropy => {
                 let guesses = tf::argmax(&x, -1);
                 let classes = tf::reshape(labels_as(DType::I64), guesses.dynamic_shape());
-                let logits = if self.from_logits { x } else { log(x) };
-                (
-                    nn::sparse_softmax_cross_entropy_with_logits(&classes, logits),
-                    Some(tf::equal(guesses, classes)),
-                )
+                let losses =
+                    nn::sparse_softmax_cross_entropy_with_logits(&classes, scores()?.of_classes());
+                (losses, Some(tf::equal(guesses, classes)))
             }
             Kind::CrossEntropy => {
-                let (y, total) = (like_x(), tf::reduce_sum(&x, tf::keep_dims(-1)));
-                let logs = if self.from_logits { nn::log_softmax(&x, -1) } else { log(&x / total) };
-                (
-                    -tf::reduce_sum(logs * &y, -1),
-                    Some(tf::equal(tf::argmax(x, -1), tf::argmax(y, -1))),
-                )
+                let (y, logs) = (like_x(), nn::log_softmax(scores()?.of_classes(), -1));
+                let is_right = tf::equal(tf::argmax(&x, -1), tf::argmax(&y, -1));
+                (-tf::reduce_sum(multiply_no_nan(logs, y), -1), Some(is_right))
             }
             Kind::BinaryCrossEntropy => {
-                let y = like_x();
-                let losses = match self.from_logits {
-                    true => nn::sigmoid_cross_entropy_with_logits(&y, &x),
-                    false => -(&y * log(x.clone()) + (1 - &y) * log(1 - &x)),
-                };
-                let is_yes = tf::greater(x, if self.from_logits { 0.0 } else { 0.5 });
-                (losses, Some(tf::equal(is_yes, tf::greater(y, 0.5))))
+                let (y, threshold) = (like_x(), if self.from_logits { 0.0 } else { 0.5 });
+                let is_right = tf::equal(tf::greater(&x, threshold), tf::greater(&y, 0.5));
+                (scores()?.binary_cross_entropy(&y), Some(is_right))
             }
         };
-        (
-            tf::reduce_mean(losses, ..),
+        let penalties = prediction.penalties.into_iter().map(|penalty| tf::cast(penalty, dtype));
+        Ok((
+            penalties.fold(tf::reduce_mean(losses, ..), tf::add),
             is_right.map(|is_right| tf::reduce_mean(tf::cast(is_right, dtype), ..)),
-        )
+        ))
     }
+}
+
+impl Scores {
+    /// Logits whose softmax is each class's share of the probabilities.
+    fn of_classes(self) -> Tensor {
+        match self {
+            Self::Softmax(logits) => logits,
+            Self::Sigmoid(logits) => -nn::softplus(-logits),
+            Self::Probabilities(p) => log(p),
+        }
+    }
+
+    fn binary_cross_entropy(self, y: &Tensor) -> Tensor {
+        let (log_yes, log_no) = match self {
+            Self::Sigmoid(logits) => return nn::sigmoid_cross_entropy_with_logits(y, logits),
+            Self::Probabilities(p) => (log(p.clone()), log(1 - p)),
+            Self::Softmax(logits) => {
+                // `1 - p` loses its digits only for the one class that has most of the probability.
+                // There it is the sum of the others.
+                let logs = nn::log_softmax(logits, -1);
+                let has_most = tf::greater(&logs, -0.5);
+                let others = tf::select(&has_most, f32::MIN, &logs);
+                let rest = tf::reduce_logsumexp(&others, tf::keep_dims(-1));
+                (logs, tf::select(has_most, rest, log1p(-tf::exp(others))))
+            }
+        };
+        -(multiply_no_nan(log_yes, y) + multiply_no_nan(log_no, 1 - y))
+    }
+}
+
+/// Only 0 is replaced, since clipping a small probability would stop the gradient that corrects it.
+fn log(p: Tensor) -> Tensor {
+    tf::log(tf::select(tf::less_equal(&p, 0), EPSILON, p))
+}
+
+fn is_out_of_range(x: &Tensor) -> Tensor {
+    tf::logical_or(tf::less(x, -1e-3), tf::greater(x, 1.0 + 1e-3))
+}
+
+fn any(condition: Tensor) -> Result<bool> {
+    Ok(tf::reduce_any(condition, ..).scalar()?)
 }

@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod dataset;
+mod destination;
 mod epochs;
 mod interrupt;
 mod logs;
@@ -9,28 +10,31 @@ mod loss;
 mod means;
 mod objective;
 mod trainer;
+mod weights;
 
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use glob::Pattern;
 use tapeflow::distribute::Strategy;
-use tapeflow::saved_model::SavedModel;
-use tapeflow::{Module, Variable};
+use tapeflow::saved_model::{Predictor, SavedModel, Signature};
 
 use crate::devices::on_host;
+use crate::messages::note;
 use crate::model::{ModelPath, SignatureName, output_name};
-use crate::output::check_free;
+use crate::timeout::Timeout;
 use checkpoints::{Checkpoints, checksum};
 use dataset::Dataset;
+use destination::Destination;
 use epochs::{Ending, Epochs};
 pub(crate) use interrupt::Interrupted;
-use logs::Logs;
+use interrupt::Work;
 use loss::Loss;
-use objective::Objective;
+use objective::{Mode, Objective};
 use trainer::{Method, Trainer};
+use weights::Weights;
 
 /// Fine-tunes a SavedModel, and saves it for TensorFlow to load
 #[derive(Args)]
@@ -53,11 +57,15 @@ pub(crate) struct Train {
     /// Take that output for logits, and not probabilities
     #[arg(long)]
     from_logits: bool,
+    /// Train the signature as it serves, without the file's training mode and regularisers
+    #[arg(long)]
+    inference_mode: bool,
     /// With Keras's defaults
     #[arg(long, default_value = "adam")]
     optimizer: Method,
-    #[arg(long, default_value_t = 1e-3, value_name = "R")]
-    learning_rate: f64,
+    /// The size of a step [default: the checkpoint's, or else 0.01 for sgd and 0.001 for the others]
+    #[arg(long, value_name = "R", value_parser = learning_rate, allow_negative_numbers = true)]
+    learning_rate: Option<f64>,
     /// The examples of one step, which the ranks of an MPI job share
     #[arg(long, default_value = "32", value_name = "N")]
     batch_size: NonZeroUsize,
@@ -81,96 +89,140 @@ pub(crate) struct Train {
     /// Keep checkpoints there, and go on from the latest if there is one
     #[arg(long, value_name = "DIR")]
     checkpoint_dir: Option<PathBuf>,
-    /// The folder of the new SavedModel
-    #[arg(long, value_name = "NEW")]
-    output: PathBuf,
-    /// Replace the SavedModel that is there
-    #[arg(long)]
-    force: bool,
+    #[command(flatten)]
+    destination: Destination,
+}
+
+fn learning_rate(text: &str) -> Result<f64> {
+    let rate = text.parse()?;
+    ensure!((0.0..=f32::MAX.into()).contains(&rate), "expected a finite number, and not below 0");
+    Ok(rate)
 }
 
 impl Train {
-    pub(crate) fn run(self) -> Result<()> {
-        check_free(&self.output, self.force)?;
-        self.check_apart()?;
+    pub(crate) fn run(self, timeout: &Timeout) -> Result<()> {
+        self.destination.check_free(self.logdir.iter().chain(&self.checkpoint_dir))?;
         let model = self.model.load()?;
-        model.check_save(&self.output)?;
+        self.destination.check_save(&model)?;
         let signature = self.signature.of(&model)?;
-        let objective = Objective {
-            strategy: Strategy::current(),
-            model: &model,
-            signature,
-            output: output_name(signature, self.of.as_deref())?,
-            loss: Loss { kind: self.loss, from_logits: self.from_logits },
-        };
-        let data = self.read(&self.data, &objective, (!self.no_shuffle).then_some(self.seed))?;
-        let validation =
-            self.validation.as_ref().map(|path| self.read(path, &objective, None)).transpose()?;
+        let read =
+            |path, seed| Dataset::read(path, &self.labels, signature, self.batch_size.get(), seed);
+        let data = read(&self.data, (!self.no_shuffle).then_some(self.seed))?;
+        let validation = self.validation.as_ref().map(|path| read(path, None)).transpose()?;
 
-        let trainer = Trainer::new(
-            &objective,
-            self.chosen_variables(&model)?,
-            self.optimizer,
-            self.learning_rate,
-        )?;
+        let weights = Weights::choose(&model, &self.freeze)?;
+        let objective = timeout.limit(|| {
+            let mut objective = self.objective(&model, signature, &data)?;
+            // The model is tried now, so that no mistake waits for its turn.
+            [&data].into_iter().chain(&validation).try_for_each(|data| objective.check(data))?;
+            objective.spare_frozen_statistics(&weights, &data).map(|()| objective)
+        })?;
+
+        let trainer = Trainer::new(&objective, weights, self.optimizer, self.learning_rate)?;
         let checkpoints = self.checkpoint_dir.as_ref().map(|folder| {
-            Checkpoints::new(folder, &trainer, on_host(|| self.settings(&objective, &data))?)
+            Checkpoints::new(folder, &trainer, on_host(|| self.settings(&trainer, &data))?)
         });
-        let epochs = Epochs {
+        let mut epochs = Epochs {
             trainer: &trainer,
             data: &data,
+            non_finite_data: data.non_finite()?,
             validation: validation.as_ref(),
             count: self.epochs.get(),
             seed: self.seed,
+            timeout,
             checkpoints: checkpoints.transpose()?,
-            logs: Logs::new(self.logdir.clone()),
+            logs: logs::Logs::default(),
         };
-        let ending = epochs.run()?;
-        trainer.check_finite()?;
+        let progress = epochs.resume(self.learning_rate)?;
+        if let Some(folder) = &self.logdir {
+            epochs.logs = logs::Logs::new(folder, validation.is_some()).context("--logdir")?;
+        }
+        self.describe(&trainer);
+        self.save(&model, epochs.run(progress)?)
+    }
+
+    fn objective<'a>(
+        &self,
+        model: &'a SavedModel,
+        signature: &'a Signature,
+        data: &Dataset,
+    ) -> Result<Objective<'a>> {
+        let output = output_name(signature, self.of.as_deref())?;
+        let mut predictor = Predictor::new(signature, output, &data.first()?.0)?;
+        let has_training_mode = !self.inference_mode
+            && predictor.use_training_mode(model).context(
+                "the model's training mode cannot be run (--inference-mode trains without it)",
+            )?;
+        let loss = Loss::new(self.loss, self.from_logits, predictor.last_layer())?;
+        let mode = if has_training_mode { Mode::Training } else { Mode::Serving };
+        let strategy = Strategy::current();
+        Ok(Objective { strategy, model, signature, output, predictor, mode, loss })
+    }
+
+    /// Says what a user who knows the model from Keras may not expect.
+    fn describe(&self, Trainer { objective, weights, .. }: &Trainer) {
+        if weights.frozen_in_keras > 0 {
+            let count = weights.frozen_in_keras;
+            note(format_args!("the layers frozen in Keras are left alone (variables: {count})"));
+        }
+        let has = |function| objective.model.function(function).is_ok();
+        // Only a model of Keras 3 that `tf.saved_model.save` wrote has the first without the second.
+        if has("_default_save_signature") && !has("__call__") {
+            note(
+                "the file does not say which layers were frozen in Keras, as one from \
+                 `model.export` does, so only --freeze leaves any alone",
+            );
+        }
+        match objective.mode {
+            Mode::FrozenStatistics => note(
+                "--freeze names batch statistics, so the whole model runs as in inference, without \
+                 dropout; to keep that, freeze those layers in Keras",
+            ),
+            Mode::Serving if objective.predictor.has_effects() => note(
+                "the file holds no training mode apart from this signature, which itself draws \
+                 random numbers or changes variables, and does so in validation too",
+            ),
+            Mode::Serving if !self.inference_mode => note(
+                "the file holds no training mode for this signature, so it is trained as in \
+                 inference: without dropout or regularisers, and with fixed batch statistics",
+            ),
+            Mode::Serving | Mode::Training => {}
+        }
+    }
+
+    fn save(&self, model: &SavedModel, ending: Ending) -> Result<()> {
+        let save_so_far = || self.destination.save_aside(model, "interrupted");
         match (ending, &self.checkpoint_dir) {
-            (Ending::Finished, _) => Ok(model.save(&self.output)?),
-            (Ending::Interrupted, Some(folder)) => {
-                Err(Interrupted::Resumable(folder.clone()).into())
+            (Ending::Finished, _) => self.destination.save(model),
+            (Ending::Interrupted(cause), Some(folder)) => {
+                Err(Interrupted { cause, work: Work::Checkpoints(folder.clone()) }.into())
             }
-            (Ending::Interrupted, None) => {
-                let path = interrupt::free_path_beside(&self.output)?;
-                model.save(&path)?;
-                Err(Interrupted::Saved(path).into())
+            (Ending::Interrupted(cause), None) => {
+                Err(Interrupted { cause, work: Work::Model(save_so_far()?) }.into())
             }
+            (Ending::CheckpointFailed(error), _) => Err(error.context(match save_so_far() {
+                Ok(path) => {
+                    format!("no checkpoint can be written; the model so far is in {path:?}")
+                }
+                Err(_) => "no checkpoint can be written".to_owned(),
+            })),
         }
     }
 
-    /// What the run writes on its way would make a new `--output` a folder that may not be
-    /// replaced.
-    fn check_apart(&self) -> Result<()> {
-        let output = std::path::absolute(&self.output)?;
-        for folder in self.logdir.iter().chain(&self.checkpoint_dir) {
-            let is_inside = std::path::absolute(folder)?.starts_with(&output);
-            ensure!(!is_inside, "{folder:?} lies in --output, which is for the model alone");
-        }
-        Ok(())
-    }
-
-    /// Reads examples, and tries the model on the first, so that no mistake waits for its turn.
-    fn read(&self, path: &Path, objective: &Objective, seed: Option<u64>) -> Result<Dataset> {
-        let data =
-            Dataset::read(path, &self.labels, objective.signature, self.batch_size.get(), seed)?;
-        objective.check(&data).with_context(|| format!("with the examples in {path:?}"))?;
-        Ok(data)
-    }
-
-    /// All that a run must keep the same to go on from a checkpoint. It is stored there.
-    fn settings(&self, objective: &Objective, data: &Dataset) -> Result<Vec<String>> {
+    /// All that a run must keep the same to go on from a checkpoint. It is stored there, and
+    /// compared line by line, so a new line goes last.
+    fn settings(&self, trainer: &Trainer, data: &Dataset) -> Result<Vec<String>> {
         fn name(choice: impl ValueEnum) -> String {
             choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
         }
-        let mut weights = objective.model.trainable_variables();
-        weights.retain(Variable::is_initialized);
+        let objective = trainer.objective;
+        let mut weights = crate::model::weights(objective.model);
+        weights.retain(|(_, weight)| weight.is_initialized());
         Ok(vec![
             data.fingerprint()?,
             format!(
                 "a model with weights of checksum {:08x}",
-                checksum(weights.iter().map(Variable::value))?
+                checksum(weights.iter().map(|(_, weight)| weight.value()))?
             ),
             format!("--signature {:?} --of {:?}", objective.signature.name(), objective.output),
             format!("--batch-size {}", self.batch_size),
@@ -181,30 +233,13 @@ impl Train {
                 name(self.loss),
                 if self.from_logits { " --from-logits" } else { "" }
             ),
+            trainer.weights.fingerprint(),
+            match objective.mode {
+                Mode::Training => "the training mode",
+                Mode::FrozenStatistics => "--freeze of batch statistics",
+                Mode::Serving => "--inference-mode",
+            }
+            .into(),
         ])
-    }
-
-    /// The trainable variables that are not frozen, with their keys.
-    fn chosen_variables(&self, model: &SavedModel) -> Result<Vec<(String, Variable)>> {
-        let matches = |pattern: &Pattern, (key, variable): &(String, Variable)| {
-            [key, variable.name(), variable.name().trim_end_matches(":0")]
-                .iter()
-                .any(|text| pattern.matches(text))
-        };
-        let mut variables = model.named_variables();
-        for pattern in &self.freeze {
-            ensure!(
-                variables.iter().any(|variable| matches(pattern, variable)),
-                "--freeze {:?} matches no variable; `tapeflow show` lists them",
-                pattern.as_str()
-            );
-        }
-        variables.retain(|named @ (_, variable)| {
-            variable.trainable()
-                && variable.dtype().is_differentiable()
-                && !self.freeze.iter().any(|pattern| matches(pattern, named))
-        });
-        ensure!(!variables.is_empty(), "no variable is left to train");
-        Ok(variables)
     }
 }

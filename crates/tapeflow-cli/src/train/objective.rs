@@ -1,64 +1,129 @@
 //! What is to be made small.
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail, ensure};
 use tapeflow::distribute::Strategy;
-use tapeflow::saved_model::{SavedModel, Signature};
+use tapeflow::saved_model::{Predictor, SavedModel, Signature};
 use tapeflow::{self as tf, Module, Tensor};
 
 use super::dataset::{Batch, Dataset};
 use super::loss::Loss;
 use super::means::Means;
+use super::weights::{Snapshot, Weights};
 use crate::devices::on_host;
 
 /// The loss of a batch, and for a classifier its accuracy.
 pub(super) type Measures = (Tensor, Option<Tensor>);
+
+/// What measures a batch, and may learn from it.
+pub(super) type Measure<'a> = &'a dyn Fn(Batch) -> tf::Result<Measures>;
+
+/// How a step runs the model.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Mode {
+    /// In the file's training mode, with its regularisers.
+    Training,
+    /// With the regularisers, but in inference, since `--freeze` names batch statistics.
+    FrozenStatistics,
+    /// As the signature does.
+    Serving,
+}
 
 pub(super) struct Objective<'a> {
     pub(super) strategy: Strategy,
     pub(super) model: &'a SavedModel,
     pub(super) signature: &'a Signature,
     pub(super) output: &'a str,
+    pub(super) predictor: Predictor<'a>,
+    pub(super) mode: Mode,
     pub(super) loss: Loss,
 }
 
 impl Objective<'_> {
-    /// Those of this rank's part of `batch`, and its number of rows.
-    pub(super) fn measure_part(&self, batch: Batch) -> tf::Result<(Measures, Tensor)> {
-        let ((inputs, labels), rows) = self.strategy.split(batch)?;
-        Ok((self.loss.measure(&labels, self.signature.call(inputs)?.get(self.output)?), rows))
+    /// Those of this rank's part of `batch` in a step, and its number of rows.
+    pub(super) fn measure_for_step(&self, batch: Batch) -> tf::Result<(Measures, Tensor)> {
+        self.measure_part(batch, self.mode == Mode::Training)
     }
 
-    fn measure(&self, batch: Batch) -> tf::Result<Measures> {
-        let (measures, rows) = self.measure_part(batch)?;
+    /// Those of the whole batch, in inference.
+    pub(super) fn measure(&self, batch: Batch) -> tf::Result<Measures> {
+        let (measures, rows) = self.measure_part(batch, false)?;
         self.strategy.weighted_mean(measures, rows)
     }
 
-    /// Fails unless the labels suit what the model makes of the first batch.
-    pub(super) fn check(&self, data: &Dataset) -> Result<()> {
-        let ((inputs, _), _) = self.strategy.split(data.first()?)?;
-        self.without_effects(|| {
-            let predictions = self.signature.call(inputs)?.remove(self.output)?;
-            on_host(|| self.loss.check(&data.labels, &predictions))
-        })
+    fn measure_part(&self, batch: Batch, is_training: bool) -> tf::Result<(Measures, Tensor)> {
+        let ((inputs, labels), rows) = self.strategy.split(batch)?;
+        let prediction = self.predictor.predict(&inputs.into_iter().collect(), is_training)?;
+        Ok((self.loss.measure(&labels, prediction)?, rows))
     }
 
-    pub(super) fn evaluate(&self, data: &Dataset) -> Result<Means> {
+    /// Fails unless the labels suit what the model makes of the first batch, or if the inputs hold
+    /// values that spoil the loss.
+    pub(super) fn check(&self, data: &Dataset) -> Result<()> {
+        let non_finite = data.non_finite()?;
+        // A comparison or a maximum may hide a NaN, so a finite loss would not prove it harmless.
+        if non_finite.is_some()
+            && !self.predictor.may_expect_nan()
+            && let Some(nan) = data.nan()?
+        {
+            bail!(nan);
+        }
+        let ((inputs, _), _) = self.strategy.split(data.first()?)?;
+        let output =
+            self.without_effects(|| Ok(self.signature.call(inputs)?.remove(self.output)?));
+        output
+            .and_then(|output| on_host(|| self.loss.check(&data.labels, &output)))
+            .with_context(|| format!("with the examples in {:?}", data.path))?;
+        // Where the inputs are finite, the first batch shows whether the model is sound.
+        let batches = if non_finite.is_some() { data.len() } else { 1 };
+        let loss = self.mean_of(data.epoch(0).take(batches), &|batch| self.measure(batch))?.loss();
+        ensure!(
+            loss.is_finite(),
+            "the loss is {loss} before the first step: {}",
+            non_finite.unwrap_or(format!("the model cannot take the examples in {:?}", data.path))
+        );
+        Ok(())
+    }
+
+    /// Leaves the training mode if it would change statistics that `--freeze` names. A frozen layer
+    /// must use its stored ones, and a file has that only for the model as a whole.
+    pub(super) fn spare_frozen_statistics(
+        &mut self,
+        weights: &Weights,
+        data: &Dataset,
+    ) -> Result<()> {
+        if weights.frozen_statistics.is_empty() {
+            return Ok(());
+        }
+        let first_changed = |is_training| {
+            self.without_effects(|| {
+                self.measure_part(data.first()?, is_training)?;
+                weights.frozen_statistics.first_changed()
+            })
+        };
+        if let Some(label) = first_changed(false)? {
+            bail!("--freeze names {label:?}, which the signature itself changes");
+        }
+        if self.mode == Mode::Training && first_changed(true)?.is_some() {
+            self.mode = Mode::FrozenStatistics;
+        }
+        Ok(())
+    }
+
+    pub(super) fn evaluate(&self, data: &Dataset, measure: Measure) -> Result<Means> {
+        self.mean_of(data.epoch(0), measure)
+    }
+
+    fn mean_of(&self, mut batches: impl Iterator<Item = Batch>, measure: Measure) -> Result<Means> {
         let mut means = Means::default();
-        self.without_effects(|| {
-            data.epoch(0).try_for_each(|batch| means.add(batch, |batch| self.measure(batch)))
-        })?;
+        self.without_effects(|| batches.try_for_each(|batch| means.add(batch, measure)))?;
         Ok(means)
     }
 
     /// Runs `body`, and undoes what the model has done to its own variables.
-    fn without_effects(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
-        let mut variables = self.model.variables();
-        variables.retain(tf::Variable::is_initialized);
-        let before: Vec<_> = variables.iter().map(tf::Variable::value).collect();
-        body()?;
-        let undo = || {
-            variables.iter().zip(before).try_for_each(|(variable, value)| variable.assign(value))
-        };
-        Ok(self.strategy.alone(undo)?)
+    fn without_effects<R>(&self, body: impl FnOnce() -> Result<R>) -> Result<R> {
+        let before = Snapshot::of(self.model.variables());
+        let done = body();
+        before.restore()?;
+        done
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::ValueEnum;
 use tapeflow::distribute::Distributed;
 use tapeflow::optimizers::{Adagrad, Adam, AdamW, Optimizer, RmsProp, Sgd};
@@ -10,6 +10,7 @@ use tapeflow::{self as tf, GradientTape, Variable};
 
 use super::dataset::Batch;
 use super::objective::{Measures, Objective};
+use super::weights::Weights;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum Method {
@@ -21,6 +22,11 @@ pub(super) enum Method {
 }
 
 impl Method {
+    /// Keras's.
+    fn default_rate(self) -> f64 {
+        if let Self::Sgd = self { 1e-2 } else { 1e-3 }
+    }
+
     fn of(self, variables: &[Variable], rate: f64) -> tf::Result<Box<dyn Optimizer>> {
         Ok(match self {
             Self::Sgd => Box::new(Sgd::new(variables, rate)?),
@@ -35,7 +41,7 @@ impl Method {
 pub(super) struct Trainer<'a> {
     pub(super) objective: &'a Objective<'a>,
     pub(super) optimizer: Distributed<Box<dyn Optimizer>>,
-    keys: Vec<String>,
+    pub(super) weights: Weights,
     variables: Vec<Variable>,
     /// Whether each variable has ever had a gradient.
     reached: Vec<AtomicBool>,
@@ -44,21 +50,22 @@ pub(super) struct Trainer<'a> {
 impl<'a> Trainer<'a> {
     pub(super) fn new(
         objective: &'a Objective<'a>,
-        weights: Vec<(String, Variable)>,
+        weights: Weights,
         method: Method,
-        rate: f64,
+        rate: Option<f64>,
     ) -> Result<Self> {
-        let (keys, variables): (Vec<_>, Vec<_>) = weights.into_iter().unzip();
-        let reached = keys.iter().map(|_| AtomicBool::new(false)).collect();
+        let variables: Vec<_> = weights.trained.iter().map(|own| own.variable.clone()).collect();
+        let reached = variables.iter().map(|_| AtomicBool::new(false)).collect();
+        let rate = rate.unwrap_or(method.default_rate());
         let optimizer =
             objective.strategy.optimizer(objective.model, method.of(&variables, rate)?)?;
-        Ok(Self { objective, optimizer, keys, variables, reached })
+        Ok(Self { objective, optimizer, weights, variables, reached })
     }
 
     pub(super) fn step(&self, batch: Batch) -> tf::Result<Measures> {
         let tape = GradientTape::new().watch_accessed_variables(false);
         tape.watch(&self.variables);
-        let (measures, rows) = self.objective.measure_part(batch)?;
+        let (measures, rows) = self.objective.measure_for_step(batch)?;
         let gradients = tape.gradient(&measures.0, tf::or_none(&self.variables))?;
         for (flag, gradient) in self.reached.iter().zip(&gradients) {
             flag.fetch_or(gradient.is_some(), Ordering::Relaxed);
@@ -67,24 +74,15 @@ impl<'a> Trainer<'a> {
         self.objective.strategy.weighted_mean(measures, rows)
     }
 
-    /// The variables that are trained, with their keys.
-    pub(super) fn weights(&self) -> impl Iterator<Item = (&String, &Variable)> {
-        self.keys.iter().zip(&self.variables)
+    /// How many steps have been taken.
+    pub(super) fn steps(&self) -> Result<usize> {
+        Ok(self.optimizer.iterations().value().scalar::<i64>()?.try_into()?)
     }
 
-    /// The keys of those that no step has had a gradient for.
-    pub(super) fn idle(&self) -> Vec<&String> {
-        let flagged = self.keys.iter().zip(&self.reached);
-        flagged.filter(|(_, flag)| !flag.load(Ordering::Relaxed)).map(|(key, _)| key).collect()
-    }
-
-    pub(super) fn check_finite(&self) -> Result<()> {
-        for (key, weight) in self.weights().filter(|(_, weight)| weight.dtype().is_floating()) {
-            ensure!(
-                tf::reduce_all(tf::math::is_finite(weight), ..).scalar::<bool>()?,
-                "the weight {key:?} is no longer finite, so nothing is saved; lower --learning-rate"
-            );
-        }
-        Ok(())
+    /// The names of the variables that no step has had a gradient for.
+    pub(super) fn idle(&self) -> Vec<&str> {
+        let flagged = self.weights.trained.iter().zip(&self.reached);
+        let idle = flagged.filter(|(_, flag)| !flag.load(Ordering::Relaxed));
+        idle.map(|(weight, _)| &*weight.label).collect()
     }
 }

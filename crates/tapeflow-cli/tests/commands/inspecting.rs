@@ -47,6 +47,73 @@ fn run_and_grad_take_arrays_as_people_save_them() {
 }
 
 #[test]
+fn integers_suit_a_float_input_and_a_spare_array_does_no_harm() {
+    let shell = Shell::new();
+    for dtype in [DType::U8, DType::I16, DType::I64, DType::F16] {
+        for name in ["x", "pixels"] {
+            let x = tf::cast([1, 200], dtype);
+            shell.put("in.npz", [(name, x), ("classes", tf::constant(["cat", "dog"]))]);
+            let text = shell.succeeds("run @/module --inputs in.npz --output out.npz");
+            assert!(text.contains("not used: [\"classes\"]"), "{text}");
+            assert_eq!(shell.get("out.npz", "y"), [2.0, 80000.0]);
+        }
+    }
+    // Labels that are named as the output are not fed in its place.
+    shell.put("in.npz", [("x", [1u8, 2]), ("y", [0, 0]), ("spare", [0, 0])]);
+    shell.succeeds("run @/frozen.pb --fetch y:0 --inputs in.npz --output out.npz");
+    assert_eq!(shell.get("out.npz", "y:0")[4], 96.0);
+    shell.put("in.npz", [("x:0", [1.0]), ("z:0", [1.0])]);
+    shell
+        .fails("run @/frozen.pb --fetch y:0 --inputs in.npz --output out.npz", "no tensor \"z:0\"");
+}
+
+#[test]
+fn a_value_that_an_integer_input_cannot_hold_is_refused() -> tf::Result<()> {
+    let shell = Shell::new();
+    Exporter::new(&Variable::new(0f32)?)
+        .signature("f", [("x", TensorSpec::new(DType::U8, [-1]))], |inputs| Ok(inputs.clone()))?
+        .save(shell.path("model"))?;
+    let run = "run model --inputs in.npz --output out.npz";
+    for x in [[1.0, 0.5], [1.0, 256.0], [1.0, -1.0], [1.0, f64::NAN]] {
+        shell.put("in.npz", [("x", x)]);
+        shell.fails(run, "in row 1 that does not fit");
+    }
+    shell.put("in.npz", [("x", [1.0, 255.0])]);
+    shell.succeeds(run);
+    assert_eq!(shell.get("out.npz", "x"), [1.0, 255.0]);
+    Ok(())
+}
+
+#[test]
+fn run_and_grad_take_many_rows_in_batches() -> tf::Result<()> {
+    const ROWS: usize = 101;
+    const WIDTH: usize = 1 << 17;
+    let (shell, w) = (Shell::new(), Variable::new(2f32)?);
+    Exporter::new(&std::collections::BTreeMap::from([("w", w.clone())]))
+        .signature("f", [("x", TensorSpec::new(DType::F32, [-1, 1]))], |inputs| {
+            let wide = tf::matmul(&inputs["x"] * &w, tf::ones([1, WIDTH], DType::F32));
+            Ok([("y", tf::reduce_mean(wide, 1))])
+        })?
+        .save(shell.path("model"))?;
+    shell.put("in.npy", [("", tf::reshape(tf::range(0, ROWS as i32, 1), [-1, 1]))]);
+    let largest_allocation = |command: &str| {
+        shell.succeeds(&format!(
+            "{command} model --inputs in.npy --output out.npz --profile t.json --threads 1"
+        ));
+        let trace: Value =
+            serde_json::from_slice(&std::fs::read(shell.path("t.json")).unwrap()).unwrap();
+        let events = trace["traceEvents"].as_array().unwrap().iter();
+        events.filter_map(|event| event["args"]["allocated bytes"].as_u64()).max().unwrap() as usize
+    };
+    assert!(largest_allocation("run") < ROWS * WIDTH * 4 / 2);
+    assert!(shell.get("out.npz", "y").into_iter().eq((0..ROWS).map(|row| 2.0 * row as f64)));
+    assert!(largest_allocation("grad") < ROWS * WIDTH * 4 / 2);
+    assert_eq!(shell.get("out.npz", "input/x"), [2.0; ROWS]);
+    assert_eq!(shell.get("out.npz", "variable/w"), [5050.0]);
+    Ok(())
+}
+
+#[test]
 fn what_does_not_fit_is_named() {
     let shell = Shell::new();
     let refused = |arrays: NamedTensors, part| {
@@ -54,8 +121,8 @@ fn what_does_not_fit_is_named() {
         shell.fails("run @/module --inputs in.npz --output out.npz", part);
     };
     refused([("a", [1.0]), ("b", [1.0])].into(), "takes \"x\", but is given \"a\", \"b\"");
-    refused([("x", [[1.0]])].into(), "should be float32 [?], but is float32 [1, 1]");
-    refused([("x", [1])].into(), "but is int32 [1]");
+    refused([("x", [[1.0, 2.0]])].into(), "should be float32 [?], but is float32 [1, 2]");
+    refused([("x", ["one"])].into(), "but is string [1]");
     refused([("x", [1e300])].into(), "does not fit");
     shell.put("in.npz", [("x", "text")]);
     shell.fails(
@@ -111,6 +178,13 @@ fn a_profile_is_a_table_and_a_trace() {
         serde_json::from_slice(&std::fs::read(shell.path("trace.json")).unwrap()).unwrap();
     assert!(trace["traceEvents"][0]["name"].is_string());
     shell.fails(&format!("{run} in.npy"), ".json");
+
+    shell.succeeds(&format!("{run} trace.json"));
+    for mine in [r#"{"rate": 1}"#, r#"{"traceEvents": [{"name": "another tool's"}]}"#] {
+        std::fs::write(shell.path("config.json"), mine).unwrap();
+        shell.fails(&format!("{run} config.json"), "not an earlier trace");
+        assert_eq!(std::fs::read_to_string(shell.path("config.json")).unwrap(), mine);
+    }
 }
 
 #[test]

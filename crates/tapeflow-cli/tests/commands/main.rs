@@ -5,7 +5,9 @@ mod converting;
 mod damaged;
 mod devices;
 mod inspecting;
+mod losses;
 mod outputs;
+mod stopping;
 mod training;
 
 use std::path::PathBuf;

@@ -60,8 +60,113 @@ fn train_refuses_before_it_loses_anything() -> tf::Result<()> {
     Ok(())
 }
 
+#[test]
+fn sgd_has_the_rate_that_keras_gives_it() -> tf::Result<()> {
+    let shell = Shell::new();
+    line(&shell)?;
+    shell.succeeds(&format!("{TRAIN} --loss mse --output new"));
+    // The gradient is -1.
+    assert_eq!(shell.get("new", "w/.ATTRIBUTES/VARIABLE_VALUE"), [f64::from(0.01f32)]);
+    Ok(())
+}
+
+#[test]
+fn what_keras_does_not_list_as_trainable_stays_frozen() -> tf::Result<()> {
+    let shell = Shell::new();
+    line(&shell)?;
+    let (base, head) = (Variable::new(1f32)?, Variable::new(1f32)?);
+    let lists = std::collections::BTreeMap::from([
+        ("variables", vec![base.clone(), head.clone()]),
+        ("trainable_variables", vec![head.clone()]),
+    ]);
+    Exporter::new(&lists)
+        .signature("f", [("x", TensorSpec::new(DType::F32, [-1, 1]))], |inputs| {
+            Ok([("y", &inputs["x"] * &base * &head)])
+        })?
+        .save(shell.path("model"))?;
+    let text = shell.succeeds(&format!("{TRAIN} --loss mse --learning-rate 0.125 --output new"));
+    for part in ["frozen in Keras", "holds no training mode"] {
+        assert!(text.contains(part), "{text}");
+    }
+    let tuned = SavedModel::load(shell.path("new"))?;
+    let values = |variables: Vec<Variable>| tf::stack(&variables, 0).to_vec::<f32>();
+    assert_eq!(values(tuned.frozen_variables())?, [1.0]);
+    assert_eq!(values(tuned.trainable_variables())?, [0.5]);
+
+    // It still has a gradient.
+    shell.succeeds("grad model --inputs data.npz --output slopes.npz");
+    assert_eq!(shell.get("slopes.npz", "variable/variables/0"), [3.0]);
+    Ok(())
+}
+
+#[test]
+fn keras_2_is_trained_in_its_training_mode_and_validated_in_inference() {
+    let shell = Shell::new();
+    let x = tf::tile(tf::constant([[1u8, 0], [3, 0]]), [200, 1]);
+    shell.put("data.npz", [("label", tf::zeros([400, 2], DType::F32)), ("x", x)]);
+    let train = |options: &str| {
+        let text = shell.succeeds(&format!(
+            "train @/keras_2 --data data.npz --labels label --loss mse --learning-rate 0 \
+             --batch-size 400 --validation data.npz --output new --force {options}"
+        ));
+        let mut words = text.lines().next().unwrap().split([' ', ';']);
+        let [loss, held_out] = [(); 2].map(|()| words.find_map(|word| word.parse::<f64>().ok()));
+        let mean = shell.get("new", "layer_with_weights-0/moving_mean/.ATTRIBUTES/VARIABLE_VALUE");
+        (loss.unwrap(), held_out.unwrap(), mean[0])
+    };
+    // A batch is normalised to ±1 in one column of two, and dropout doubles half of that. The
+    // stored mean moves half the way to 2.
+    let (loss, held_out, mean) = train("");
+    assert!((loss - 1.0).abs() < 0.2 && (held_out - 1.0 / 1.001).abs() < 1e-5 && mean == 1.0);
+    for options in ["--inference-mode", "--freeze *moving_*"] {
+        let (loss, held_out, mean) = train(options);
+        assert!((loss - 2.5 / 1.001).abs() < 1e-5 && loss == held_out && mean == 0.0);
+    }
+}
+
+#[test]
+fn every_destination_is_tried_before_the_first_step() -> tf::Result<()> {
+    let shell = Shell::new();
+    line(&shell)?;
+    let long = "n".repeat(300);
+    for options in [
+        "--output data.npz/new".to_owned(),
+        format!("--output {long}"),
+        "--output new --checkpoint-dir data.npz".to_owned(),
+        format!("--output new --checkpoint-dir {long}"),
+        "--output new --logdir data.npz".to_owned(),
+        "--output new --profile data.npz/trace.json".to_owned(),
+    ] {
+        let (code, text) = shell.run(&format!("{TRAIN} --loss mse {options}"));
+        assert!(code == Some(1) && text.starts_with("error: --"), "{options}: {text}");
+        assert_eq!(listing(shell.path("")), ["data.npz", "model"]);
+    }
+    Ok(())
+}
+
+#[test]
+#[cfg(unix)]
+fn the_output_may_be_the_working_folder_or_a_link_to_nothing_yet() -> tf::Result<()> {
+    use std::os::unix::fs::{MetadataExt, symlink};
+
+    let shell = Shell::new();
+    line(&shell)?;
+    let (here, identity) = (shell.path("here"), || shell.path("here").metadata().unwrap().ino());
+    std::fs::create_dir(&here).unwrap();
+    let before = identity();
+    let mut command =
+        shell.command("train ../model --data ../data.npz --labels label --loss mse --output .");
+    assert!(command.current_dir(&here).output().unwrap().status.success());
+    assert_eq!(identity(), before);
+    SavedModel::load(here)?;
+
+    symlink("target", shell.path("link")).unwrap();
+    shell.succeeds(&format!("{TRAIN} --loss mse --output link"));
+    SavedModel::load(shell.path("target")).map(drop)
+}
+
 /// Saves a classifier with dropout, and examples for it.
-fn classifier(shell: &Shell, examples: usize) -> tf::Result<()> {
+pub(crate) fn classifier(shell: &Shell, examples: usize) -> tf::Result<()> {
     tf::random::set_seed(0);
     let (dense, x) = (Dense::new(4, 3)?, tf::random::normal([examples, 4], 0, 1, DType::F32));
     shell.put("data.npz", [("label", tf::argmax(x.slice(tf::s![.., ..3]), 1)), ("x", x)]);
@@ -72,78 +177,11 @@ fn classifier(shell: &Shell, examples: usize) -> tf::Result<()> {
         .save(shell.path("model"))
 }
 
-const CLASSIFY: &str = "train model --data data.npz --labels label --loss sparse-cross-entropy \
+pub(crate) const CLASSIFY: &str = "train model --data data.npz --labels label --loss sparse-cross-entropy \
     --from-logits --batch-size 2";
 
-fn kernel(shell: &Shell, model: &str) -> Vec<f64> {
+pub(crate) fn kernel(shell: &Shell, model: &str) -> Vec<f64> {
     shell.get(model, "kernel/.ATTRIBUTES/VARIABLE_VALUE")
-}
-
-#[test]
-fn a_run_goes_on_from_its_checkpoint_and_from_no_other() -> tf::Result<()> {
-    let shell = Shell::new();
-    classifier(&shell, 9)?;
-    let resume =
-        |options: &str| format!("{CLASSIFY} --checkpoint-dir run --output parts --force {options}");
-    let whole = shell.succeeds(&format!("{CLASSIFY} --epochs 4 --output whole"));
-    shell.succeeds(&resume("--epochs 1"));
-    let rest = shell.succeeds(&resume("--epochs 4"));
-    assert!(
-        whole.lines().skip(1).eq(rest.lines().take(3)) && rest.contains("after step 5 of 20"),
-        "{rest}"
-    );
-    assert_eq!(kernel(&shell, "parts"), kernel(&shell, "whole"));
-    assert_eq!(
-        listing(shell.path("run")).iter().filter(|name| name.ends_with(".index")).count(),
-        2
-    );
-
-    shell.succeeds(&resume("--epochs 5 --learning-rate 0"));
-    assert_eq!(kernel(&shell, "parts"), kernel(&shell, "whole"));
-    shell.fails(&resume("--epochs 2"), "--epochs 2 has only 10");
-    shell.fails(&resume("--epochs 9 --seed 1"), "had \"--seed 0\", and this one has \"--seed 1\"");
-    shell.fails(&format!("{CLASSIFY} --output new --logdir new/logs"), "lies in --output");
-    shell
-        .fails(&resume("--epochs 9").replace("train model", "train whole"), "a model with weights");
-    classifier(&shell, 10)?;
-    shell.fails(&resume("--epochs 9"), "9 examples");
-    Ok(())
-}
-
-#[test]
-#[cfg(unix)]
-fn an_interrupted_run_saves_and_ends_as_an_unbroken_one() -> tf::Result<()> {
-    use std::io::{BufRead, BufReader};
-    use std::process::{Command, Stdio};
-
-    let shell = Shell::new();
-    classifier(&shell, 400)?;
-    // Gives how many epochs were finished.
-    let interrupt = |signal: &str, options: &str| {
-        let mut command =
-            shell.command(&format!("{CLASSIFY} --epochs 1000000 --output parts {options}"));
-        let mut run = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-        let mut lines = BufReader::new(run.stdout.take().unwrap()).lines().map(Result::unwrap);
-        let first = lines.next().unwrap();
-        Command::new("sh").args(["-c", &format!("kill -{signal} {}", run.id())]).status().unwrap();
-        let last = lines.last().unwrap_or(first);
-        assert_eq!(run.wait().unwrap().code(), Some(130));
-        last.split([' ', '/']).nth(1).unwrap().parse::<usize>().unwrap()
-    };
-    interrupt("INT", "--checkpoint-dir run");
-    let epochs = interrupt("TERM", "--checkpoint-dir run") + 2;
-    let rest = shell
-        .succeeds(&format!("{CLASSIFY} --epochs {epochs} --output parts --checkpoint-dir run"));
-    let whole = shell.succeeds(&format!("{CLASSIFY} --epochs {epochs} --output whole"));
-    assert!(whole.lines().skip(epochs - 2).eq(rest.lines().take(2)), "{whole}{rest}");
-    assert_eq!(kernel(&shell, "parts"), kernel(&shell, "whole"));
-
-    for saved in ["parts-interrupted", "parts-interrupted-2"] {
-        interrupt("INT", "--force");
-        assert_ne!(kernel(&shell, saved), kernel(&shell, "model"));
-    }
-    assert_eq!(kernel(&shell, "parts"), kernel(&shell, "whole"));
-    Ok(())
 }
 
 /// The tests under `handover` hold what TensorBoard reads there against what was printed.

@@ -1,0 +1,91 @@
+//! Where the trained model goes.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use tapeflow::saved_model::SavedModel;
+
+const DEFINITION: &str = "saved_model.pb";
+
+#[derive(Args)]
+pub(super) struct Destination {
+    /// The folder of the new SavedModel
+    #[arg(long, value_name = "NEW")]
+    output: PathBuf,
+    /// Replace the SavedModel that is there
+    #[arg(long)]
+    force: bool,
+}
+
+impl Destination {
+    fn folder(&self) -> std::io::Result<PathBuf> {
+        let mut folder = resolved(&self.output)?;
+        if folder.ends_with(DEFINITION) {
+            folder.pop();
+        }
+        Ok(folder)
+    }
+
+    /// Fails if a model is there that may not be replaced, or if the run would write `others` there
+    /// on its way, after which it would no longer be an empty folder.
+    pub(super) fn check_free<'a>(&self, others: impl Iterator<Item = &'a PathBuf>) -> Result<()> {
+        let folder = self.folder().context("--output")?;
+        let is_taken = folder.join(DEFINITION).exists();
+        ensure!(self.force || !is_taken, "{:?} exists; --force replaces it", self.output);
+        for other in others {
+            let is_inside = resolved(other)?.starts_with(&folder);
+            ensure!(!is_inside, "{other:?} lies in --output, which is for the model alone");
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_save(&self, model: &SavedModel) -> Result<()> {
+        model.check_save(&self.output).context("--output")
+    }
+
+    /// Saves the model. If that cannot be done after all, the model is kept somewhere else.
+    pub(super) fn save(&self, model: &SavedModel) -> Result<()> {
+        let saved =
+            if self.force { model.save(&self.output) } else { model.save_new(&self.output) };
+        saved.with_context(|| match self.save_aside(model, "trained") {
+            Ok(path) => format!("the trained model is in {path:?}, and not at --output"),
+            Err(_) => "the trained model cannot be saved".to_owned(),
+        })
+    }
+
+    /// Saves the model under a new name that ends in `suffix`: beside the output, or where that
+    /// folder cannot be written, inside it or among the temporary files.
+    pub(super) fn save_aside(&self, model: &SavedModel, suffix: &str) -> Result<PathBuf> {
+        let output = self.folder()?;
+        let save_in = |folder: &Path| {
+            let name = output.file_name().unwrap_or_default().to_string_lossy();
+            let path = free_path(folder, &format!("{name}-{suffix}"));
+            model.save_new(&path).map(|()| path)
+        };
+        let beside = save_in(output.parent().unwrap_or(&output));
+        Ok(beside.or_else(|error| {
+            save_in(&output).or_else(|_| save_in(&std::env::temp_dir())).map_err(|_| error)
+        })?)
+    }
+}
+
+/// `path` from the root, without links as far as it exists.
+fn resolved(path: &Path) -> std::io::Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    let real = path.ancestors().find_map(|start| {
+        let rest = path.strip_prefix(start).ok()?;
+        Some(start.canonicalize().ok()?.components().chain(rest.components()).collect())
+    });
+    Ok(real.unwrap_or(path))
+}
+
+/// `name` in `folder`, with a number after it if that is taken.
+fn free_path(folder: &Path, name: &str) -> PathBuf {
+    let (mut path, mut number) = (folder.join(name), 1);
+    while path.symlink_metadata().is_ok() {
+        number += 1;
+        path = folder.join(format!("{name}-{number}"));
+    }
+    path
+}
