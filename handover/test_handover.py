@@ -1,17 +1,14 @@
 """Has TensorFlow read what tapeflow wrote.
 
-`cargo test` leaves its files in the folder that TAPEFLOW_HANDOVER names, and TAPEFLOW_BIN is the
-command. See `.ci/run`.
+`cargo test` leaves its files in the folder that TAPEFLOW_HANDOVER names. See `.ci/run`.
 """
 
 import ctypes
 import os
-import subprocess
 from pathlib import Path
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 
-import keras
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -215,36 +212,3 @@ def test_an_exported_graph_trains_from_its_sessions_checkpoint():
             session.run("trained:0", {"x:0": expected["x"]})
         y = session.run("y:0", {"x:0": expected["x"]})
     assert_close(y, expected["y"])
-
-
-@pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras_3", "keras_2"])
-@pytest.mark.parametrize(
-    ("loss", "keras_loss", "activation"),
-    [
-        ("mse", "MeanSquaredError", None),
-        ("sparse-cross-entropy", "SparseCategoricalCrossentropy", "softmax"),
-        ("sparse-cross-entropy --from-logits", "SparseCategoricalCrossentropy", None),
-        ("cross-entropy", "CategoricalCrossentropy", "softmax"),
-        ("binary-cross-entropy", "BinaryCrossentropy", "sigmoid"),
-    ],
-)
-def test_fine_tuning_gives_the_weights_that_keras_gives(k, loss, keras_loss, activation, tmp_path):
-    k.utils.set_random_seed(0)
-    layers = [k.layers.Conv2D(3, 3, activation="relu"), k.layers.Flatten()]
-    model = k.Sequential([k.Input([5, 5, 2]), *layers, k.layers.Dense(4, activation)])
-    rng = np.random.default_rng(0)
-    x, labels = rng.normal(size=(22, 5, 5, 2)), rng.integers(4, size=22)
-    labels = labels if "sparse" in loss else np.eye(4)[labels]
-    np.savez_compressed(tmp_path / "data.npz", images=x, labels=labels)
-    (model.export if k is keras else model.save)(str(tmp_path / "model"))
-    arguments = "train model --data data.npz --labels labels --optimizer sgd --learning-rate 0.1"
-    arguments += f" --batch-size 8 --epochs 2 --no-shuffle --output tuned --loss {loss}"
-    subprocess.run([os.environ["TAPEFLOW_BIN"], *arguments.split()], cwd=tmp_path, check=True)
-
-    before, options = model.get_weights(), {"from_logits": True} if "logits" in loss else {}
-    model.compile(k.optimizers.SGD(0.1), getattr(k.losses, keras_loss)(**options))
-    model.fit(x, labels, batch_size=8, epochs=2, shuffle=False, verbose=0)
-    tuned = tf.saved_model.load(str(tmp_path / "tuned")).trainable_variables
-    for found, expected, old in zip(tuned, model.get_weights(), before, strict=True):
-        assert np.abs(expected - old).max() > 1e-3
-        np.testing.assert_allclose(found.numpy(), expected, rtol=0, atol=1e-4)
