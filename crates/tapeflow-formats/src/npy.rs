@@ -53,10 +53,12 @@ fn read_start(file: &mut impl Read) -> Result<[Vec<u8>; 2]> {
 
 fn read_header(file: &mut impl Read) -> Result<NpyHeader> {
     let [start, mut text] = read_start(file)?;
-    // Python 2 wrote sizes as `3L`, and some texts as `u'<f4'`.
+    // Python 2 wrote sizes as `3L`, and some texts as `u'<f4'`. Other writers end the line as
+    // Windows does, or give the order of bytes as `=`, the reader's own.
     for place in 1..text.len() {
         match text[place - 1..=place] {
-            [b'0'..=b'9', b'L'] => text[place] = b' ',
+            [b'0'..=b'9', b'L'] | [_, b'\r'] => text[place] = b' ',
+            [b'\'' | b'"', b'='] => text[place] = b'<',
             [b'u', b'\''] if place > 1 && b"{ ".contains(&text[place - 2]) => {
                 text[place - 1] = b' '
             }

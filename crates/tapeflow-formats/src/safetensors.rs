@@ -6,6 +6,7 @@ use std::path::{Component, Path, PathBuf};
 
 use safetensors::tensor::{Metadata as Header, TensorView};
 use safetensors::{Dtype, SafeTensorError};
+use serde_json::{Map, Value, json};
 
 use crate::error::{at, ensure, error};
 use crate::{Array, DataType, Elements, Error, Result, files};
@@ -43,17 +44,33 @@ fn read_bytes(file: &mut impl Read, len: u64) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn read_header(file: &mut impl Read) -> Result<Header> {
+/// Also gives the dtype of each array that no tensor holds. The header has those as plain bytes,
+/// so that even a dtype that is new to the format is an error only if its array is wanted.
+fn read_header(file: &mut impl Read) -> Result<(Header, BTreeMap<String, String>)> {
     let len = read_bytes(file, 8)?.iter().rev().fold(0, |len, &byte| len << 8 | u64::from(byte));
     ensure!(len <= LONGEST_HEADER, Damaged, "the header is past 100 MB, or this is no safetensors");
+    let wrong = |error| error!(Damaged, "the header is wrong: {error}");
+    let mut entries: Map<String, Value> =
+        serde_json::from_slice(&read_bytes(file, len)?).map_err(wrong)?;
+    let mut unsupported = BTreeMap::new();
+    for (key, entry) in &mut entries {
+        let offset = |end: usize| entry["data_offsets"][end].as_u64();
+        if let (Some(dtype), Some(start), Some(end)) =
+            (entry["dtype"].as_str(), offset(0), offset(1))
+            && !TYPES.iter().any(|(_, own)| own.to_string() == dtype)
+        {
+            unsupported.insert(key.clone(), dtype.to_owned());
+            let shape = [end.saturating_sub(start)];
+            *entry = json!({"dtype": "U8", "shape": shape, "data_offsets": [start, end]});
+        }
+    }
     // The crate checks that the arrays follow one another, and have the sizes of their shapes.
-    serde_json::from_slice(&read_bytes(file, len)?)
-        .map_err(|error| error!(Damaged, "the header is wrong: {error}"))
+    Ok((serde_json::from_value(entries.into()).map_err(wrong)?, unsupported))
 }
 
 /// Reads only the metadata.
 pub fn read_metadata(mut file: impl Read) -> Result<Metadata> {
-    Ok(read_header(&mut file)?.metadata().clone().into_iter().flatten().collect())
+    Ok(read_header(&mut file)?.0.metadata().clone().into_iter().flatten().collect())
 }
 
 /// Reads the wanted arrays of a file, one at a time.
@@ -61,12 +78,19 @@ pub fn read(
     mut file: impl Read + Seek,
     is_wanted: impl Fn(&str) -> bool,
 ) -> Result<impl Iterator<Item = Result<(String, Array<'static>)>>> {
-    let (header, data_start) = (read_header(&mut file)?, file.stream_position()?);
+    let ((header, unsupported), data_start) = (read_header(&mut file)?, file.stream_position()?);
     let keys = header.offset_keys().into_iter().filter(move |key| is_wanted(key));
     Ok(keys.map(move |key| {
         let info = header.info(&key).expect("the key is the header's own");
+        if let Some(dtype) = unsupported.get(&key) {
+            return Err(error!(
+                Unsupported,
+                "no tensor holds {}, as {key:?} does",
+                dtype.escape_debug()
+            ));
+        }
         let known = TYPES.iter().find(|(_, own)| *own == info.dtype);
-        let unknown = || error!(Unsupported, "no tensor holds {}, as {key:?} does", info.dtype);
+        let unknown = || error!(Damaged, "the header is wrong about the dtype of {key:?}");
         let (dtype, (start, end)) = (known.ok_or_else(unknown)?.0, info.data_offsets);
         file.seek(SeekFrom::Start(data_start.saturating_add(start as u64)))?;
         let elements = Elements::Numbers(read_bytes(&mut file, (end - start) as u64)?.into());
@@ -85,8 +109,9 @@ pub fn read_index(path: &Path) -> Result<BTreeMap<PathBuf, BTreeSet<String>>> {
     let bytes = files::read(path)?;
     at(path, || {
         let wrong = |error| error!(Damaged, "this is no index with a `weight_map`: {error}");
-        let mut index: BTreeMap<String, serde_json::Value> =
-            serde_json::from_slice(&bytes).map_err(wrong)?;
+        let mut index: Map<String, Value> =
+            serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+                .map_err(wrong)?;
         let places: BTreeMap<String, PathBuf> =
             serde_json::from_value(index.remove("weight_map").unwrap_or_default())
                 .map_err(wrong)?;

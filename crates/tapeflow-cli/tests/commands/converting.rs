@@ -30,7 +30,8 @@ fn metadata_of(shell: &Shell, name: &str) -> Value {
 fn a_tensor_of_an_unsupported_dtype_can_be_skipped() {
     let shell = Shell::new();
     put_safetensors(&shell, "in.safetensors", "F8_E4M3", json!({}));
-    for input in ["in.safetensors", "@/untidy.npz"] {
+    put_safetensors(&shell, "new.safetensors", "NOT_YET_KNOWN", json!({}));
+    for input in ["in.safetensors", "new.safetensors", "@/untidy.npz"] {
         shell.fails(&format!("convert {input} out.npz --force"), "--skip GLOB");
         shell.succeeds(&format!("convert {input} out.npz --force --skip odd*"));
         assert!(io::read(shell.path("out.npz")).unwrap().names().eq(["w"]));

@@ -116,6 +116,17 @@ fn an_npy_header_of_python_2_is_read() -> Result<()> {
 }
 
 #[test]
+fn an_npy_header_in_native_order_with_a_line_end_of_windows_is_read() -> Result<()> {
+    let folder = scratch();
+    let header = "{'descr': '=i2', 'fortran_order': False, 'shape': (2,), }\r\n";
+    let bytes =
+        [b"\x93NUMPY\x01\0", &[header.len() as u8, 0][..], header.as_bytes(), &[1, 0, 0, 1]];
+    fs::write(folder.path().join("a.npy"), bytes.concat()).unwrap();
+    assert_is(&io::read(folder.path().join("a.npy"))?["a"], [1, 256]);
+    Ok(())
+}
+
+#[test]
 fn safetensors_keeps_metadata_and_the_other_formats_refuse_it() -> Result<()> {
     let (folder, arrays) = (scratch(), NamedTensors::from([("a", [1, 2])]));
     let metadata = Metadata::from([("note".into(), "é\n\"".into())]);
@@ -157,7 +168,8 @@ fn sharded_safetensors_are_read_by_their_index_or_their_folder() -> Result<()> {
     io::write(folder.path().join(&second), &[("b", 0), ("c", 3)].into())?;
     let read = |places: serde_json::Value| {
         let text = serde_json::json!({"metadata": {"total_size": 12}, "weight_map": places});
-        fs::write(&index, text.to_string()).unwrap();
+        // An editor may have added the mark of Unicode.
+        fs::write(&index, format!("\u{feff}{text}")).unwrap();
         io::read(&index)
     };
     let by_index = read(serde_json::json!({"a": first, "b": first, "c": second}))?;

@@ -47,7 +47,7 @@ use crate::distribute::Strategy;
 /// The steps of an input pipeline, for every iterator. Each holds only as many items as it says.
 pub trait Dataset: Iterator + Sized {
     /// Draws each item at random from a buffer of the next `buffer_size`. The order depends only on
-    /// that size and on `seed`, so give each epoch a seed of its own.
+    /// that size and on `seed`, so give each epoch a seed of its own. A size below 2 keeps the order.
     fn shuffle(self, buffer_size: usize, seed: u64) -> Shuffle<Self> {
         Shuffle::new(self, buffer_size, seed)
     }
