@@ -1,5 +1,6 @@
 //! The kernels that are not element-wise, on sizes that fit no tile.
 
+use tapeflow::losses::Scores;
 use tapeflow::nn::{self, Conv2dOptions, Mask, Padding, Pool2dOptions};
 use tapeflow::random::{self, Generator};
 use tapeflow::{GatherOptions, MatMulOptions, TensorArray};
@@ -188,4 +189,37 @@ fn more_workgroups_than_one_axis_may_have_are_all_run() -> Result<()> {
     })?;
     assert_eq!([total.scalar::<i32>()?, last.scalar()?], [len, 1]);
     Ok(())
+}
+
+#[test]
+fn masked_attention_never_reads_its_padding() {
+    let is_real = tf::constant([[[true, false, true, true, false]], [[false; 5]]]);
+    let padded = tf::select(tf::transpose(&is_real, [0, 2, 1]), noise(&[2, 5, 3]), f32::NAN);
+    for mask in [Mask::Keep(is_real.clone()), Mask::CausalKeep(is_real)] {
+        agrees([noise(&[2, 4, 3]), padded.clone()], |x| {
+            nn::attention(&x[0], &x[1], &x[1], mask.clone())
+        });
+    }
+}
+
+#[test]
+fn what_fits_f32_does_not_overflow_on_the_way() {
+    for scale in [1e-30, 1e25, 1.6e38] {
+        let x = noise(&[3, 300]) * scale;
+        agrees([x.clone()], |x| tf::reduce_mean(tf::abs(&x[0]), 1));
+        agrees([x.clone()], |x| tf::math::reduce_std(&x[0], 1));
+        agrees([x.clone()], |x| tf::clip_by_norm(&x[0], 1, 1));
+        agrees([x.clone()], |x| nn::layer_norm(&x[0], 1, 0, 1e-3));
+        agrees([x], |x| nn::avg_pool1d(tf::expand_dims(&x[0], -1), 5, 5, Padding::Valid));
+    }
+    agrees([c([[f32::INFINITY, 1.0, f32::INFINITY]])], |x| nn::softmax(&x[0], 1));
+}
+
+#[test]
+fn a_loss_checks_its_probabilities() {
+    let loss = |p: &Tensor| tf::losses::binary_crossentropy([[0, 1]], p, Scores::Probabilities);
+    agrees([c([[0.25, 0.5]])], |x| loss(&x[0]));
+    let _turn = sharing();
+    let logits = c([[0.25, 3.0]]).to_device(GPU);
+    assert_fails(strictly(|| loss(&logits).check()), ErrorKind::InvalidArgument, "one is 3");
 }

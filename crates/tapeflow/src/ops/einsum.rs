@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::cast::{cast_if_needed, widen};
 use super::create::iota;
 use super::dims::product;
 use super::join::tensors;
@@ -32,12 +33,16 @@ pub fn einsum(equation: &str, operands: impl IntoIterator<Item: IntoTensor>) -> 
     let result = compose("Einsum", [], |[]| {
         let (terms, result) = parse(equation, &operands)?;
         let mut terms: Vec<_> = terms.into_iter().map(Term::without_repeats).collect();
+        if dtype.is_half() && has_partial_sums(&terms, &result) {
+            operands.iter().try_fold(dtype, |dtype, x| dtype.same_as(x.dtype()))?;
+            terms.iter_mut().for_each(|term| term.tensor = widen(term.tensor.clone()));
+        }
         while let Some([first, second]) = cheapest_pair(&terms, &result) {
             let needed = needed_after([first, second], &terms, &result);
             let (b, a) = (terms.remove(second), terms.remove(first));
             terms.insert(first, Term::product(a, b, &needed));
         }
-        Ok(terms.remove(0).summed(&result).spread(&result))
+        Ok(cast_if_needed(terms.remove(0).summed(&result).spread(&result), dtype))
     });
     Tensor::or_failed(dtype, result.check().map(|()| result))
 }
@@ -105,6 +110,18 @@ fn parse(equation: &str, operands: &[Tensor]) -> Result<(Vec<Term>, Vec<Label>)>
 fn needed_after(pair: [usize; 2], terms: &[Term], result: &[Label]) -> Vec<Label> {
     let others = terms.iter().enumerate().filter(|(place, _)| !pair.contains(place));
     others.flat_map(|(_, term)| &term.labels).chain(result).copied().collect()
+}
+
+/// Whether a sum is multiplied further. It may leave the range of half precision though the result
+/// does not.
+fn has_partial_sums(terms: &[Term], result: &[Label]) -> bool {
+    let sums_alone = |a: &Term, b: &Term| {
+        a.labels.iter().any(|label| !b.labels.contains(label) && !result.contains(label))
+    };
+    match terms {
+        [a, b] => sums_alone(a, b) || sums_alone(b, a),
+        _ => terms.len() > 2,
+    }
 }
 
 /// The places of the two terms whose product is smallest, and among those takes the least work.

@@ -174,8 +174,8 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
         }
         FINITE {
             (a: SCALAR, b: SCALAR) => linspace(a, b, 5);
-            (a: SQUARE) => linalg::svdvals(stop_gradient(a));
-            (a: SQUARE) => linalg::eigvalsh(stop_gradient(a));
+            (a: SQUARE) => linalg::svdvals(a);
+            (a: SQUARE) => linalg::eigvalsh(a);
             (x: ROWS) => reduce_variance(x, 1);
             (x: ROWS) => reduce_std(x, 1);
             (x: ROWS) => l2_normalize(x, 1);
@@ -214,6 +214,8 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
                 seeded(DepthwiseConv2D::builder(2, 2, [2; 2]).dtype(x.dtype()).build())?.call(x);
         }
         GATED {
+            (a: ROWS, b: ROWS, c: Ordinary(&[3, 3])) => einsum("ik,jk,ij->i", [a, b, c]);
+            (a: ROWS, b: Ordinary(&[3])) => einsum("ik,i->i", [a, &stop_gradient(b / 128)]);
             (q: STEPS, k: STEPS, v: STEPS) => attention(q, k, v, Mask::None);
             (q: STEPS, k: STEPS, v: STEPS) => attention(q, k, v, Mask::Causal);
             (q: STEPS, k: STEPS, v: STEPS) => attention(q, k, v, some_keys());

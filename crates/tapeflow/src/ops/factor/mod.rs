@@ -6,13 +6,12 @@ mod spectra;
 
 use tapeflow_kernels::factor::{Field, Task};
 
+use super::cast::{compose_in_full_precision, widen};
 use super::convert;
 use super::matrices::sides;
 use crate::error::{ensure, error};
 use crate::interop::Raw;
-use crate::op::{
-    Backward, Gradients, Op, Several, Upstream, apply_built_in, apply_built_in_many, compose,
-};
+use crate::op::{Backward, Gradients, Op, Several, Upstream, apply_built_in, apply_built_in_many};
 use crate::tensor::{alike, sizes_agree};
 use crate::*;
 
@@ -30,7 +29,8 @@ pub enum Triangle {
 /// lower triangle is read, and its gradient is Hermitian.
 #[track_caller]
 pub fn cholesky(a: impl IntoTensor) -> Tensor {
-    apply_built_in(Factor(Task::Cholesky), a.into_tensor())
+    let [result] = factor(Task::Cholesky, a.into_tensor());
+    result
 }
 
 /// The `x` with `a x = b`. A singular `a` is an error. Batches broadcast.
@@ -54,7 +54,7 @@ pub fn triangular_solve(a: impl IntoTensor, b: impl IntoTensor, triangle: Triang
 /// As [`solve`], given the [`cholesky`] factor of `a`.
 #[track_caller]
 pub fn cholesky_solve(factor: impl IntoTensor, b: impl IntoTensor) -> Tensor {
-    compose("CholeskySolve", alike(factor, b), |[factor, b]| {
+    compose_in_full_precision("CholeskySolve", alike(factor, b), |[factor, b]| {
         Ok(triangular_solve(
             linalg::adjoint(&factor),
             triangular_solve(factor, b, Triangle::Lower),
@@ -65,7 +65,7 @@ pub fn cholesky_solve(factor: impl IntoTensor, b: impl IntoTensor) -> Tensor {
 
 #[track_caller]
 fn solve_by(task: Task, operands: [Tensor; 2]) -> Tensor {
-    compose(Factor(task).name(), operands, |[a, b]| {
+    compose_in_full_precision(Factor(task).name(), operands, |[a, b]| {
         let own = [sides(&a)?, sides(&b)?];
         let [of_a, of_b] = [&a, &b].map(|x| {
             zeros(
@@ -92,7 +92,7 @@ fn solve_by(task: Task, operands: [Tensor; 2]) -> Tensor {
 /// The inverse. A singular matrix is an error.
 #[track_caller]
 pub fn inv(a: impl IntoTensor) -> Tensor {
-    compose("MatrixInverse", [a.into_tensor()], |[a]| {
+    compose_in_full_precision("MatrixInverse", [a.into_tensor()], |[a]| {
         Ok(solve(&a, linalg::diag(ones([sides(&a)?[0].clone()], a.dtype()))))
     })
 }
@@ -106,7 +106,8 @@ pub fn slogdet(a: impl IntoTensor) -> [Tensor; 2] {
 /// The determinant. At a singular matrix it has a first derivative only.
 #[track_caller]
 pub fn det(a: impl IntoTensor) -> Tensor {
-    apply_built_in(Factor(Task::Determinant), a.into_tensor())
+    let [result] = factor(Task::Determinant, a.into_tensor());
+    result
 }
 
 fn cofactors(a: Tensor) -> Tensor {
@@ -121,7 +122,7 @@ fn cofactors_by_inverse(a: &Tensor) -> Tensor {
 /// The logarithm of the determinant of a Hermitian, positive definite matrix.
 #[track_caller]
 pub fn logdet(a: impl IntoTensor) -> Tensor {
-    compose("LogDet", [a.into_tensor()], |[a]| {
+    compose_in_full_precision("LogDet", [a.into_tensor()], |[a]| {
         Ok(reduce_sum(log(math::real(linalg::diag_part(cholesky(a)))), -1) * 2)
     })
 }
@@ -147,7 +148,8 @@ pub fn svd(a: impl IntoTensor, full_matrices: bool) -> [Tensor; 3] {
 /// The singular values of [`svd`], which take less time alone.
 #[track_caller]
 pub fn svdvals(a: impl IntoTensor) -> Tensor {
-    apply_built_in(Factor(Task::SingularValues), a.into_tensor())
+    let [result] = factor(Task::SingularValues, a.into_tensor());
+    result
 }
 
 /// The eigenvalues of a Hermitian matrix from the smallest, which are real, and its eigenvectors as
@@ -164,13 +166,14 @@ pub fn eigvalsh(a: impl IntoTensor) -> Tensor {
     values
 }
 
+/// Half precision is widened first, so that the gradient rule reads factors that were not rounded.
 #[track_caller]
 fn factor<const N: usize>(task: Task, a: Tensor) -> [Tensor; N] {
-    Tensor::all_or_failed(
-        [a.dtype(); N],
-        apply_built_in_many(Factor(task), a)
-            .map(|parts| std::array::from_fn(|index| parts[index].clone())),
-    )
+    let dtype = a.dtype();
+    let parts = apply_built_in_many(Factor(task), widen(a));
+    let parts = parts.map(|parts| std::array::from_fn(|index| parts[index].clone()));
+    let parts = Tensor::all_or_failed([dtype; N], parts);
+    if dtype.is_half() { parts.map(|part| cast(part, dtype)) } else { parts }
 }
 
 fn double(dtype: DType) -> DType {
@@ -293,9 +296,7 @@ impl Op for Factor {
             Task::SingularValues => return Ok(svd(&inputs[0], false)[0].clone().into()),
             _ => {}
         }
-        let dtype = inputs[0].dtype().computed_as();
-        let raw =
-            Raw::of(self.name(), inputs.iter().map(|input| cast(input, dtype)).collect::<Vec<_>>());
+        let (dtype, raw) = (inputs[0].dtype(), Raw::of(self.name(), inputs.to_vec()));
         let raw = match self.0 {
             Task::SolveTriangular { is_lower } => raw.attr("lower", is_lower),
             Task::Qr { is_full } | Task::Svd { is_full } => raw.attr("full_matrices", is_full),

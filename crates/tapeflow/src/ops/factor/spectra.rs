@@ -79,12 +79,7 @@ fn largest(x: &Tensor) -> Tensor {
 
 /// The distance from 1 to the next number of a real dtype.
 fn epsilon(dtype: DType) -> f64 {
-    match dtype {
-        DType::F16 => crate::f16::EPSILON.into(),
-        DType::BF16 => crate::bf16::EPSILON.into(),
-        DType::F32 => f32::EPSILON.into(),
-        _ => f64::EPSILON,
-    }
+    if dtype == DType::F32 { f32::EPSILON.into() } else { f64::EPSILON }
 }
 
 /// The values of a factorisation, and what the target is seen to make of them.
