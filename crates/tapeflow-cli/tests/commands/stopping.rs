@@ -2,6 +2,8 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
+#[cfg(unix)]
+use std::sync::Arc;
 
 use tapeflow::{self as tf, io};
 use tapeflow_tests::{fixture, listing};
@@ -57,6 +59,8 @@ fn a_run_goes_on_from_its_checkpoint_and_from_no_other() -> tf::Result<()> {
 fn an_interrupted_run_saves_and_ends_as_an_unbroken_one() -> tf::Result<()> {
     let shell = Shell::new();
     classifier(&shell, 400)?;
+    // A child inherits that a signal is ignored, as under `nohup`, but not that it is handled.
+    signal_hook::flag::register(signal_hook::consts::SIGHUP, Arc::default()).unwrap();
     // Gives how many epochs were finished.
     let interrupt = |signal: &str, options: &str| {
         let mut command =
