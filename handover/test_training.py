@@ -184,6 +184,42 @@ def test_keras_2_trains_with_batch_statistics_and_regularizers(tapeflow, make):
     assert done.stderr == ""
 
 
+def test_keras_2_constrains_its_weights_after_each_step(tapeflow):
+    tf_keras.utils.set_random_seed(0)
+    layers, limits = tf_keras.layers, tf_keras.constraints
+    between = limits.MinMaxNorm(2, np.inf, rate=0.5, axis=(0, 1))
+    memory = layers.GRU(2, recurrent_constraint=limits.UnitNorm(None), return_sequences=True)
+    model = tf_keras.Sequential(
+        [
+            tf_keras.Input([4], dtype="int32"),
+            layers.Embedding(7, 3, embeddings_constraint=limits.MaxNorm(0.05, axis=1)),
+            layers.SeparableConv1D(3, 2, depthwise_constraint=between, bias_constraint="non_neg"),
+            layers.Bidirectional(memory),
+            layers.TimeDistributed(layers.Dense(3, kernel_constraint="unit_norm", use_bias=False)),
+            layers.Dense(3, kernel_constraint="non_neg", trainable=False),
+            layers.Flatten(),
+            layers.Dense(2, kernel_constraint="non_neg"),
+        ]
+    )
+    save(model)
+    x = np.random.default_rng(0).integers(7, size=(22, 4))
+    assert_trains_as_fit(tapeflow, model, x, rows(22, 2), "mse", "mse", rate=0.02)
+
+
+def test_a_constraint_in_python_is_refused_unless_its_weight_is_frozen(tapeflow):
+    dense = tf_keras.layers.Dense(2, kernel_constraint=lambda w: w / 2, name="halved")
+    save(tf_keras.Sequential([tf_keras.Input([3]), dense]))
+    np.savez("data.npz", x=rows(8, 3), y=rows(8, 2))
+    assert '"halved/kernel' in tapeflow(f"{TRAIN} --loss mse", code=1).stderr
+    tapeflow(f"{TRAIN} --loss mse --freeze halved/kernel")
+
+
+def test_a_loss_that_counts_padding_is_pointed_out(tapeflow, k):
+    save(k.Sequential([k.Input([4, 3]), k.layers.Masking(), k.layers.Dense(2)]))
+    np.savez("data.npz", x=rows(8, 4, 3), y=rows(8, 4, 2))
+    assert "mask" in tapeflow(f"{TRAIN} --loss mse").stderr
+
+
 def test_freezing_batch_statistics_is_as_freezing_their_layer(tapeflow):
     tf_keras.utils.set_random_seed(0)
     model, x = sequential()

@@ -9,6 +9,7 @@ pub mod bundle;
 pub mod chrome;
 pub mod events;
 pub mod files;
+pub mod keras_metadata;
 pub mod model;
 pub mod npy;
 pub mod npz;

@@ -26,7 +26,8 @@ pub const DEFINITION: &str = "saved_model.pb";
 pub const ASSETS: &str = "assets";
 /// What goes with a model into a copy of it.
 pub const COMPANIONS: [&str; 3] = [ASSETS, "assets.extra", KERAS_METADATA];
-const KERAS_METADATA: &str = "keras_metadata.pb";
+/// The file in which Keras 2 describes its layers.
+pub const KERAS_METADATA: &str = "keras_metadata.pb";
 /// It has a hash of the variables, so it is wrong once they are replaced.
 const FINGERPRINT: &str = "fingerprint.pb";
 const VARIABLES: &str = "variables";

@@ -189,6 +189,7 @@ impl Epochs<'_> {
         let done = self.in_time(|| means.add(batch, step))?;
         // The optimizer's update is one op, and the last effect of a step.
         if done.is_some() || self.trainer.steps()? > progress.steps {
+            self.trainer.constrain()?;
             progress.steps += 1;
         } else if let Some(before) = before {
             before.restore()?;

@@ -57,7 +57,7 @@ pub(crate) struct Train {
     /// Take that output for logits, and not probabilities
     #[arg(long)]
     from_logits: bool,
-    /// Train the signature as it serves, without the file's training mode and regularisers
+    /// Train the signature as it serves, without the training mode, regularisers or constraints
     #[arg(long)]
     inference_mode: bool,
     /// With Keras's defaults
@@ -115,6 +115,7 @@ impl Train {
             let mut objective = self.objective(&model, signature, &data)?;
             // The model is tried now, so that no mistake waits for its turn.
             [&data].into_iter().chain(&validation).try_for_each(|data| objective.check(data))?;
+            objective.check_constraints(&weights)?;
             objective.spare_frozen_statistics(&weights, &data).map(|()| objective)
         })?;
 
@@ -173,6 +174,9 @@ impl Train {
                  `model.export` does, so only --freeze leaves any alone",
             );
         }
+        if objective.may_count_padding() {
+            note("the file does not give its mask to the loss, which counts padded steps too");
+        }
         match objective.mode {
             Mode::FrozenStatistics => note(
                 "--freeze names batch statistics, so the whole model runs as in inference, without \
@@ -184,7 +188,8 @@ impl Train {
             ),
             Mode::Serving if !self.inference_mode => note(
                 "the file holds no training mode for this signature, so it is trained as in \
-                 inference: without dropout or regularisers, and with fixed batch statistics",
+                 inference: with fixed batch statistics, and without dropout, regularisers, Keras 3's \
+                 constraints or a mask on the loss",
             ),
             Mode::Serving | Mode::Training => {}
         }

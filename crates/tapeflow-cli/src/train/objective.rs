@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use tapeflow::distribute::Strategy;
 use tapeflow::saved_model::{Predictor, SavedModel, Signature};
-use tapeflow::{self as tf, Module, Tensor};
+use tapeflow::{self as tf, Module, Tensor, Variable};
 
 use super::dataset::{Batch, Dataset};
 use super::loss::Loss;
@@ -82,6 +82,25 @@ impl Objective<'_> {
             non_finite.unwrap_or(format!("the model cannot take the examples in {:?}", data.path))
         );
         Ok(())
+    }
+
+    /// Each rank has the same weights, so none needs to hear from another.
+    pub(super) fn constrain(&self, variables: &[Variable]) -> Result<()> {
+        Ok(self.strategy.alone(|| self.predictor.constrain(variables))?)
+    }
+
+    pub(super) fn check_constraints(&self, weights: &Weights) -> Result<()> {
+        self.without_effects(|| self.constrain(&weights.trained_variables())).context(
+            "a constraint cannot be applied (--freeze leaves its weight alone, and \
+             --inference-mode trains without it)",
+        )
+    }
+
+    /// Whether the output may have steps of padding, which Keras would leave out of the loss.
+    pub(super) fn may_count_padding(&self) -> bool {
+        let output = self.signature.outputs().find(|(name, _)| *name == self.output);
+        let shape = output.and_then(|(_, info)| info.shape());
+        self.predictor.has_masks() && shape.is_none_or(|shape| shape.rank() > 2)
     }
 
     /// Leaves the training mode if it would change statistics that `--freeze` names. A frozen layer

@@ -54,7 +54,7 @@ impl<'a> Trainer<'a> {
         method: Method,
         rate: Option<f64>,
     ) -> Result<Self> {
-        let variables: Vec<_> = weights.trained.iter().map(|own| own.variable.clone()).collect();
+        let variables = weights.trained_variables();
         let reached = variables.iter().map(|_| AtomicBool::new(false)).collect();
         let rate = rate.unwrap_or(method.default_rate());
         let optimizer =
@@ -72,6 +72,13 @@ impl<'a> Trainer<'a> {
         }
         self.optimizer.apply_weighted(&gradients, &rows)?;
         self.objective.strategy.weighted_mean(measures, rows)
+    }
+
+    /// Ends a step. As in Keras, a variable that has no gradient is not constrained.
+    pub(super) fn constrain(&self) -> Result<()> {
+        let flagged = self.variables.iter().zip(&self.reached);
+        let reached = flagged.filter(|(_, flag)| flag.load(Ordering::Relaxed));
+        self.objective.constrain(&reached.map(|(variable, _)| variable.clone()).collect::<Vec<_>>())
     }
 
     /// How many steps have been taken.

@@ -98,6 +98,10 @@ impl Weights {
         })
     }
 
+    pub(super) fn trained_variables(&self) -> Vec<Variable> {
+        self.trained.iter().map(|weight| weight.variable.clone()).collect()
+    }
+
     /// Tells this choice of variables from any other.
     pub(super) fn fingerprint(&self) -> String {
         let keys: Vec<_> = self.trained.iter().map(|weight| &*weight.key).collect();

@@ -211,3 +211,17 @@ impl From<Structured> for StructuredValue {
         Self { kind: Some(kind) }
     }
 }
+
+messages! {
+    /// What Keras 2 adds to a SavedModel.
+    KerasMetadata {
+        1 objects: [Vec<KerasObject>] as (message, repeated),
+    }
+
+    /// A layer, a model or a metric, by its node in the graph of objects.
+    KerasObject {
+        2 node: [i32] as (int32),
+        4 kind: [String] as (string),
+        5 json: [String] as (string),
+    }
+}

@@ -4,11 +4,12 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use tapeflow_formats::bundle::{self, index_path};
-use tapeflow_formats::files;
 use tapeflow_formats::model::{
-    self, ASSETS, COMPANIONS, Companions, DEFINITION, Model, Occupant, variables_prefix,
+    self, ASSETS, COMPANIONS, Companions, DEFINITION, KERAS_METADATA, Model, Occupant,
+    variables_prefix,
 };
 use tapeflow_formats::proto::Bytes;
+use tapeflow_formats::{files, keras_metadata};
 
 use crate::distribute::{Strategy, on_chief};
 use crate::error::{bail, ensure, error, from_file};
@@ -105,6 +106,16 @@ impl Folder {
             .filter(|file| file.starts_with(ASSETS))
             .map(|file| self.bounds.folder().join(file))
             .collect()
+    }
+
+    /// The layers that Keras 2 has described, if it saved the model.
+    pub(super) fn keras_layers(&self) -> tapeflow_formats::Result<Vec<keras_metadata::Layer>> {
+        match self.companions()?.iter().find(|(_, place)| place == Path::new(KERAS_METADATA)) {
+            Some((path, _)) => {
+                keras_metadata::layers(&files::read(path)?).map_err(|error| error.in_file(path))
+            }
+            None => Ok(Vec::new()),
+        }
     }
 
     /// Where each companion is now, and its place in the folder.

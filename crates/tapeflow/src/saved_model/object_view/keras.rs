@@ -62,6 +62,13 @@ pub(super) fn frozen_nodes(graph: &SavedObjectGraph) -> HashSet<usize> {
 }
 
 impl Objects {
+    /// The weight of `layer` that its options call `word`, as in `recurrent_constraint`.
+    pub(in crate::saved_model) fn weight(&self, layer: usize, word: &str) -> Option<Variable> {
+        let node = self.child(layer, word).or(self.child(layer, &format!("{word}_kernel")))?;
+        let Value::Variable(variable) = &self.values[node] else { return None };
+        Some(variable.clone())
+    }
+
     /// The calls of the outermost models, which are the root or lie in plain modules.
     pub(in crate::saved_model) fn model_calls(self: &Arc<Self>) -> Vec<ModelCall> {
         let parts = |node| match self.child(node, CALL_WITH_LOSSES) {

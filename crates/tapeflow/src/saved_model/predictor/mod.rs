@@ -1,10 +1,13 @@
 //! One output of a signature, as a loss needs it.
 
+mod constraints;
 mod logits;
 mod model_call;
 mod numbering;
 
 use std::fmt;
+
+use tapeflow_formats::keras_metadata::Constraint;
 
 pub use logits::LastLayer;
 pub(super) use model_call::ModelCall;
@@ -12,14 +15,17 @@ pub(super) use model_call::ModelCall;
 use super::{SavedModel, Signature};
 use crate::control::Control;
 use crate::deadline::check_deadline;
+use crate::error::from_file;
 use crate::graph::{Body, Node, Parameter};
 use crate::io::NamedTensors;
 use crate::op::Purity;
-use crate::{Result, Tensor, TensorSpec};
+use crate::{Result, Tensor, TensorSpec, Variable};
+use constraints::constrained;
 use model_call::Wiring;
 
 /// Computes one output of a signature for training, with what the signature leaves out: the logits
-/// behind a softmax or a sigmoid, and the training mode and the regularisers that Keras 2 saves.
+/// behind a softmax or a sigmoid, and the training mode, regularisers and constraints that Keras 2
+/// saves.
 ///
 /// ```no_run
 /// # use tapeflow::{self as tf, saved_model::{Predictor, SavedModel}};
@@ -38,6 +44,8 @@ pub struct Predictor<'a> {
     has_effects: bool,
     may_expect_nan: bool,
     model_call: Option<(ModelCall, Wiring)>,
+    constraints: Vec<(Variable, Constraint)>,
+    has_masks: bool,
 }
 
 /// What a [`Predictor`] makes of a batch.
@@ -65,6 +73,8 @@ impl<'a> Predictor<'a> {
             has_effects: false,
             may_expect_nan: true,
             model_call: None,
+            constraints: Vec::new(),
+            has_masks: false,
         };
         // A model whose ranks depend on its values cannot be traced, and so shows nothing.
         if let Ok(body) = predictor.trace(|inputs| Ok(vec![predictor.served(inputs)?])) {
@@ -77,16 +87,41 @@ impl<'a> Predictor<'a> {
 
     /// Looks in `model` for a call that has a training mode or regularisers, and that in inference
     /// computes exactly what the signature does. Says whether there is one, which is then used.
+    /// It also finds the constraints for [`constrain`](Self::constrain).
     ///
     /// It fails if that mode cannot be run, as when it needs an op that tapeflow lacks.
     pub fn use_training_mode(&mut self, model: &SavedModel) -> Result<bool> {
-        for call in model.contents.objects.iter().flat_map(|objects| objects.model_calls()) {
+        let Some(objects) = &model.contents.objects else { return Ok(false) };
+        self.constraints.clear();
+        for layer in model.folder.keras_layers().map_err(from_file)? {
+            let on_weight = |(word, constraint): (String, _)| {
+                Some((objects.weight(layer.node, &word)?, constraint))
+            };
+            self.constraints.extend(layer.constraints.into_iter().filter_map(on_weight));
+            self.has_masks |= layer.makes_mask;
+        }
+        for call in objects.model_calls() {
             let Some(wiring) = self.wiring(&call) else { continue };
             self.trace(|inputs| Ok(call.run(&wiring, inputs, true)?.1))?;
             self.model_call = Some((call, wiring));
             break;
         }
         check_deadline().map(|()| self.model_call.is_some())
+    }
+
+    /// Applies their constraints to the `trained` variables, as Keras does after each step. A
+    /// constraint that is Python code is an error, and then nothing is changed.
+    pub fn constrain(&self, trained: &[Variable]) -> Result<()> {
+        let due = self.constraints.iter().filter(|(weight, _)| trained.contains(weight));
+        let values = due.map(|(weight, rule)| Ok((weight, constrained(weight, rule)?)));
+        let values: Vec<_> = values.collect::<Result<_>>()?;
+        values.into_iter().try_for_each(|(weight, value)| weight.assign(value))
+    }
+
+    /// Whether a layer masks padding. Keras leaves such steps out of the loss too, but the graph
+    /// does not give the mask.
+    pub fn has_masks(&self) -> bool {
+        self.has_masks
     }
 
     /// What makes the output.
