@@ -96,7 +96,8 @@ fn a_tensor_array_that_a_branch_writes_has_linear_cost() -> Result<()> {
         tf::while_loop(start, |(i, _)| Ok(tf::less(i, count)), step).unwrap().1.stack()
     };
     let fixed = |count| TensorArray::new(DType::F32, count, [WIDTH]);
-    let ways: [(&str, &(dyn Fn(usize, &Tensor) -> Tensor + Sync)); 3] = [
+    type Fill<'a> = &'a (dyn Fn(usize, &Tensor) -> Tensor + Sync);
+    let ways: [(&str, Fill); 3] = [
         ("a loop", &|count, x| looped(count, fixed(count), x)),
         ("growing", &|count, x| looped(count, TensorArray::growing(DType::F32, [WIDTH]), x)),
         ("unrolled", &|count, x| {

@@ -3,6 +3,8 @@
 use std::ops::RangeFull;
 
 use smallvec::SmallVec;
+#[cfg(feature = "gpu")]
+use tapeflow_gpu::Fold;
 use tapeflow_kernels::reduce::{self, Axis};
 
 use super::cast::{cast_if_needed, in_double_precision, in_full_precision};
