@@ -99,6 +99,19 @@ def test_frozen_layers_stay_frozen(tapeflow, k, method):
     assert_trains_as_fit(tapeflow, model, x, rows(22, 2), "mse", "mse")
 
 
+@pytest.mark.parametrize("method", ["export", "save"])
+def test_padded_token_ids_suit_the_float_input_of_a_keras_model(tapeflow, k, method):
+    layers = k.layers
+    model = k.Sequential([k.Input([3]), layers.Embedding(9, 2), layers.Flatten(), layers.Dense(2)])
+    model.export("model") if method == "export" else tf.saved_model.save(model, "model")
+    x = k.utils.pad_sequences([[1, 8], [3], [4, 5, 6]])
+    np.savez("data.npz", x=x, y=rows(3, 2))
+    tapeflow(f"{TRAIN} --loss mse")
+    tapeflow("run model --inputs data.npz --output out.npz")
+    (found,) = np.load("out.npz").values()
+    np.testing.assert_allclose(found, model(x), rtol=0, atol=1e-6)
+
+
 def test_a_file_that_cannot_tell_of_frozen_layers_is_pointed_out(tapeflow, k):
     tf.saved_model.save(k.Sequential([k.Input([3]), k.layers.Dense(2)]), "model")
     np.savez("data.npz", x=rows(8, 3), y=rows(8, 2))

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use tapeflow::io::{Format, NamedTensors};
-use tapeflow::saved_model::Signature;
+use tapeflow::saved_model::{SavedModel, Signature};
 use tapeflow::{self as tf, DType, Shape, Tensor};
 
 use crate::devices::on_host;
@@ -16,10 +16,19 @@ pub(crate) fn format_of(path: &Path) -> Format {
     Some(Format::of(path)).filter(|format| *format != Format::Checkpoint).unwrap_or(Format::Npz)
 }
 
-/// The inputs of `signature` in a file, or none without one.
-pub(crate) fn read_inputs(path: Option<&Path>, signature: &Signature) -> Result<NamedTensors> {
+/// The inputs of a `signature` of `model` in a file, or none without one.
+pub(crate) fn read_inputs(
+    path: Option<&Path>,
+    model: &SavedModel,
+    signature: &Signature,
+) -> Result<NamedTensors> {
     let Some(path) = path else { return Ok(NamedTensors::default()) };
-    ArrayFile::open(path)?.inputs(&Input::all_of(signature), None)
+    // Keras casts whatever it is given, and leaves one of these functions in what it saves.
+    let is_from_keras =
+        ["serve", "_default_save_signature"].iter().any(|name| model.function(name).is_ok());
+    let mut wanted = Input::all_of(signature);
+    wanted.iter_mut().for_each(|input| input.casts_int32 = is_from_keras);
+    ArrayFile::open(path)?.inputs(&wanted, None)
 }
 
 /// What a model takes, as far as that is known.
@@ -27,14 +36,18 @@ pub(crate) struct Input<'a> {
     pub(crate) name: &'a str,
     pub(crate) dtype: Option<DType>,
     pub(crate) shape: Option<Shape>,
+    /// Whether int32 may stand for floats. It is TensorFlow's dtype for indices and sizes, and a
+    /// signature that is called there refuses it.
+    casts_int32: bool,
 }
 
 impl<'a> Input<'a> {
+    pub(crate) fn new(name: &'a str, dtype: Option<DType>, shape: Option<&Shape>) -> Self {
+        Self { name, dtype, shape: shape.cloned(), casts_int32: true }
+    }
+
     pub(crate) fn all_of(signature: &'a Signature) -> Vec<Self> {
-        let inputs = signature.inputs();
-        inputs
-            .map(|(name, info)| Self { name, dtype: info.dtype(), shape: info.shape().cloned() })
-            .collect()
+        signature.inputs().map(|(name, info)| Self::new(name, info.dtype(), info.shape())).collect()
     }
 }
 
@@ -146,6 +159,12 @@ fn converted(array: Tensor, input: &Input) -> Result<Tensor> {
             && (to.is_complex() || !from.is_complex())
     };
     let Some(dtype) = input.dtype.filter(is_possible) else { return Ok(array) };
+    ensure!(
+        input.casts_int32 || from != DType::I32 || !dtype.is_differentiable(),
+        "the input {:?} should be {dtype}, but is {from}, which this signature refuses in \
+         TensorFlow too; if these are not indices, save them as floats",
+        input.name
+    );
     let converted = tf::cast(&array, dtype);
     let is_kept = if from == DType::Bool {
         return Ok(converted);

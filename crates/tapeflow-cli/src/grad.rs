@@ -37,7 +37,7 @@ impl Grad {
         let model = self.model.load()?;
         let signature = self.signature.of(&model)?;
         let of = output_name(signature, self.of.as_deref())?;
-        let inputs = arrays::read_inputs(self.inputs.as_deref(), signature)?;
+        let inputs = arrays::read_inputs(self.inputs.as_deref(), &model, signature)?;
         let mut weights = weights(&model);
         weights.retain(|(_, weight)| weight.dtype().is_differentiable());
 

@@ -118,7 +118,7 @@ impl Evaluation {
             "--fetch is for a bare graph; a SavedModel takes --signature"
         );
         let signature = self.signature.of(&model)?;
-        let inputs = arrays::read_inputs(self.inputs.as_deref(), signature)?;
+        let inputs = arrays::read_inputs(self.inputs.as_deref(), &model, signature)?;
         body(&|| match rows {
             Rows::AtOnce => Ok(signature.call(&inputs)?),
             Rows::InBatches => Ok(signature.call_in_batches(&inputs)?),
@@ -184,7 +184,7 @@ fn feeds(graph: &Graph, path: &Path, fetches: &[String]) -> Result<Vec<(Tensor, 
     }
     let input = |name| {
         let tensor = graph.tensor(name)?;
-        Ok(Input { name, dtype: Some(tensor.dtype()), shape: tensor.shape().ok().cloned() })
+        Ok(Input::new(name, Some(tensor.dtype()), tensor.shape().ok()))
     };
     let wanted = names.into_iter().map(input).collect::<Result<Vec<_>>>()?;
     let feed = |(name, array): (String, Tensor)| {

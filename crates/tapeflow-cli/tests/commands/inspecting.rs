@@ -68,6 +68,18 @@ fn integers_suit_a_float_input_and_a_spare_array_does_no_harm() {
 }
 
 #[test]
+fn a_signature_refuses_int32_for_floats_and_a_graph_casts_it() {
+    let shell = Shell::new();
+    shell.put("in.npz", [("x", [1i32, 2])]);
+    for command in ["run", "grad --of y"] {
+        let line = format!("{command} @/module --inputs in.npz --output out.npz");
+        shell.fails(&line, "save them as floats");
+    }
+    shell.succeeds("run @/frozen.pb --fetch y:0 --inputs in.npz --output out.npz");
+    assert_eq!(shell.get("out.npz", "y:0")[4], 96.0);
+}
+
+#[test]
 fn a_value_that_an_integer_input_cannot_hold_is_refused() -> tf::Result<()> {
     let shell = Shell::new();
     Exporter::new(&Variable::new(0f32)?)
@@ -95,7 +107,7 @@ fn run_and_grad_take_many_rows_in_batches() -> tf::Result<()> {
             Ok([("y", tf::reduce_mean(wide, 1))])
         })?
         .save(shell.path("model"))?;
-    shell.put("in.npy", [("", tf::reshape(tf::range(0, ROWS as i32, 1), [-1, 1]))]);
+    shell.put("in.npy", [("", tf::reshape(tf::range(0f32, ROWS as f32, 1f32), [-1, 1]))]);
     let largest_allocation = |command: &str| {
         shell.succeeds(&format!(
             "{command} model --inputs in.npy --output out.npz --profile t.json --threads 1"
