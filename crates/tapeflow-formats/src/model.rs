@@ -4,7 +4,7 @@
 //! a shell's working folder, or the home of other files. If only the variables differ, their bundle
 //! is replaced. Otherwise several files must change at once, and that takes three steps:
 //!
-//! 1. The whole new model appears in the subfolder [`INCOMING`]. From here on it is the model.
+//! 1. The whole new model appears in the subfolder `INCOMING`. From here on it is the model.
 //! 2. The old definition is removed, and twins of the new files take their places, the definition
 //!    last. So a reader that knows nothing of the subfolder finds no mixture.
 //! 3. The subfolder is removed.

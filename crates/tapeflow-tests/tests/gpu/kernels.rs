@@ -205,7 +205,8 @@ fn masked_attention_never_reads_its_padding() {
 #[test]
 fn what_fits_f32_does_not_overflow_on_the_way() {
     for scale in [1e-30, 1e25, 1.6e38] {
-        let x = noise(&[3, 300]) * scale;
+        // Along `x` itself, which is where plain noise would point, a normalisation has no slope.
+        let x = tf::reverse(noise(&[3, 300]), 1) * scale;
         agrees([x.clone()], |x| tf::reduce_mean(tf::abs(&x[0]), 1));
         agrees([x.clone()], |x| tf::math::reduce_std(&x[0], 1));
         agrees([x.clone()], |x| tf::clip_by_norm(&x[0], 1, 1));

@@ -41,7 +41,9 @@ impl Job {
         let ranks = self.0.world();
         // Leaving in the ordinary way would wait for ranks that are waiting for this one.
         let fail = |error: &dyn Display| -> ! {
-            eprintln!("error on rank {}: {error:#}", ranks.rank());
+            // Written at once, the line is not cut by what the launcher and other ranks print.
+            let line = format!("error on rank {}: {error:#}\n", ranks.rank());
+            eprint!("{line}");
             ranks.abort(1)
         };
         let _on_panic = Defer(|| {
