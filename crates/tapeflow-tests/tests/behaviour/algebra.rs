@@ -145,3 +145,18 @@ fn the_gradient_of_a_singular_matrixs_determinant_is_its_cofactors() {
     let slope = d(|a| det(a), &tf::constant([[one, i], [i * 2.0, one * -2.0]]));
     assert_is(slope, [[one * -2.0, i * 2.0], [i, one]]);
 }
+
+#[test]
+fn the_second_derivative_of_a_determinant_is_right_or_refused() {
+    let second = |a: &Tensor| {
+        let tape = watching(a);
+        tape.gradient(d(|a| det(a), a).slice(s![0, 0]), a)
+    };
+    let singular = tf::constant([[0.1, 0.2, 0.3], [0.4, 0.5, 0.6], [0.7, 0.8, 0.9]]);
+    for a in [tf::cast(&singular, DType::F32), singular.clone()] {
+        assert_fails(second(&a), ErrorKind::InvalidArgument, "singular");
+    }
+    let near = tf::cast(singular + tf::linalg::diag([1e-5, 0.0, 0.0]), DType::F32);
+    assert_is(second(&near).unwrap(), [[0.0, 0.0, 0.0], [0.0, 0.9, -0.8], [0.0, -0.6, 0.5]]);
+    assert_is(second(&c([[1e-9, 0.0], [0.0, 1.0]])).unwrap(), [[0, 0], [0, 1]]);
+}

@@ -1,7 +1,7 @@
 //! Gradients of decompositions at repeated values are right, or refused.
 
 use tf::debugging::check_gradients;
-use tf::linalg::{adjoint, diag, eigh, svd, svdvals};
+use tf::linalg::{adjoint, diag, eigh, eigvalsh, svd, svdvals};
 use tf::{ForwardAccumulator, constant, matmul};
 
 use crate::prelude::*;
@@ -30,14 +30,44 @@ fn with_eigenvalues(values: [f64; 3]) -> Tensor {
 }
 
 #[test]
-fn the_polar_factor_has_its_gradient_at_equal_singular_values() -> Result<()> {
+fn the_polar_factor_is_refused_at_equal_singular_values_and_right_beside_them() -> Result<()> {
     let corner = |a: &Tensor| polar_factor(a).slice(s![0, 1]);
-    assert_is(gradient(corner, &tf::eye(2, DType::F64))?, [[0.0, 0.5], [-0.5, 0.0]]);
-    assert_is(gradient(corner, &tf::eye(2, DType::F32))?, [[0.0, 0.5], [-0.5, 0.0]]);
-    let tall = constant([[2.0, 0.0], [0.0, 2.0], [0.0, 0.0]]);
-    for a in [with_eigenvalues([2.0, 2.0, 5.0]), adjoint(&tall), tall] {
+    assert_refused(gradient(corner, &tf::eye(2, DType::F64)));
+    assert_refused(gradient(corner, &tf::eye(2, DType::F32)));
+    assert_is(gradient(corner, &diag([0.999f32, 1.001]))?, [[0.0, 0.5], [-0.5, 0.0]]);
+    let tall = constant([[2.0, 0.0], [0.0, 2.01], [0.0, 0.0]]);
+    for a in [with_eigenvalues([2.0, 2.01, 5.0]), adjoint(&tall), tall] {
         check_gradients(|a| Ok(polar_factor(&a[0])), &[a], 1)?;
     }
+    Ok(())
+}
+
+#[test]
+fn repeated_values_are_refused_though_they_come_from_another_call() {
+    let root = |a: &Tensor| {
+        let [_, v] = eigh(a);
+        matmul(&v * tf::sqrt(eigvalsh(a)), adjoint(&v)).slice(s![1, 0])
+    };
+    let rebuilt = |a: &Tensor| {
+        let [_, u, v] = svd(a, false);
+        matmul(u * svdvals(a), adjoint(v)).slice(s![1, 0])
+    };
+    assert_refused(gradient(root, &diag([2.0, 2.0, 5.0])));
+    assert_refused(gradient(rebuilt, &diag([2.0, 2.0, 5.0])));
+}
+
+#[test]
+fn small_values_that_only_rounding_keeps_apart_are_refused() -> Result<()> {
+    let projector = |a: &Tensor| {
+        let v = eigh(a)[1].slice(s![.., ..2]);
+        matmul(&v, adjoint(&v)).slice(s![1, 0])
+    };
+    for values in [[0.0, 0.0, 1.0], [1.0, 1.0, 100.0]] {
+        assert_refused(gradient(projector, &tf::cast(with_eigenvalues(values), DType::F32)));
+    }
+    // These are small, but apart. The first vector turns by an element over the gap.
+    let slope = gradient(|a| eigh(a)[1].slice(s![1, 0]), &diag([1e-8f32, 2e-8, 1.0]))?;
+    assert_is(tf::abs(slope.slice(s![1, 0])) * 1e-8, 1);
     Ok(())
 }
 

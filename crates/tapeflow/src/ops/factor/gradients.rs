@@ -6,10 +6,12 @@ use super::spectra::{eigen, svd};
 use super::{Triangle, cofactors, cofactors_by_inverse, inv, solve, triangular_solve};
 use crate::autodiff::pull_back;
 use crate::error::ensure;
-use crate::linalg::{adjoint, band_part, diag, diag_part, matmul};
-use crate::math::{conj, imag, real};
+use crate::linalg::{adjoint, band_part, diag, diag_part, matmul, matrix_transpose};
+use crate::math::{abs, conj, greater, imag, logical_not, real};
 use crate::op::{Backward, Gradients, Upstream};
+use crate::ops::cast::in_double_precision;
 use crate::ops::elementwise::conjugate;
+use crate::ops::require::require;
 use crate::{DType, Dim, Result, Tensor, cast, complex, concat, expand_dims, minimum, split_sizes};
 
 pub(super) fn of(task: Task, op: &Backward, dy: Upstream) -> Result<Gradients> {
@@ -36,7 +38,7 @@ pub(super) fn of(task: Task, op: &Backward, dy: Upstream) -> Result<Gradients> {
         }
         Task::Determinant => conjugate(cofactors(a)) * expand_dims(expand_dims(dy.first(), -1), -1),
         Task::Cofactors => {
-            return pull_back([a], dy.connected(), |a| Ok(vec![cofactors_by_inverse(&a[0])]));
+            return pull_back([a], dy.connected(), |a| Ok(vec![regular_cofactors(&a[0])]));
         }
         Task::SingularValues => {
             let [s, u, v] = super::svd(&a, false);
@@ -101,4 +103,18 @@ fn qr(a: Tensor, [q, r]: [Tensor; 2], [gq, gr]: [Tensor; 2]) -> Tensor {
     let middle = folded(band_part(matmul(gr, adjoint(&r)) - matmul(adjoint(&q), &gq), 0, -1));
     let square = adjoint(triangular_solve(r, adjoint(matmul(&q, middle) + gq), Triangle::Upper));
     concat([square, matmul(q, grest)], -1)
+}
+
+/// The cofactors, by a formula that can be differentiated. Its derivative loses digits with the
+/// square of the condition number, so a matrix that would keep too few is refused.
+fn regular_cofactors(a: &Tensor) -> Tensor {
+    const MOST_CONDITION: f64 = 1e6;
+    in_double_precision(a.clone(), |a| {
+        // Unlike a product of norms, this does not change with the scale of a row or a column.
+        let condition = abs(&a * matrix_transpose(inv(&a)));
+        let is_regular = logical_not(greater(condition, MOST_CONDITION));
+        let complaint = "the determinant of a nearly singular matrix has a first derivative only";
+        // The check goes with the matrix, since the derivative does not read the cofactors.
+        cofactors_by_inverse(&require(a, is_regular, complaint))
+    })
 }

@@ -103,7 +103,7 @@ pub fn slogdet(a: impl IntoTensor) -> [Tensor; 2] {
     factor(Task::LogDeterminant, a.into_tensor())
 }
 
-/// The determinant. At a singular matrix it has a first derivative only.
+/// The determinant. At a matrix that is singular, or nearly so, it has a first derivative only.
 #[track_caller]
 pub fn det(a: impl IntoTensor) -> Tensor {
     let [result] = factor(Task::Determinant, a.into_tensor());
@@ -138,8 +138,7 @@ pub fn qr(a: impl IntoTensor, full_matrices: bool) -> [Tensor; 2] {
 /// `full_matrices`, `u` and `v` are square, and unless `a` is too they have no gradient.
 ///
 /// The vectors of a repeated value are not unique, and nor are those of a zero. A gradient through
-/// them is an error, unless the target reads no value and is the same for any choice of them, as
-/// `u vᴴ` is.
+/// them is an error. The values, and the other vectors, still have theirs.
 #[track_caller]
 pub fn svd(a: impl IntoTensor, full_matrices: bool) -> [Tensor; 3] {
     factor(Task::Svd { is_full: full_matrices }, a.into_tensor())

@@ -3,15 +3,16 @@
 //!
 //! The rules divide by the gaps between values. Where a gap is zero, so is its numerator for any
 //! smooth target, and the right term is a limit that the incoming gradients do not determine. It is
-//! known to be zero only if the target does not read the values, or does not tell the two apart and
-//! does not read their vectors. Anything else is refused.
+//! known to be zero only if the target does not read the two vectors, and does not tell the two
+//! values apart. Anything else is refused, even with no gradient for the values: the target may
+//! have them from another factorisation, or from the matrix itself.
 
 use crate::linalg::{adjoint, diag, matmul};
 use crate::math::{logical_and, logical_not, logical_or, reciprocal};
 use crate::ops::create::iota;
 use crate::ops::require::require;
 use crate::{DType, Tensor, abs, add_n, cast, equal, expand_dims, greater, keep_dims, less_equal};
-use crate::{constant, maximum, not_equal, reduce_all, reduce_max, select, stop_gradient};
+use crate::{maximum, not_equal, reduce_max, select, stop_gradient};
 
 const NOT_UNIQUE: &str = "the target depends on the vectors of a repeated eigenvalue or singular \
     value, or of a singular value of zero. They are not unique, so the gradient cannot be found \
@@ -33,14 +34,16 @@ pub(super) fn svd(s: Tensor, u: Tensor, v: Tensor, g: &[Option<Tensor>]) -> Tens
     let alike = spectrum.over_gaps(&turn_u + &turn_v);
     let (sums, may_turn) =
         (across(&s) + down(&s), logical_or(off_diagonal(&s), u.dtype().is_complex()));
-    let ignores_pair = logical_and(across(&spectrum.ignores), down(&spectrum.ignores));
-    let against = spectrum.quotient(turn_u - turn_v, sums, may_turn, ignores_pair);
+    let ignores = equal(&spectrum.gvalues, 0);
+    let ignores_pair = logical_and(across(&ignores), down(&ignores));
+    let against = spectrum.of_pairs(turn_u - turn_v, sums, may_turn, ignores_pair);
     let inside = matmul(matmul(&u, (alike + against) / 2), adjoint(&v));
 
     // The vectors of the longer side can also leave the space that they span.
     let outside = |own: &Tensor, g: Tensor, within: Tensor| {
         let has_room = greater(own.dim(-2).to_tensor(DType::I64), s.dim(-1).to_tensor(DType::I64));
-        spectrum.quotient(g - matmul(own, within), across(&s), has_room, across(&spectrum.ignores))
+        let x = g - matmul(own, within);
+        spectrum.quotient(x, across(&spectrum.pulls), across(&s), has_room, across(&ignores))
     };
     let of_u = g[1].as_ref().map(|_| matmul(outside(&u, gu, within_u), adjoint(&v)));
     let of_v = g[2].as_ref().map(|_| matmul(&u, adjoint(outside(&v, gv, within_v))));
@@ -72,11 +75,6 @@ fn off_diagonal(values: &Tensor) -> Tensor {
     not_equal(across(&places), down(&places))
 }
 
-/// The largest size of an element of each matrix.
-fn largest(x: &Tensor) -> Tensor {
-    reduce_max(abs(stop_gradient(x)), keep_dims([-2, -1]))
-}
-
 /// The distance from 1 to the next number of a real dtype.
 fn epsilon(dtype: DType) -> f64 {
     if dtype == DType::F32 { f32::EPSILON.into() } else { f64::EPSILON }
@@ -85,49 +83,57 @@ fn epsilon(dtype: DType) -> f64 {
 /// The values of a factorisation, and what the target is seen to make of them.
 struct Spectrum {
     values: Tensor,
-    /// Whether the target reads neither each value nor its vectors, or reads no value at all.
-    ignores: Tensor,
-    /// Whether the same can be said of each pair, but for a gradient that both values share.
-    treats_alike: Tensor,
-    /// What rounding may leave of a numerator that is zero.
-    noise: Tensor,
+    gvalues: Tensor,
+    /// For each value, the largest size in the gradients of its vectors.
+    pulls: Tensor,
 }
 
 impl Spectrum {
     /// `g` holds the gradient of `values`, and those of their vectors, of which there is one.
     fn new(values: &Tensor, g: &[Option<Tensor>]) -> Self {
-        let of_vectors = || g[1..].iter().flatten();
-        let scale = of_vectors().map(largest).reduce(maximum).expect("a vector has a gradient");
-        let everything = crate::ones(values.dynamic_shape(), DType::Bool);
-        let (ignores, treats_alike) =
-            g[0].as_ref().map_or((everything, constant(true)), |gvalues| {
-                let is_unread =
-                    of_vectors().map(|g| reduce_all(equal(g, 0), -2)).reduce(logical_and);
-                let is_unread = is_unread.expect("a vector has a gradient");
-                let both = logical_and(across(&is_unread), down(&is_unread));
-                let shares = equal(across(gvalues), down(gvalues));
-                (logical_and(is_unread, equal(gvalues, 0)), logical_and(both, shares))
-            });
-        let noise = scale * epsilon(values.dtype()).sqrt();
-        Self { values: values.clone(), ignores, treats_alike, noise }
+        let pulls = g[1..].iter().flatten().map(|g| reduce_max(abs(stop_gradient(g)), -2));
+        Self {
+            values: values.clone(),
+            gvalues: g[0].clone().unwrap_or_else(|| crate::zeros_like(values)),
+            pulls: pulls.reduce(maximum).expect("a vector has a gradient"),
+        }
     }
 
     /// `x[i, j] / (values[j] - values[i])`, and 0 on the diagonal.
     fn over_gaps(&self, x: Tensor) -> Tensor {
         let gaps = across(&self.values) - down(&self.values);
-        self.quotient(x, gaps, off_diagonal(&self.values), self.treats_alike.clone())
+        let treats_alike = equal(across(&self.gvalues), down(&self.gvalues));
+        self.of_pairs(x, gaps, off_diagonal(&self.values), treats_alike)
     }
 
-    /// `x / divisors` where `applies`, and 0 elsewhere. A divisor that is zero but for rounding
-    /// gives 0 too if the limit `is_known`, and `x` is zero there.
-    fn quotient(&self, x: Tensor, divisors: Tensor, applies: Tensor, is_known: Tensor) -> Tensor {
+    /// The [`quotient`](Self::quotient) for an `x` that comes from the vectors of both values.
+    fn of_pairs(&self, x: Tensor, divisors: Tensor, applies: Tensor, is_known: Tensor) -> Tensor {
+        let pulls = maximum(across(&self.pulls), down(&self.pulls));
+        self.quotient(x, pulls, divisors, applies, is_known)
+    }
+
+    /// `x / divisors` where `applies`, and 0 elsewhere. A quotient that rounding decides is 0 too,
+    /// if the limit `is_known` and the `pulls` that `x` comes from are zero.
+    fn quotient(
+        &self,
+        x: Tensor,
+        pulls: Tensor,
+        divisors: Tensor,
+        applies: Tensor,
+        is_known: Tensor,
+    ) -> Tensor {
+        let (sizes, epsilon) = (across(&abs(stop_gradient(&self.values))), epsilon(pulls.dtype()));
+        let (largest, divisor_sizes) = (reduce_max(&sizes, keep_dims(-1)), abs(&divisors));
         // The values were computed in double precision, and then each was rounded to its dtype.
-        let sizes = across(&abs(stop_gradient(&self.values)));
-        let rounding =
-            largest(&sizes) * (64.0 * f64::EPSILON) + sizes * (4.0 * epsilon(divisors.dtype()));
-        let vanishes = logical_and(&applies, less_equal(abs(&divisors), rounding));
-        let is_harmless = logical_and(is_known, logical_not(greater(abs(&x), &self.noise)));
-        let is_sound = logical_or(logical_not(&vanishes), is_harmless);
+        let rounding = &largest * (64.0 * f64::EPSILON) + sizes * (4.0 * epsilon);
+        // A wider gap, as between small values, still magnifies an `x` that is mostly rounding.
+        let is_noise = logical_and(
+            less_equal(&divisor_sizes, largest * (8.0 * epsilon)),
+            less_equal(abs(&x), &pulls * (32.0 * epsilon)),
+        );
+        let vanishes =
+            logical_and(&applies, logical_or(less_equal(divisor_sizes, rounding), is_noise));
+        let is_sound = logical_or(logical_not(&vanishes), logical_and(is_known, equal(pulls, 0)));
 
         // Forward mode keeps the factor and drops `x`, so the check goes with the factor.
         let counts = logical_and(applies, logical_not(vanishes));
