@@ -124,3 +124,30 @@ fn a_custom_gradient_may_compute_its_value_on_another_thread() -> Result<()> {
     assert_is(tape.gradient(square, &x)?, 6);
     Ok(())
 }
+
+#[test]
+fn a_trace_refuses_what_another_thread_computes_from_a_variable() -> Result<()> {
+    let w = v(3);
+    let part = || elsewhere(|| &w * 10);
+    let slope = |part: &dyn Fn() -> Tensor| GradientTape::new().gradient(part() + &w, &w);
+    assert_refused(tf::function(|()| slope(&part)).call(()));
+    assert_refused(tf::function(|x: Tensor| Ok(part() * x)).call(c(1)));
+    assert_refused(tf::function(|()| Ok(part())).call(()));
+    assert_refused(Graph::new().build(|| tf::gradients(part() + &w, &w)));
+
+    assert_is(tf::function(|()| slope(&|| tf::stop_gradient(part()))).call(())?, 1);
+    assert_is(tf::function(|()| slope(&|| elsewhere(|| c(2) * 10))).call(())?, 1);
+    let earlier = part();
+    assert_is(tf::function(|()| slope(&|| earlier.clone())).call(())?, 1);
+    Ok(())
+}
+
+#[test]
+fn a_batch_from_many_other_variables_is_plain_data() -> Result<()> {
+    let teacher = || (0..200).map(|_| v(1)).collect::<Vec<_>>();
+    let (older, student, newer) = (teacher(), v(3), teacher());
+    let tape = GradientTape::new();
+    let batch = elsewhere(|| tf::add_n(older.iter().chain(&newer)));
+    assert_is(tape.gradient(batch * &student, &student)?, 400);
+    Ok(())
+}

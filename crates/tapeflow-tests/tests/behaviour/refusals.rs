@@ -319,3 +319,24 @@ fn ops_and_losses_refuse_senseless_options() {
         assert_fails(failed.check(), InvalidArgument, part);
     }
 }
+
+#[test]
+fn given_gradients_and_tangents_must_have_the_shapes_of_their_tensors() {
+    let (good, bad): ([&[usize]; 2], [[&[usize]; 2]; 2]) =
+        ([&[3], &[3]], [[&[3], &[1]], [&[1], &[3]]]);
+    // Fails in place of a result, as an op would.
+    let or_failed = |result: Result<Tensor>| result.unwrap_or_else(|_| c([1, 2]) + c([1, 2, 3]));
+    assert_refuses(good, &bad, |x| {
+        let tape = watching(&x[0]);
+        or_failed(tape.gradient_with(tf::sin(&x[0]), &x[1], &x[0]))
+    });
+    assert_refuses(good, &bad, |x| {
+        let forward = tf::ForwardAccumulator::new(&x[0], &x[1]);
+        or_failed(forward.and_then(|forward| forward.jvp(tf::sin(&x[0]))))
+    });
+    assert_refuses(good, &bad, |x| {
+        let (tape, given) = (watching(&x[0]), x[1].clone());
+        let y = tf::custom_gradient(&x[0], |x| Ok((x * 2, move |_: Tensor| Ok(given.clone()))));
+        or_failed(y.and_then(|y| tape.gradient(y, &x[0])))
+    });
+}

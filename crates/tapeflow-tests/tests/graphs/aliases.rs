@@ -101,3 +101,16 @@ fn each_tensor_argument_is_a_source_of_its_own_traced_or_not() -> Result<()> {
     assert_is(tf::run_functions_eagerly(|| f.call([x.clone(), x.clone()]))?, 4);
     Ok(())
 }
+
+#[test]
+fn a_variable_is_known_again_in_a_function_that_was_traced_before() -> Result<()> {
+    let (w, other) = (v(2), v(5));
+    let inner = tf::function(|[p, q]: [Variable; 2]| slope(&p, &q));
+    for order in [[(&other, 20), (&w, 12)], [(&w, 12), (&other, 20)]].repeat(2) {
+        let outer = tf::function(|p: Variable| inner.call([p, w.clone()]));
+        for (p, expected) in order {
+            assert_is(outer.call(p.clone())?, expected);
+        }
+    }
+    Ok(())
+}

@@ -57,6 +57,20 @@ fn taking_each_step_of_a_tensor_has_a_gradient_of_linear_cost() -> Result<()> {
 }
 
 #[test]
+fn so_has_taking_each_step_of_one_view() -> Result<()> {
+    let flat_and_back = |x: &Tensor| tf::reshape(tf::reshape(x, [-1]), x.dims().unwrap());
+    for view in [flat_and_back, |x: &Tensor| tf::identity(x)] {
+        let total = |x: &Tensor| {
+            let (count, view) = (x.dims().unwrap()[1], view(x));
+            tf::add_n((0..count).map(|i| tf::nn::l2_loss(view.slice(s![.., i]))))
+        };
+        assert_is(d(total, &steps(5)), steps(5));
+        assert_linear("a view", |count| d(total, &steps(count)).check())?;
+    }
+    Ok(())
+}
+
+#[test]
 fn so_has_taking_each_row_of_a_variable_in_any_precision() -> Result<()> {
     for dtype in [DType::F32, DType::BF16] {
         assert_linear("rows of a variable", |count| {

@@ -149,7 +149,15 @@ impl Plan {
     ) -> Result<()> {
         let Some(input) = nodes[0] else { return Ok(()) };
         let (whole, reshaped) = self.behind_views(input);
-        let Some(sum) = sums.take_widened(whole) else { return step(record, op, dy, nodes, sums) };
+        let Some(sum) = sums.take_widened(whole) else {
+            step(record, op, dy, nodes, sums)?;
+            // The next part looks for the sum behind the views.
+            return match (sums.finish(input).take(), reshaped) {
+                (None, _) => Ok(()),
+                (Some(sum), None) => sums.add(whole, sum),
+                (Some(sum), Some(original)) => sums.add(whole, reshape(sum, original.shape())),
+            };
+        };
         let dy = cast_if_needed(dy.first(), sum.dtype());
         let sum = match reshaped {
             None => picks.add_to_part(op, sum, dy),

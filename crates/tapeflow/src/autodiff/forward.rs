@@ -14,6 +14,7 @@ use crate::nest::{Leaf, leaves};
 use crate::op::try_compose;
 use crate::ops::create::iota;
 use crate::ops::dims::product;
+use crate::ops::require::require_shape;
 use crate::tensor::IdSet;
 use crate::{
     DType, DynamicShape, GradientTape, Nest, Persistent, Result, Sources, Tensor, Variable,
@@ -62,7 +63,7 @@ impl ForwardAccumulator {
     #[track_caller]
     pub fn new(primals: impl Nest, tangents: impl Nest) -> Result<Self> {
         try_compose(NAME, [], |[]| {
-            let tangents: Vec<_> = leaves(&tangents).into_iter().map(Leaf::read).collect();
+            let mut tangents: Vec<_> = leaves(&tangents).into_iter().map(Leaf::read).collect();
             let (own, mut seen) = (leaves(&primals), IdSet::default());
             let (count, given) = (own.len(), tangents.len());
             ensure!(
@@ -70,7 +71,7 @@ impl ForwardAccumulator {
                 InvalidArgument,
                 "there are {given} tangents for {count} primals"
             );
-            for (index, (primal, tangent)) in own.iter().zip(&tangents).enumerate() {
+            for (index, (primal, tangent)) in own.iter().zip(&mut tangents).enumerate() {
                 ensure!(
                     seen.insert(primal.id()),
                     InvalidArgument,
@@ -82,10 +83,9 @@ impl ForwardAccumulator {
                     "primal {index} is of {}",
                     primal.dtype()
                 );
-                primal
-                    .peek()
-                    .spec()?
-                    .check_fit(tangent.spec()?, format_args!("tangent {index}"))?;
+                let value = primal.peek();
+                value.spec()?.check_fit(tangent.spec()?, format_args!("tangent {index}"))?;
+                *tangent = require_shape(tangent.clone(), &value.dynamic_shape(), "a tangent")?;
             }
             let tape = GradientTape::persistent().watch_accessed_variables(false);
             tape.watch(&primals);

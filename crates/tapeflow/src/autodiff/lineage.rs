@@ -9,9 +9,10 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use super::clock::{self, Thread, Time};
+use super::clock::{self, Recording, Thread, Time};
+use crate::error::ensure;
 use crate::tensor::Id;
-use crate::{Tensor, Variable};
+use crate::{Result, Tensor, Variable};
 
 /// The most uses that a lineage tells apart, which bounds the work of each op.
 const MOST_USES: usize = 256;
@@ -123,8 +124,11 @@ impl Lineage {
         uses.sort_by_key(|used| (used.thread, *used.ids.start()));
         join_where(&mut uses, |earlier, next| earlier.ids.contains(next.ids.start()));
         if uses.len() > MOST_USES {
-            let mut every_other = [true, false].into_iter().cycle();
-            join_where(&mut uses, |_, _| every_other.next() == Some(true));
+            // A join also covers the identities in between, so only the nearest are joined.
+            let gap = |earlier: &Use, next: &Use| earlier.ids.end().distance_to(*next.ids.start());
+            let mut gaps: Vec<_> = uses.windows(2).map(|pair| gap(&pair[0], &pair[1])).collect();
+            let median = *gaps.select_nth_unstable(uses.len() / 2).1;
+            join_where(&mut uses, |earlier, next| gap(earlier, next) <= median);
         }
         (!uses.is_empty()).then(|| Self(Arc::new(uses)))
     }
@@ -139,6 +143,30 @@ impl Lineage {
         for output in outputs.iter_mut().filter(|output| output.dtype().is_differentiable()) {
             output.set_lineage(Some(self.clone()));
         }
+    }
+}
+
+/// Has other threads note their uses while this one traces. A trace would keep what they compute
+/// from a variable as a constant, with no gradient and with the value that it has now.
+pub(crate) struct ThreadWatch(Recording);
+
+impl ThreadWatch {
+    pub(crate) fn start() -> Self {
+        Self(Recording::start())
+    }
+
+    /// Fails if another thread has computed `captured` from a variable since the start.
+    pub(crate) fn check(&self, captured: &Tensor) -> Result<()> {
+        let is_missed =
+            |used: &Use| used.thread != clock::this_thread() && *used.times.end() >= self.0.start;
+        ensure!(
+            !captured.lineage().is_some_and(|lineage| lineage.uses().iter().any(is_missed)),
+            Unconnected,
+            "a part of the graph was computed on another thread from a variable or a watched \
+             tensor, and a trace records only its own thread. Compute that part on this thread, \
+             or pass it as an argument. If it is meant as a constant, wrap it in `stop_gradient`"
+        );
+        Ok(())
     }
 }
 

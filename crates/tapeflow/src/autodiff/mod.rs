@@ -22,7 +22,7 @@ pub(crate) use capture::CaptureWatch;
 pub use custom::custom_gradient;
 pub use forward::ForwardAccumulator;
 pub use jacobian::{hessian, hessian_vector_product};
-pub(crate) use lineage::{Lineage, Marks};
+pub(crate) use lineage::{Lineage, Marks, ThreadWatch};
 pub use overrides::override_gradient;
 pub(crate) use overrides::{is_overriding, overridden};
 pub use recompute::recompute_grad;

@@ -5,6 +5,7 @@ use std::fmt;
 use super::capture::CAPTURED;
 use crate::error::ensure;
 use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_many};
+use crate::ops::require::require_shape;
 use crate::tensor::owned_specs;
 use crate::{Result, Tensor, TensorSpec};
 
@@ -63,7 +64,7 @@ impl Op for Reroute {
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
         let [sources, barred, kept] = self.starts;
         ensure!(!(barred..kept).any(|input| op.wants(input)), NoGradient, "{CAPTURED}");
-        let gradients =
+        let mut gradients =
             (self.rule)((kept..op.input_count()).map(|input| op.input(input)).collect(), dy)?;
 
         let (given, count) = (gradients.len(), barred - sources);
@@ -72,10 +73,12 @@ impl Op for Reroute {
             InvalidArgument,
             "the backward function gave {given} gradients for {count} inputs"
         );
-        for (index, gradient) in gradients.iter().enumerate() {
+        for (index, gradient) in gradients.iter_mut().enumerate() {
             if let Some(gradient) = gradient {
                 op.input_spec(sources + index)
                     .check_fit(gradient.spec()?, format_args!("the gradient of input {index}"))?;
+                let shape = op.input_shape(sources + index);
+                *gradient = require_shape(gradient.clone(), &shape, "the gradient of an input")?;
             }
         }
         let all =

@@ -13,6 +13,7 @@ use super::sources::{Answers, Unconnected};
 use crate::error::ensure;
 use crate::nest::{Leaf, leaves, slots};
 use crate::op::{Gradients, try_compose};
+use crate::ops::require::require_shape;
 use crate::{Nest, Result, Sources, Tensor, Variable};
 
 /// Records ops, so that it can differentiate them.
@@ -234,10 +235,11 @@ fn seeds<'a>(
     for (index, &target) in targets.iter().enumerate() {
         let value = target.peek();
         let spec = value.spec()?;
-        let seed = given.and_then(|given| given[index]).map(Leaf::read);
-        if let Some(seed) = &seed {
+        let checked = |seed: Tensor| {
             spec.check_fit(seed.spec()?, format_args!("output gradient {index}"))?;
-        }
+            require_shape(seed, &value.dynamic_shape(), "an output gradient")
+        };
+        let seed = given.and_then(|given| given[index]).map(Leaf::read).map(checked).transpose()?;
         if spec.dtype.is_differentiable() {
             seeds.push((target, seed.unwrap_or_else(|| crate::ones_like(&value))));
         }

@@ -6,7 +6,7 @@ use super::dependence::Dependence;
 use super::passes::{self, Effort};
 use super::program::Program;
 use super::recent::Recent;
-use super::trace::{Trace, check_visible};
+use super::trace::{Trace, check_own_work, check_visible};
 use crate::autodiff::{Lineage, shutting_out_tapes};
 use crate::op::{OpRef, Origin, Purity, Several};
 use crate::tensor::{IdSet, owned_specs};
@@ -123,7 +123,8 @@ impl Body {
         let (results, extra) = trace.enter(|| {
             let call = || shutting_out_tapes(|| function(parameters.clone()));
             let (results, extra) = device::within(None, call)?;
-            check_visible(&results).map(|()| (results, extra))
+            check_visible(&results)?;
+            check_own_work(&results).map(|()| (results, extra))
         })?;
         let body = Self::with_effects(&trace.contents().nodes, parameters, results);
         Ok((body, extra))

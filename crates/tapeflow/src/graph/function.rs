@@ -150,7 +150,7 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
 
         let is_symbolic = is_tracing() || tensors.iter().any(|tensor| tensor.as_symbol().is_some());
         if is_symbolic {
-            traced.aliases.tell_caller();
+            traced.aliases.tell_caller(&tensors);
         }
         let results = if is_symbolic
             || any_tape_follows(&tensors)

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use super::Node;
-use crate::autodiff::without_recording;
+use crate::autodiff::{ThreadWatch, without_recording};
 use crate::error::{ensure, error};
 use crate::interop::Imported;
 use crate::op::{OpRef, Origin, Purity, Several, evaluate, inferred};
@@ -87,6 +87,7 @@ pub(super) struct Frame {
     pub(super) effects: Option<Vec<Tensor>>,
     /// Whether each read and effect must follow the last of those.
     pub(super) chains_effects: bool,
+    other_threads: ThreadWatch,
 }
 
 impl Frame {
@@ -190,6 +191,7 @@ impl Trace {
             after: Vec::new(),
             effects: None,
             chains_effects: false,
+            other_threads: ThreadWatch::start(),
         };
         change_frames(|frames| frames.push(frame));
         let _leave = Defer(|| drop(change_frames(Vec::pop)));
@@ -209,10 +211,21 @@ pub(crate) fn check_visible<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -
     })
 }
 
+/// Fails if one of `tensors` holds work that another thread has done for a trace that is under way.
+pub(super) fn check_own_work(tensors: &[Tensor]) -> Result<()> {
+    FRAMES.with_borrow(|frames| match frames.first() {
+        Some(outermost) => tensors.iter().try_for_each(|x| outermost.other_threads.check(x)),
+        None => Ok(()),
+    })
+}
+
 /// Adds an op to the current trace, and gives its symbolic outputs.
 pub(crate) fn add(op: &OpRef, inputs: &[Tensor], origin: Origin) -> Result<Several<Tensor>> {
     let after = with_frame(|frame| frame.dependencies(op.purity())).unwrap_or_default();
     check_visible(inputs.iter().chain(&after))?;
+    if !op.blocks_gradients() {
+        check_own_work(inputs)?;
+    }
     let specs = inferred(&**op, inputs)?;
     let has_effects = op.purity() == Purity::Changes;
     ensure!(

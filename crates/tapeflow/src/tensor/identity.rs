@@ -32,6 +32,10 @@ impl Id {
         Self(NEXT_BLOCK.fetch_add(BLOCK, Ordering::Relaxed))
     }
 
+    pub(crate) fn distance_to(self, other: Self) -> u64 {
+        self.0.abs_diff(other.0)
+    }
+
     /// A second identity for the owner of one from [`in_order`](Self::in_order).
     pub(crate) fn companion(self) -> Self {
         Self(self.0 + 1)

@@ -55,9 +55,13 @@ impl Aliases {
         self.of_argument.is_empty() || self.of_argument == aliases_among(arguments, &self.captured)
     }
 
-    /// Tells a function that is tracing a call of this one what the call captures.
-    pub(crate) fn tell_caller(&self) {
+    /// Tells a function that is tracing a call of this one which variables the call captures, and
+    /// which are among its `arguments`.
+    pub(crate) fn tell_caller(&self, arguments: &[Tensor]) {
         self.seen.iter().for_each(|(&handle, &identity)| note(handle, identity));
+        for variable in arguments.iter().filter_map(Variable::of_handle) {
+            note(variable.handle_id(), variable.identity());
+        }
     }
 }
 
