@@ -62,7 +62,8 @@ def test_keras_3_exports_its_training_mode(tapeflow):
     model.layers[0].trainable = False
     follow(EXPORT_FOR_TRAINING, model)
     np.savez("data.npz", x=X, y=Y)
-    tapeflow(f"{TRAIN} --optimizer sgd --epochs 3 --batch-size 8 --no-shuffle")
+    done = tapeflow(f"{TRAIN} --optimizer sgd --epochs 3 --batch-size 8 --no-shuffle")
+    assert "constraints and a mask" in done.stderr
 
     # Keras 3 keeps the state of its dropout in a variable, so even the masks are the same.
     model.compile("sgd", "mse")

@@ -112,6 +112,41 @@ def test_padded_token_ids_suit_the_float_input_of_a_keras_model(tapeflow, k, met
     np.testing.assert_allclose(found, model(x), rtol=0, atol=1e-6)
 
 
+def test_the_states_of_a_stateful_layer_are_not_trained(tapeflow):
+    layers = tf_keras.layers
+    recurrent = [layers.LSTM(3, stateful=True, return_sequences=True), layers.GRU(2, stateful=True)]
+    model = tf_keras.Sequential([tf_keras.Input([2, 3], 8), *recurrent])
+    model.save("model")
+    x, y = rows(16, 2, 3), rows(16, 2, seed=1)
+    np.savez("data.npz", x=x, y=y)
+    options = "--loss mse --optimizer sgd --learning-rate 0.5 --batch-size 8 --epochs 3"
+    done = tapeflow(f"{TRAIN} {options} --no-shuffle")
+    model.compile(tf_keras.optimizers.SGD(0.5), "mse")
+    fit = model.fit(x, y, 8, 3, shuffle=False, verbose=0).history
+    np.testing.assert_allclose(losses(done)[:, 0], fit["loss"], rtol=0, atol=1e-5)
+
+
+# Unscaled, the gradients of the first round to 0 in f16. Scaled, those of the second overflow.
+@pytest.mark.parametrize(("gain", "rate"), [(1e-8, 1e6), (8.0, 1e-3)])
+def test_a_mixed_precision_model_has_its_loss_scaled(tapeflow, k, gain, rate):
+    k.utils.set_random_seed(0)
+    layers = [k.layers.Dense(2, dtype="mixed_float16"), k.layers.Rescaling(gain, dtype="float32")]
+    model = k.Sequential([k.Input([3]), *layers])
+    save(model)
+    x, y, before = rows(8, 3), rows(8, 2, seed=1), model.get_weights()[0]
+    np.savez("data.npz", x=x, y=y)
+    options = f"--loss mse --optimizer sgd --learning-rate {rate} --no-shuffle --checkpoint-dir run"
+    tapeflow(f"{TRAIN} {options} --epochs 3")
+    tapeflow(f"{TRAIN} {options} --epochs 12 --force")
+
+    model.compile(k.mixed_precision.LossScaleOptimizer(k.optimizers.SGD(rate)), "mse")
+    model.fit(x, y, 8, 12, shuffle=False, verbose=0)
+    expected = model.get_weights()[0] - before
+    assert np.abs(expected).max() > 1e-2
+    tolerance = 0.01 * np.abs(expected).max()
+    np.testing.assert_allclose(tuned_values()[0] - before, expected, rtol=0, atol=tolerance)
+
+
 def test_a_file_that_cannot_tell_of_frozen_layers_is_pointed_out(tapeflow, k):
     tf.saved_model.save(k.Sequential([k.Input([3]), k.layers.Dense(2)]), "model")
     np.savez("data.npz", x=rows(8, 3), y=rows(8, 2))

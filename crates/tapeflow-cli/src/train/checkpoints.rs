@@ -1,6 +1,7 @@
 //! What `--checkpoint-dir` keeps.
 
 use std::collections::BTreeMap;
+use std::fs::{self, File, TryLockError};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -38,6 +39,7 @@ pub(super) struct Checkpoints<'a> {
     settings: Vec<String>,
     stored: Stored,
     last_saved: Instant,
+    _claim: Option<File>,
 }
 
 impl<'a> Checkpoints<'a> {
@@ -48,12 +50,13 @@ impl<'a> Checkpoints<'a> {
         settings: Vec<String>,
     ) -> Result<Self> {
         CheckpointManager::new(folder).check_save().context("--checkpoint-dir")?;
+        let _claim = if trainer.objective.strategy.is_chief() { claim(folder)? } else { None };
         let stored = Stored {
             steps: Variable::new(0u64)?,
             sums: Variable::new(Means::default().sums())?,
             settings: Variable::new(&*settings.join("\n"))?,
         };
-        Ok(Self { folder, trainer, settings, stored, last_saved: Instant::now() })
+        Ok(Self { folder, trainer, settings, stored, last_saved: Instant::now(), _claim })
     }
 
     /// Restores the latest checkpoint, if there is one.
@@ -120,6 +123,20 @@ impl<'a> Checkpoints<'a> {
             .track("model", model)
             .track("optimizer", &self.trainer.optimizer)
             .track("progress", &self.stored)
+    }
+}
+
+/// Locks `folder` for as long as the result lives, if the file system can. Two runs there would
+/// prune each other's checkpoints, and one would go on from the other's.
+fn claim(folder: &Path) -> Result<Option<File>> {
+    let Ok(file) = fs::create_dir_all(folder).and_then(|()| File::open(folder)) else {
+        return Ok(None);
+    };
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => {
+            bail!("another run is using {folder:?}; give this one a --checkpoint-dir of its own")
+        }
+        locked => Ok(locked.ok().map(|()| file)),
     }
 }
 

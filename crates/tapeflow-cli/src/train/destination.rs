@@ -1,5 +1,6 @@
 //! Where the trained model goes.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -58,16 +59,28 @@ impl Destination {
     /// folder cannot be written, inside it or among the temporary files.
     pub(super) fn save_aside(&self, model: &SavedModel, suffix: &str) -> Result<PathBuf> {
         let output = self.folder()?;
-        let save_in = |folder: &Path| {
+        let save_in = |folder: &Path, is_private: bool| {
             let name = output.file_name().unwrap_or_default().to_string_lossy();
             let path = free_path(folder, &format!("{name}-{suffix}"));
-            model.save_new(&path).map(|()| path)
+            if is_private {
+                create_private_folder(&path)?;
+            }
+            model.save_new(&path).inspect_err(|_| _ = fs::remove_dir(&path))?;
+            anyhow::Ok(path)
         };
-        let beside = save_in(output.parent().unwrap_or(&output));
-        Ok(beside.or_else(|error| {
-            save_in(&output).or_else(|_| save_in(&std::env::temp_dir())).map_err(|_| error)
-        })?)
+        // Outside an output that exists, its permissions would not guard the model.
+        save_in(output.parent().unwrap_or(&output), output.exists()).or_else(|error| {
+            let inside = save_in(&output, false);
+            inside.or_else(|_| save_in(&std::env::temp_dir(), true)).map_err(|_| error)
+        })
     }
+}
+
+fn create_private_folder(path: &Path) -> std::io::Result<()> {
+    let builder = &mut fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(builder, 0o700);
+    builder.create(path)
 }
 
 /// `path` from the root, without links as far as it exists.

@@ -7,6 +7,7 @@ mod epochs;
 mod interrupt;
 mod logs;
 mod loss;
+mod loss_scale;
 mod means;
 mod objective;
 mod trainer;
@@ -190,6 +191,10 @@ impl Train {
                 "the file holds no training mode for this signature, so it is trained as in \
                  inference: with fixed batch statistics, and without dropout, regularisers, Keras 3's \
                  constraints or a mask on the loss",
+            ),
+            Mode::Training if objective.predictor.has_masks().is_none() => note(
+                "the file does not describe its layers, so their constraints and a mask on the \
+                 loss, if they had any, are not applied",
             ),
             Mode::Serving | Mode::Training => {}
         }

@@ -100,7 +100,7 @@ impl Objective<'_> {
     pub(super) fn may_count_padding(&self) -> bool {
         let output = self.signature.outputs().find(|(name, _)| *name == self.output);
         let shape = output.and_then(|(_, info)| info.shape());
-        self.predictor.has_masks() && shape.is_none_or(|shape| shape.rank() > 2)
+        self.predictor.has_masks() == Some(true) && shape.is_none_or(|shape| shape.rank() > 2)
     }
 
     /// Leaves the training mode if it would change statistics that `--freeze` names. A frozen layer

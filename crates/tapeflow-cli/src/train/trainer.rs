@@ -6,9 +6,10 @@ use anyhow::Result;
 use clap::ValueEnum;
 use tapeflow::distribute::Distributed;
 use tapeflow::optimizers::{Adagrad, Adam, AdamW, Optimizer, RmsProp, Sgd};
-use tapeflow::{self as tf, GradientTape, Variable};
+use tapeflow::{self as tf, DType, GradientTape, Tensor, Variable};
 
 use super::dataset::Batch;
+use super::loss_scale::LossScale;
 use super::objective::{Measures, Objective};
 use super::weights::Weights;
 
@@ -45,6 +46,7 @@ pub(super) struct Trainer<'a> {
     variables: Vec<Variable>,
     /// Whether each variable has ever had a gradient.
     reached: Vec<AtomicBool>,
+    loss_scale: Option<LossScale>,
 }
 
 impl<'a> Trainer<'a> {
@@ -59,19 +61,40 @@ impl<'a> Trainer<'a> {
         let rate = rate.unwrap_or(method.default_rate());
         let optimizer =
             objective.strategy.optimizer(objective.model, method.of(&variables, rate)?)?;
-        Ok(Self { objective, optimizer, weights, variables, reached })
+        let is_mixed = objective.predictor.computes_in_f16()
+            && variables.iter().all(|variable| variable.dtype() != DType::F16);
+        let loss_scale = is_mixed.then(LossScale::new).transpose()?;
+        Ok(Self { objective, optimizer, weights, variables, reached, loss_scale })
+    }
+
+    /// Begins the step that follows this many `steps`.
+    pub(super) fn prepare(&self, steps: usize) -> Result<()> {
+        let Some(scale) = &self.loss_scale else { return Ok(()) };
+        Ok(scale.set(steps, self.updates()?)?)
     }
 
     pub(super) fn step(&self, batch: Batch) -> tf::Result<Measures> {
         let tape = GradientTape::new().watch_accessed_variables(false);
         tape.watch(&self.variables);
         let (measures, rows) = self.objective.measure_for_step(batch)?;
-        let gradients = tape.gradient(&measures.0, tf::or_none(&self.variables))?;
+        let scaled = self.loss_scale.as_ref().map(|scale| scale.scaled(&measures.0));
+        let target = scaled.as_ref().unwrap_or(&measures.0);
+        let gradients = tape.gradient(target, tf::or_none(&self.variables))?;
         for (flag, gradient) in self.reached.iter().zip(&gradients) {
             flag.fetch_or(gradient.is_some(), Ordering::Relaxed);
         }
-        self.optimizer.apply_weighted(&gradients, &rows)?;
+        self.update(&gradients, &rows)?;
         self.objective.strategy.weighted_mean(measures, rows)
+    }
+
+    fn update(&self, gradients: &[Option<Tensor>], rows: &Tensor) -> tf::Result<()> {
+        let Some(scale) = &self.loss_scale else {
+            return self.optimizer.apply_weighted(gradients, rows);
+        };
+        let unscaled: Vec<_> =
+            gradients.iter().map(|g| g.as_ref().map(|g| scale.unscaled(g))).collect();
+        let has_overflowed = scale.has_overflowed(&unscaled, self.objective.strategy);
+        tf::cond(has_overflowed, || Ok(()), || self.optimizer.apply_weighted(&unscaled, rows))
     }
 
     /// Ends a step. As in Keras, a variable that has no gradient is not constrained.
@@ -81,8 +104,8 @@ impl<'a> Trainer<'a> {
         self.objective.constrain(&reached.map(|(variable, _)| variable.clone()).collect::<Vec<_>>())
     }
 
-    /// How many steps have been taken.
-    pub(super) fn steps(&self) -> Result<usize> {
+    /// How many steps have changed the weights.
+    pub(super) fn updates(&self) -> Result<usize> {
         Ok(self.optimizer.iterations().value().scalar::<i64>()?.try_into()?)
     }
 

@@ -93,7 +93,7 @@ impl Weights {
             frozen_statistics: Fixed::of(
                 state.iter().filter(is_statistic).filter(|own| is_named(own)),
             ),
-            state: state.into_iter().map(|weight| weight.variable).collect(),
+            state: state.into_iter().map(|weight| weight.variable).chain(frozen).collect(),
             finite,
         })
     }

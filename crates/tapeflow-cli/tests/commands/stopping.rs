@@ -85,8 +85,26 @@ fn an_interrupted_run_saves_and_ends_as_an_unbroken_one() -> tf::Result<()> {
     for (signal, saved) in [("INT", "parts-interrupted"), ("HUP", "parts-interrupted-2")] {
         interrupt(signal, "--force");
         assert_ne!(kernel(&shell, saved), kernel(&shell, "model"));
+        // The output's own permissions may have kept others out.
+        let permissions = shell.path(saved).metadata().unwrap().permissions();
+        assert_eq!(std::os::unix::fs::PermissionsExt::mode(&permissions) & 0o077, 0);
     }
     assert_eq!(kernel(&shell, "parts"), kernel(&shell, "whole"));
+    Ok(())
+}
+
+#[test]
+#[cfg(unix)]
+fn a_folder_of_checkpoints_serves_one_run_at_a_time() -> tf::Result<()> {
+    let shell = Shell::new();
+    classifier(&shell, 40)?;
+    let line = format!("{CLASSIFY} --epochs 1000000 --output new --checkpoint-dir run");
+    let mut run =
+        shell.command(&line).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    BufReader::new(run.stdout.take().unwrap()).lines().next();
+    let (code, text) = shell.run(&format!("{line} --learning-rate 0.5 --timeout 20"));
+    run.kill().and_then(|()| run.wait()).unwrap();
+    assert!(code == Some(1) && text.contains("another run is using"), "{text}");
     Ok(())
 }
 

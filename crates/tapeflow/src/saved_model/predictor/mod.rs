@@ -19,7 +19,7 @@ use crate::error::from_file;
 use crate::graph::{Body, Node, Parameter};
 use crate::io::NamedTensors;
 use crate::op::Purity;
-use crate::{Result, Tensor, TensorSpec, Variable};
+use crate::{DType, Result, Tensor, TensorSpec, Variable};
 use constraints::constrained;
 use model_call::Wiring;
 
@@ -43,9 +43,10 @@ pub struct Predictor<'a> {
     last_layer: LastLayer,
     has_effects: bool,
     may_expect_nan: bool,
+    computes_in_f16: bool,
     model_call: Option<(ModelCall, Wiring)>,
     constraints: Vec<(Variable, Constraint)>,
-    has_masks: bool,
+    has_masks: Option<bool>,
 }
 
 /// What a [`Predictor`] makes of a batch.
@@ -72,15 +73,17 @@ impl<'a> Predictor<'a> {
             last_layer: LastLayer::Other,
             has_effects: false,
             may_expect_nan: true,
+            computes_in_f16: false,
             model_call: None,
             constraints: Vec::new(),
-            has_masks: false,
+            has_masks: None,
         };
         // A model whose ranks depend on its values cannot be traced, and so shows nothing.
         if let Ok(body) = predictor.trace(|inputs| Ok(vec![predictor.served(inputs)?])) {
             predictor.last_layer = LastLayer::of(&body.nodes, &body.results[0]);
             predictor.has_effects = any_node(&body, has_effect);
             predictor.may_expect_nan = any_node(&body, tests_for_nan);
+            predictor.computes_in_f16 = any_node(&body, gives_f16);
         }
         check_deadline().map(|()| predictor)
     }
@@ -98,7 +101,7 @@ impl<'a> Predictor<'a> {
                 Some((objects.weight(layer.node, &word)?, constraint))
             };
             self.constraints.extend(layer.constraints.into_iter().filter_map(on_weight));
-            self.has_masks |= layer.makes_mask;
+            *self.has_masks.get_or_insert(false) |= layer.makes_mask;
         }
         for call in objects.model_calls() {
             let Some(wiring) = self.wiring(&call) else { continue };
@@ -119,8 +122,9 @@ impl<'a> Predictor<'a> {
     }
 
     /// Whether a layer masks padding. Keras leaves such steps out of the loss too, but the graph
-    /// does not give the mask.
-    pub fn has_masks(&self) -> bool {
+    /// does not give the mask. It is `None` if the file does not describe its layers, and then
+    /// their constraints are not known either.
+    pub fn has_masks(&self) -> Option<bool> {
         self.has_masks
     }
 
@@ -138,6 +142,11 @@ impl<'a> Predictor<'a> {
     /// Whether the model may take NaN for a missing value. It does not if it never tests for one.
     pub fn may_expect_nan(&self) -> bool {
         self.may_expect_nan
+    }
+
+    /// Whether any op gives `f16`, in which small gradients are lost unless the loss is scaled.
+    pub fn computes_in_f16(&self) -> bool {
+        self.computes_in_f16
     }
 
     /// Runs the model, in its training mode if it `is_training` and one is in use.
@@ -187,6 +196,10 @@ fn any_node(body: &Body, is_such: fn(&Node) -> bool) -> bool {
 
 fn has_effect(node: &Node) -> bool {
     node.op.purity() == Purity::Changes && node.op.name() != "Assert"
+}
+
+fn gives_f16(node: &Node) -> bool {
+    node.outputs.iter().any(|output| output.dtype() == DType::F16)
 }
 
 fn tests_for_nan(node: &Node) -> bool {
