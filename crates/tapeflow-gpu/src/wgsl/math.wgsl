@@ -67,7 +67,8 @@ fn power(x: f32, y: f32) -> f32 {
     let product = repeated_product(abs(x), u32(min(abs(y), 31.0)));
     let is_small = is_whole & (abs(y) < 32.0) & (product > 1e-37) & (product < 1e37);
     value = select(value, select(product, 1.0 / product, y < 0.0), is_small);
-    value = select(value, with_sign(value, x), is_odd);
+    // With AVX-512, the software driver of Mesa 22 miscompiles this with the `select` outside.
+    value = with_sign(value, select(1.0, x, is_odd));
     value = select(value, nan(), (x < 0.0) & is_finite(x) & !is_whole);
     value = select(value, x * x, y == 2.0);
     value = select(value, x, y == 1.0);
