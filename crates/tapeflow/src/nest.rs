@@ -70,15 +70,20 @@ impl fmt::Display for Leaf<'_> {
     }
 }
 
+/// Room for the leaves of a small model, whose steps are so short that growing a list shows.
+const USUAL_LEAVES: usize = 16;
+
 /// The leaves of `nest`, with `None` for each empty option.
 pub(crate) fn slots<N: Nest + ?Sized>(nest: &N) -> Vec<Option<Leaf<'_>>> {
-    let mut slots = Vec::new();
+    let mut slots = Vec::with_capacity(USUAL_LEAVES);
     nest.visit_leaves(&mut |slot| slots.push(slot));
     slots
 }
 
 pub(crate) fn leaves<N: Nest + ?Sized>(nest: &N) -> Vec<Leaf<'_>> {
-    slots(nest).into_iter().flatten().collect()
+    let mut leaves = Vec::with_capacity(USUAL_LEAVES);
+    nest.visit_leaves(&mut |slot| leaves.extend(slot));
+    leaves
 }
 
 /// The structure of `nest` around `values`, of which there is one for each leaf.

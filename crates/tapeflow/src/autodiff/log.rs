@@ -143,7 +143,7 @@ impl Log {
         };
         // A record comes after all that it depends on, so its repeats leave the heap together.
         let mut open: BinaryHeap<_> = nodes.into_iter().filter_map(&mut producer).collect();
-        let mut found = Vec::new();
+        let mut found = Vec::with_capacity(self.records.ops.len().min(64));
         while let Some(record) = open.pop() {
             if found.last() != Some(&record) {
                 found.push(record);

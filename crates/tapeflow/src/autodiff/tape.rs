@@ -264,22 +264,25 @@ pub(super) fn differentiate(
     }
 
     // A target that the tape never saw can still be its own source.
-    let (mut seen, mut unseen) = (Vec::new(), Vec::new());
+    let (mut target_nodes, mut seen, mut unseen) = (Vec::new(), Vec::new(), Vec::new());
     for (target, seed) in seeds {
         match log.node(target.id()) {
-            Some(node) => seen.push((node, seed)),
+            Some(node) => {
+                target_nodes.push(node);
+                seen.push(seed);
+            }
             None => unseen.push((target.id(), seed)),
         }
     }
     let watches_variables = recorder.watches_variables.get();
     let places: Vec<_> =
         sources.iter().map(|&source| locate(&log, source, watches_variables)).collect();
-    let (target_nodes, seeds) = seen.into_iter().unzip();
-    let source_nodes = places.iter().flatten().copied().collect();
+    let mut source_nodes = Vec::with_capacity(places.len());
+    source_nodes.extend(places.iter().flatten());
     let plan = Plan::new(&mut log, target_nodes, source_nodes, persist);
     drop(log);
 
-    let mut sums = plan.run(seeds)?.into_iter();
+    let mut sums = plan.run(seen)?.into_iter();
     let answer = |(source, place): (&Leaf, Result<Node, Unconnected>)| match place {
         Ok(_) => sums.next().flatten().ok_or(Unconnected::OffThePath),
         Err(reason) => {

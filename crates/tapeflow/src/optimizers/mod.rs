@@ -62,7 +62,7 @@ pub trait Optimizer: Module + Send + Sync {
         Self: Sized,
     {
         let gradients: Vec<Option<Tensor>> = gradients.iter().cloned().map(Into::into).collect();
-        match self.strategy() {
+        match self.strategy().filter(|strategy| strategy.size() > 1) {
             Some(strategy) => self.state().apply(strategy.weighted_mean(gradients, 1)?),
             None => self.state().apply(gradients),
         }

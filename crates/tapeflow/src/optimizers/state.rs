@@ -214,7 +214,8 @@ impl State {
                 "no variable has a gradient"
             );
 
-            let mut touched = vec![self.iterations.clone()];
+            let mut touched = Vec::with_capacity(1 + count + slots.len());
+            touched.push(self.iterations.clone());
             let (mut masters, mut places) = (Vec::new(), Vec::new());
             for (index, (variable, gradient)) in self.variables.iter().zip(&gradients).enumerate() {
                 if let Some(gradient) = gradient {
