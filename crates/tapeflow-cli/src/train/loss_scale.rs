@@ -25,12 +25,13 @@ impl LossScale {
         self.0.assign((exponent as f32).exp2())
     }
 
-    pub(super) fn scaled(&self, loss: &Tensor) -> Tensor {
-        loss * tf::cast(&self.0, loss.dtype())
-    }
-
-    pub(super) fn unscaled(&self, gradient: &Tensor) -> Tensor {
-        gradient / tf::cast(&self.0, gradient.dtype())
+    /// The factor on the mean loss of a rank's `rows`. It counts their share of the batch, so that
+    /// each row's gradient is as far from overflow as in one process.
+    pub(super) fn factor(&self, rows: &Tensor, ranks: Strategy) -> Tensor {
+        let rows = tf::cast(rows, DType::F32);
+        let total = ranks.all_reduce(&rows, Reduction::Sum);
+        // A rank with no rows has borrowed one.
+        tf::maximum(rows, 1) / total * &self.0
     }
 
     /// Whether the step is to be skipped, for the gradients of any rank. At a scale of 1 it never

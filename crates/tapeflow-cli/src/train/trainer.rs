@@ -77,9 +77,7 @@ impl<'a> Trainer<'a> {
         let tape = GradientTape::new().watch_accessed_variables(false);
         tape.watch(&self.variables);
         let (measures, rows) = self.objective.measure_for_step(batch)?;
-        let scaled = self.loss_scale.as_ref().map(|scale| scale.scaled(&measures.0));
-        let target = scaled.as_ref().unwrap_or(&measures.0);
-        let gradients = tape.gradient(target, tf::or_none(&self.variables))?;
+        let gradients = self.gradients(tape, &measures.0, &rows)?;
         for (flag, gradient) in self.reached.iter().zip(&gradients) {
             flag.fetch_or(gradient.is_some(), Ordering::Relaxed);
         }
@@ -87,14 +85,26 @@ impl<'a> Trainer<'a> {
         self.objective.strategy.weighted_mean(measures, rows)
     }
 
+    fn gradients(
+        &self,
+        tape: GradientTape,
+        loss: &Tensor,
+        rows: &Tensor,
+    ) -> tf::Result<Vec<Option<Tensor>>> {
+        let sources = tf::or_none(&self.variables);
+        let Some(scale) = &self.loss_scale else { return tape.gradient(loss, sources) };
+        let factor = scale.factor(rows, self.objective.strategy);
+        let scaled = tape.gradient(loss * tf::cast(&factor, loss.dtype()), sources)?;
+        let unscale = |gradient: Tensor| &gradient / tf::cast(&factor, gradient.dtype());
+        Ok(scaled.into_iter().map(|gradient| gradient.map(unscale)).collect())
+    }
+
     fn update(&self, gradients: &[Option<Tensor>], rows: &Tensor) -> tf::Result<()> {
         let Some(scale) = &self.loss_scale else {
             return self.optimizer.apply_weighted(gradients, rows);
         };
-        let unscaled: Vec<_> =
-            gradients.iter().map(|g| g.as_ref().map(|g| scale.unscaled(g))).collect();
-        let has_overflowed = scale.has_overflowed(&unscaled, self.objective.strategy);
-        tf::cond(has_overflowed, || Ok(()), || self.optimizer.apply_weighted(&unscaled, rows))
+        let has_overflowed = scale.has_overflowed(gradients, self.objective.strategy);
+        tf::cond(has_overflowed, || Ok(()), || self.optimizer.apply_weighted(gradients, rows))
     }
 
     /// Ends a step. As in Keras, a variable that has no gradient is not constrained.

@@ -238,6 +238,30 @@ fn ranks_train_as_one_process_does_and_go_on_with_another_number() -> tf::Result
 }
 
 #[test]
+#[cfg(feature = "mpi")]
+fn ranks_do_not_skip_a_half_precision_step_that_one_process_takes() -> tf::Result<()> {
+    let shell = Shell::new();
+    let variables = std::collections::BTreeMap::from([("w", Variable::new(0f32)?)]);
+    Exporter::new(&variables)
+        .signature("serving_default", [("x", TensorSpec::new(DType::F32, [-1, 1]))], |inputs| {
+            let y = tf::cast(&inputs["x"], DType::F16) * tf::cast(&variables["w"], DType::F16);
+            Ok([("y", tf::cast(y, DType::F32))])
+        })?
+        .save(shell.path("model"))?;
+    // The scaled gradient of each output is 49,152, and `f16` cannot hold twice that.
+    shell.put("data.npz", [("x", tf::fill([2, 1], 0.125f32)), ("label", tf::fill([2, 1], 1.5f32))]);
+    for ranks in [1, 2, 3] {
+        let train = format!("{TRAIN} --loss mse --learning-rate 1 --output new --force");
+        let mut launcher = tapeflow_tests::mpirun(ranks);
+        launcher.arg(crate::PROGRAM).args(Shell::words(&train));
+        let output = launcher.current_dir(&shell.0).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        assert_eq!(shell.get("new", "w/.ATTRIBUTES/VARIABLE_VALUE"), [0.375], "{ranks} ranks");
+    }
+    Ok(())
+}
+
+#[test]
 #[cfg(not(feature = "mpi"))]
 fn a_build_without_mpi_refuses_to_be_one_of_several() {
     let output = Shell::new()
