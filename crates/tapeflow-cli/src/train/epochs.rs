@@ -186,8 +186,8 @@ impl Epochs<'_> {
         tf::random::set_seed(self.seed.rotate_left(32) ^ place as u64);
         let (before, mut means) =
             (self.timeout.is_set().then(|| weights.state()), Means::default());
-        self.trainer.prepare(progress.steps)?;
         let updates = self.trainer.updates()?;
+        self.trainer.prepare(progress.steps, updates)?;
         let done = self.in_time(|| means.add(batch, step))?;
         // The optimizer's update is one op, and the last effect of a step.
         if done.is_some() || self.trainer.updates()? > updates {

@@ -67,10 +67,9 @@ impl<'a> Trainer<'a> {
         Ok(Self { objective, optimizer, weights, variables, reached, loss_scale })
     }
 
-    /// Begins the step that follows this many `steps`.
-    pub(super) fn prepare(&self, steps: usize) -> Result<()> {
-        let Some(scale) = &self.loss_scale else { return Ok(()) };
-        Ok(scale.set(steps, self.updates()?)?)
+    /// Begins the step that follows this many `steps` and [`updates`](Self::updates).
+    pub(super) fn prepare(&self, steps: usize, updates: usize) -> tf::Result<()> {
+        self.loss_scale.as_ref().map_or(Ok(()), |scale| scale.set(steps, updates))
     }
 
     pub(super) fn step(&self, batch: Batch) -> tf::Result<Measures> {

@@ -63,6 +63,17 @@ impl Shell {
         text
     }
 
+    /// What `ranks` processes under `mpirun` print to stdout.
+    #[cfg(feature = "mpi")]
+    #[track_caller]
+    fn succeeds_among(&self, ranks: usize, line: &str) -> String {
+        let mut launcher = tapeflow_tests::mpirun(ranks);
+        launcher.arg(PROGRAM).args(Self::words(line)).current_dir(&self.0);
+        let output = launcher.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
     #[track_caller]
     fn fails(&self, line: &str, part: &str) {
         let entries = || self.0.path().read_dir().unwrap().count();

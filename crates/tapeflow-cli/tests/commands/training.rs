@@ -216,13 +216,8 @@ fn ranks_train_as_one_process_does_and_go_on_with_another_number() -> tf::Result
         "{TRAIN} --loss mse --learning-rate 0.1 --batch-size 5 --validation data.npz --force"
     );
     let among = |ranks, options: &str| {
-        let mut launcher = tapeflow_tests::mpirun(ranks);
-        launcher
-            .arg(crate::PROGRAM)
-            .args(Shell::words(&format!("{train} --output many --checkpoint-dir run {options}")));
-        let output = launcher.current_dir(&shell.0).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap()
+        shell
+            .succeeds_among(ranks, &format!("{train} --output many --checkpoint-dir run {options}"))
     };
     let printed = among(3, "--epochs 2 --logdir logs") + &among(2, "--epochs 4");
     let expected = shell.succeeds(&format!("{train} --output one --epochs 4"));
@@ -252,10 +247,7 @@ fn ranks_do_not_skip_a_half_precision_step_that_one_process_takes() -> tf::Resul
     shell.put("data.npz", [("x", tf::fill([2, 1], 0.125f32)), ("label", tf::fill([2, 1], 1.5f32))]);
     for ranks in [1, 2, 3] {
         let train = format!("{TRAIN} --loss mse --learning-rate 1 --output new --force");
-        let mut launcher = tapeflow_tests::mpirun(ranks);
-        launcher.arg(crate::PROGRAM).args(Shell::words(&train));
-        let output = launcher.current_dir(&shell.0).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        shell.succeeds_among(ranks, &train);
         assert_eq!(shell.get("new", "w/.ATTRIBUTES/VARIABLE_VALUE"), [0.375], "{ranks} ranks");
     }
     Ok(())

@@ -8,6 +8,9 @@ use crate::op::{Keep, OpRef, Origin, Saved};
 use crate::tensor::{Id, IdMap};
 use crate::{Error, Tensor, Variable};
 
+/// Room for the records of a small model's step. A longer tape may be asked for only a few.
+const USUAL_PATH: usize = 64;
+
 /// The ops that depend on something watched.
 #[derive(Default)]
 pub(super) struct Log {
@@ -143,7 +146,7 @@ impl Log {
         };
         // A record comes after all that it depends on, so its repeats leave the heap together.
         let mut open: BinaryHeap<_> = nodes.into_iter().filter_map(&mut producer).collect();
-        let mut found = Vec::with_capacity(self.records.ops.len().min(64));
+        let mut found = Vec::with_capacity(self.records.ops.len().min(USUAL_PATH));
         while let Some(record) = open.pop() {
             if found.last() != Some(&record) {
                 found.push(record);

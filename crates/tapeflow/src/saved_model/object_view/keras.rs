@@ -51,8 +51,9 @@ fn reachable(start: usize, next: impl Fn(usize) -> Vec<usize>) -> Vec<usize> {
 /// own flags as they were, so only those lists tell. The outermost model has the say. The states of
 /// a stateful recurrent layer are flagged as trainable too, and are in neither list.
 pub(super) fn frozen_nodes(graph: &SavedObjectGraph) -> HashSet<usize> {
+    let descendants = |start| reachable(start, |node| children(graph, node).collect());
     let mut is_trained = HashMap::new();
-    for node in reachable(0, |node| children(graph, node).collect()) {
+    for node in descendants(0) {
         let lists = ["trainable_variables", "variables"].map(|name| list(graph, node, name));
         if let [Some(trained), Some(all)] = lists {
             trained.into_iter().for_each(|node| _ = is_trained.entry(node).or_insert(true));
@@ -61,8 +62,9 @@ pub(super) fn frozen_nodes(graph: &SavedObjectGraph) -> HashSet<usize> {
         if let Some(states) =
             child(graph, node, "keras_api").and_then(|api| child(graph, api, "states"))
         {
-            let states = reachable(states, |node| children(graph, node).collect());
-            states.into_iter().for_each(|node| _ = is_trained.entry(node).or_insert(false));
+            descendants(states)
+                .into_iter()
+                .for_each(|node| _ = is_trained.entry(node).or_insert(false));
         }
     }
     is_trained.into_iter().filter(|(_, is_trained)| !is_trained).map(|(node, _)| node).collect()
