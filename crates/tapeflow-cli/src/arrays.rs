@@ -36,8 +36,8 @@ pub(crate) struct Input<'a> {
     pub(crate) name: &'a str,
     pub(crate) dtype: Option<DType>,
     pub(crate) shape: Option<Shape>,
-    /// Whether int32 may stand for floats. It is TensorFlow's dtype for indices and sizes, and a
-    /// signature that is called there refuses it.
+    /// Whether int32 may stand for floats. That is TensorFlow's dtype for indices and sizes, and
+    /// TensorFlow refuses it for a signature's float input.
     casts_int32: bool,
 }
 
@@ -198,7 +198,7 @@ pub(crate) fn is_finite(x: &Tensor) -> Tensor {
 
 /// The rows in which `condition` is false, if it is anywhere, as words to follow a noun.
 pub(crate) fn place_of_false(condition: &Tensor) -> Result<Option<String>> {
-    const MOST_RANGES: usize = 8;
+    const MAX_RANGES: usize = 8;
     let rank = condition.rank()?;
     let holds: Vec<bool> =
         on_host(|| tf::reduce_all(condition, (1..rank).collect::<Vec<_>>())).to_vec()?;
@@ -208,12 +208,12 @@ pub(crate) fn place_of_false(condition: &Tensor) -> Result<Option<String>> {
         _ => run[0].to_string(),
     };
     let ranges: Vec<_> =
-        rows.chunk_by(|a, b| a + 1 == *b).take(MOST_RANGES + 1).map(range).collect();
+        rows.chunk_by(|a, b| a + 1 == *b).take(MAX_RANGES + 1).map(range).collect();
     Ok(match (rows.len(), ranges.len()) {
         (0, _) => None,
         _ if rank == 0 => Some(String::new()),
         (1, _) => Some(format!(" in row {}", ranges[0])),
-        (_, ..=MOST_RANGES) => Some(format!(" in rows {}", ranges.join(", "))),
-        (all, _) => Some(format!(" in {all} rows, first {}", ranges[..MOST_RANGES].join(", "))),
+        (_, ..=MAX_RANGES) => Some(format!(" in rows {}", ranges.join(", "))),
+        (all, _) => Some(format!(" in {all} rows, first {}", ranges[..MAX_RANGES].join(", "))),
     })
 }

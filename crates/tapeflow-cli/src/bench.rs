@@ -1,3 +1,5 @@
+//! The command `bench`.
+
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
@@ -6,15 +8,16 @@ use clap::Args;
 use serde_json::json;
 use tapeflow::Device;
 
+use crate::messages::print;
 use crate::model::{Evaluation, Rows};
-use crate::output::print;
 
-const LEAST_RUNS: usize = 5;
-const LEAST_TIME: Duration = Duration::from_secs(1);
+const MIN_RUNS: usize = 5;
+const MIN_TIME: Duration = Duration::from_secs(1);
 
 /// Times a signature, or tensors of a graph, and prints one line of JSON
 ///
-/// The first run, which compiles, is reported apart from the others.
+/// The first run, which compiles, is reported apart from the others. If the model cannot be traced,
+/// and so runs node by node, `untraced` says why.
 #[derive(Args)]
 pub(crate) struct Bench {
     #[command(flatten)]
@@ -34,16 +37,15 @@ impl Bench {
                 anyhow::Ok(start.elapsed().as_secs_f64() * 1e3)
             };
             let (first, start, mut times) = (time()?, Instant::now(), Vec::new());
-            while self
-                .runs
-                .map_or(times.len() < LEAST_RUNS || start.elapsed() < LEAST_TIME, |runs| {
-                    times.len() < runs.get()
-                })
-            {
+            while self.runs.map_or(times.len() < MIN_RUNS || start.elapsed() < MIN_TIME, |runs| {
+                times.len() < runs.get()
+            }) {
                 times.push(time()?);
             }
             times.sort_by(f64::total_cmp);
             let runs = times.len();
+            let (outputs, profile) = tapeflow::profiler::profile(compute);
+            outputs?;
             print(json!({
                 "median_ms": times[(runs - 1) / 2].midpoint(times[runs / 2]),
                 "min_ms": times[0],
@@ -51,6 +53,7 @@ impl Bench {
                 "runs": runs,
                 "device": device.to_string(),
                 "threads": tapeflow::config::num_threads(),
+                "untraced": profile.untraced().map(|(reason, _)| reason).collect::<Vec<_>>(),
             }))
         })
     }

@@ -1,3 +1,5 @@
+//! The command `convert`.
+
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};

@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::Args;
 use tapeflow::{Device, config};
 
-use crate::output::print;
+use crate::messages::print;
 
 #[derive(Args)]
 pub(crate) struct Placement {

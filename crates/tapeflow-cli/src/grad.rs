@@ -1,3 +1,5 @@
+//! The command `grad`.
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
@@ -87,9 +89,10 @@ fn gradients(
 
 /// A gradient, over the batches so far.
 enum Total {
-    /// Of an input that was cut into the batches.
+    /// The parts of the gradient of an input that was cut into batches.
     Rows(Vec<Tensor>),
-    /// Of what they share, with its dtype. Halves are added up in `f32`.
+    /// The gradient of something that all batches share, with its dtype. Halves are added up in
+    /// `f32`.
     Sum(DType, Tensor),
 }
 

@@ -1,11 +1,12 @@
-//! What the command says on stderr.
+//! What the command writes to the terminal.
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 
+use anyhow::Result;
 use tapeflow::distribute::Strategy;
 
-/// Writes a line. Unlike `eprintln!`, it does not panic once the terminal has been closed.
+/// Writes a line to stderr. Unlike `eprintln!`, it does not panic once the terminal has been closed.
 pub(crate) fn say(text: impl Display) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }
@@ -14,5 +15,13 @@ pub(crate) fn say(text: impl Display) {
 pub(crate) fn note(text: impl Display) {
     if Strategy::current().is_chief() {
         say(format_args!("note: {text}"));
+    }
+}
+
+/// Writes a line to stdout. A reader that has stopped reading, as `head` does, is no error.
+pub(crate) fn print(text: impl Display) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
     }
 }

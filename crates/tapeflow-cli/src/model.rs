@@ -80,7 +80,7 @@ pub(crate) fn output_name<'a>(signature: &'a Signature, name: Option<&str>) -> R
 #[derive(Clone, Copy)]
 pub(crate) enum Rows {
     AtOnce,
-    /// Where they are many, and independent.
+    /// In batches, if the rows are many and independent.
     InBatches,
 }
 
@@ -172,7 +172,8 @@ fn feeds(graph: &Graph, path: &Path, fetches: &[String]) -> Result<Vec<(Tensor, 
     let mut names: Vec<_> = file.names.iter().map(String::as_str).collect();
     let unknown =
         |name| format!("the graph has no tensor {name:?}; its placeholders are {placeholders:?}");
-    // Such a name is meant for a tensor, so its array is not a spare one.
+    // A name with a colon is meant for a tensor, so an unknown one is a mistake and not a spare
+    // array.
     if let Some(name) = names.iter().find(|name| name.contains(':') && graph.tensor(name).is_err())
     {
         bail!(unknown(*name));

@@ -1,6 +1,5 @@
-//! Where results go.
+//! The files that results are written to.
 
-use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -47,10 +46,10 @@ impl ArraysOutput {
     }
 }
 
-/// Fails if something is at `path`, other than an empty file or folder, unless it `may_replace`
-/// that.
+/// Fails if something is at `path`, other than an empty file or folder, unless the caller
+/// `may_replace` it.
 pub(crate) fn check_free(path: &Path, may_replace: bool) -> Result<()> {
-    // A new file system has the first, and a write that was killed leaves the second.
+    // A new file system has `lost+found`, and a write that was killed leaves a partial file.
     let is_nothing = |name: &str| name == "lost+found" || name.starts_with(".tapeflow-partial-");
     let is_empty = match path.read_dir() {
         Ok(entries) => {
@@ -60,12 +59,4 @@ pub(crate) fn check_free(path: &Path, may_replace: bool) -> Result<()> {
     };
     ensure!(is_empty || may_replace, "{path:?} exists; --force replaces it");
     Ok(())
-}
-
-/// Prints a line. A reader that has stopped reading, as `head` does, is no error.
-pub(crate) fn print(text: impl std::fmt::Display) -> Result<()> {
-    match writeln!(std::io::stdout(), "{text}") {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
 }

@@ -1,3 +1,5 @@
+//! The command `run`.
+
 use anyhow::Result;
 use clap::Args;
 

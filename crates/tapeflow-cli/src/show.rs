@@ -1,3 +1,5 @@
+//! The command `show`.
+
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
@@ -8,8 +10,8 @@ use tapeflow::io::{self, Format, TensorInfo};
 use tapeflow::saved_model::SavedModel;
 use tapeflow::{CheckpointReader, Graph, Module, Variable};
 
+use crate::messages::print;
 use crate::model::ModelPath;
-use crate::output::print;
 
 /// Lists the signatures, variables and unsupported ops of a SavedModel, a graph or a checkpoint
 #[derive(Args)]

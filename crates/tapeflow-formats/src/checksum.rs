@@ -1,6 +1,6 @@
 //! The checksum of TensorFlow's files.
 
-/// A CRC-32C as it is stored, changed so that data which holds checksums can have one too.
+/// A CRC-32C as TensorFlow stores it. The mask keeps the CRC strong for data that itself holds CRCs.
 pub(crate) fn masked(crc: u32) -> u32 {
     crc.rotate_right(15).wrapping_add(0xa282_ead8)
 }

@@ -5,54 +5,64 @@
 //! is replaced. Otherwise several files must change at once, and that takes three steps:
 //!
 //! 1. The whole new model appears in the subfolder `INCOMING`. From here on it is the model.
-//! 2. The old definition is removed, and twins of the new files take their places, the definition
+//! 2. The old definition is removed, and copies of the new files take their places, the definition
 //!    last. So a reader that knows nothing of the subfolder finds no mixture.
 //! 3. The subfolder is removed.
 //!
 //! If a writer is killed on the way, the next one goes on from the second step.
 
 use std::fs;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use crate::Result;
 use crate::bundle::{self, Tensors};
 use crate::error::{at, ensure};
-use crate::files::{self, Lock, Staged, StagedFolder};
+use crate::files::{self, Location, Lock, Staged, StagedFolder};
 
 /// The file of the graphs.
 pub const DEFINITION: &str = "saved_model.pb";
 /// The folder of the files that the graphs read.
 pub const ASSETS: &str = "assets";
-/// What goes with a model into a copy of it.
+/// The files and folders that are copied when a loaded model is saved. We call them its companions.
 pub const COMPANIONS: [&str; 3] = [ASSETS, "assets.extra", KERAS_METADATA];
 /// The file in which Keras 2 describes its layers.
 pub const KERAS_METADATA: &str = "keras_metadata.pb";
-/// It has a hash of the variables, so it is wrong once they are replaced.
+/// The folder of the checkpoint.
+pub const VARIABLES: &str = "variables";
+/// This file has a hash of the variables, so it is wrong once they are replaced.
 const FINGERPRINT: &str = "fingerprint.pb";
-const VARIABLES: &str = "variables";
 const INCOMING: &str = "tapeflow-incoming";
 
 /// The prefix of the checkpoint of the model in `folder`.
-pub fn variables_prefix(folder: &Path) -> PathBuf {
+pub fn variables_of(folder: &Location) -> Location {
+    folder.with_path(variables_prefix(folder.path()))
+}
+
+fn variables_prefix(folder: &Path) -> PathBuf {
     folder.join(VARIABLES).join(VARIABLES)
 }
 
 /// The definition of the model in `folder`, which is in a subfolder while it replaces another.
-pub fn definition_in(folder: &Path) -> PathBuf {
+pub fn definition_in(folder: &Location) -> Location {
     let incoming = folder.join(INCOMING).join(DEFINITION);
     // As a link, the subfolder could lead a reader anywhere.
     let is_incoming = incoming.is_file() && !folder.join(INCOMING).is_symlink();
     if is_incoming { incoming } else { folder.join(DEFINITION) }
 }
 
-/// Where the model is now that was in `folder` when it was loaded.
-pub fn present_folder(folder: &Path) -> &Path {
-    if folder.ends_with(INCOMING) && !folder.exists() { files::folder_of(folder) } else { folder }
+/// Where the model that was loaded from `folder` is now, if a writer has since moved it into place.
+pub fn moved_to(folder: &Location) -> Option<Location> {
+    (folder.path().ends_with(INCOMING) && !folder.exists()).then(|| folder.folder())
+}
+
+/// Whether a model on the disk is in the middle of replacing the one in `folder`.
+fn has_incoming(folder: &Path) -> bool {
+    definition_in(&Location::on_disk(folder)).path().starts_with(folder.join(INCOMING))
 }
 
 /// The files that are copied into a model: where each is now, and its place in the folder.
-pub type Companions = Vec<(PathBuf, PathBuf)>;
+pub type Companions = Vec<(Location, PathBuf)>;
 
 /// All that a model's folder holds.
 pub struct Model<'a> {
@@ -86,15 +96,16 @@ impl Occupant {
         if !path.exists() || is_empty() {
             return Self::Nothing;
         }
-        let is_model = files::undisturbed(|| definition_in(path), || definition_in(path).is_file());
+        let definition = || definition_in(&Location::on_disk(path));
+        let is_model = files::undisturbed(definition, || definition().is_file());
         if is_model { Self::Model } else { Self::Other }
     }
 }
 
 impl Model<'_> {
-    /// Writes the model to the folder that `path` leads to, unless that has an occupant that it
-    /// does not `replace`, which it then gives. No other writer comes between the look and the
-    /// write.
+    /// Writes the model to the folder that `path` leads to. If that holds an occupant which is not
+    /// in `replaces`, it returns the occupant instead. No other writer comes between the look and
+    /// the write.
     pub fn write(&self, path: &Path, replaces: &[Occupant]) -> Result<Option<Occupant>> {
         let obstacle = || Some(Occupant::of(path)).filter(|found| !replaces.contains(found));
         let folder = at(path, || files::through_links(path))?;
@@ -122,8 +133,8 @@ impl Model<'_> {
     fn write_in(&self, folder: &Path) -> Result<()> {
         let companions = (self.companions)()?;
         check_subfolders(folder, &companions)?;
-        let is_there = |(source, place): &(PathBuf, PathBuf)| {
-            files::open(source).is_ok_and(|source| holds(&folder.join(place), source))
+        let is_there = |(source, place): &(Location, PathBuf)| {
+            source.open().is_ok_and(|source| holds(&folder.join(place), source))
         };
         if holds(&folder.join(DEFINITION), self.definition) && companions.iter().all(is_there) {
             if !self.variables.is_empty() {
@@ -141,13 +152,13 @@ impl Model<'_> {
             files::copy_access(&private, &incoming.path().join(VARIABLES));
         }
         for (place, file) in &new_files {
-            file.twin(&incoming.path().join(place))?.publish()?;
+            file.copy(&incoming.path().join(place))?.publish()?;
         }
         incoming.publish()?;
         install(folder, new_files)
     }
 
-    /// Each file after its place, staged for `folder`.
+    /// Stages each file for `folder`, and pairs it with its place there.
     fn stage(&self, folder: &Path) -> Result<Vec<(PathBuf, Staged)>> {
         let mut staged = Vec::new();
         let mut add = |place: PathBuf, fill: &dyn Fn(&mut dyn Write) -> Result<()>| {
@@ -155,7 +166,7 @@ impl Model<'_> {
             file.map(|file| staged.push((place, file)))
         };
         for (source, place) in (self.companions)()? {
-            add(place, &|out| Ok(io::copy(&mut files::open(&source)?, out).map(drop)?))?;
+            add(place, &|out| Ok(io::copy(&mut source.open()?, out).map(drop)?))?;
         }
         if !self.variables.is_empty() {
             let [data, index] = bundle::paths(&variables_prefix(Path::new("")));
@@ -173,7 +184,7 @@ pub fn check_write(path: &Path, companions: &Companions, mut len: u64) -> Result
     at(path, || check_subfolders(path, companions))?;
     let mut places = vec![PathBuf::from(DEFINITION)];
     for (source, place) in companions {
-        len += files::open(source)?.metadata()?.len();
+        len += source.open()?.seek(SeekFrom::End(0))?;
         places.push(place.clone());
     }
     let [data, index] = bundle::paths(&variables_prefix(Path::new("")));
@@ -190,9 +201,7 @@ fn check_subfolders(folder: &Path, companions: &Companions) -> Result<()> {
     for name in parents.filter(|name| *name != "").chain([Path::new(VARIABLES)]) {
         ensure!(!folder.join(name).is_symlink(), Io, "{name:?} is a link to another folder");
     }
-    let incoming = folder.join(INCOMING);
-    let is_ours =
-        incoming.symlink_metadata().is_err() || definition_in(folder).starts_with(incoming);
+    let is_ours = folder.join(INCOMING).symlink_metadata().is_err() || has_incoming(folder);
     ensure!(is_ours, Io, "{INCOMING:?} is in the way, and holds no model");
     Ok(())
 }
@@ -216,23 +225,22 @@ fn holds(path: &Path, bytes: impl Read) -> bool {
 
 /// Finishes what a writer that was killed has begun.
 fn finish_incoming(folder: &Path) -> Result<()> {
-    let incoming = folder.join(INCOMING);
-    if !definition_in(folder).starts_with(&incoming) {
+    if !has_incoming(folder) {
         return Ok(());
     }
-    let parts = COMPANIONS.into_iter().chain([VARIABLES]).map(PathBuf::from).collect();
-    let mut places = files::files_under(&incoming, parts);
+    let incoming = Location::on_disk(&folder.join(INCOMING));
+    let mut places = incoming.files_under(&[&COMPANIONS[..], &[VARIABLES]].concat());
     places.push(DEFINITION.into());
     let sources: Companions =
         places.into_iter().map(|place| (incoming.join(&place), place)).collect();
     check_subfolders(folder, &sources)?;
-    let twin = |(source, place): (PathBuf, PathBuf)| {
-        Staged::twin_of(&source, &folder.join(&place)).map(|file| (place, file))
+    let copy = |(source, place): (Location, PathBuf)| {
+        Staged::copy_of(source.path(), &folder.join(&place)).map(|file| (place, file))
     };
-    install(folder, sources.into_iter().map(twin).collect::<Result<_>>()?)
+    install(folder, sources.into_iter().map(copy).collect::<Result<_>>()?)
 }
 
-/// The second and the third step. The definition is the last of `new_files`.
+/// Steps 2 and 3 of replacing a model. The definition is the last of `new_files`.
 fn install(folder: &Path, new_files: Vec<(PathBuf, Staged)>) -> Result<()> {
     files::remove(&folder.join(DEFINITION))?;
     files::sync_folder(folder)?;

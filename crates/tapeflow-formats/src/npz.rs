@@ -13,7 +13,7 @@ const EXTENSION: &str = ".npy";
 /// The comment of a marked archive.
 const MARK: &str = "an output of tapeflow";
 /// The most that the compressed arrays of an archive may expand to.
-const MOST_EXPANDED: u64 = 16 << 30;
+const MAX_EXPANDED: u64 = 16 << 30;
 
 /// Reads the wanted arrays of an archive, compressed or not, one at a time. Members that are not
 /// arrays are passed over.
@@ -42,7 +42,7 @@ pub fn read(
         }
     }
     ensure!(has_arrays || archive.is_empty(), Damaged, "this zip archive holds no NumPy array");
-    ensure!(expanded <= MOST_EXPANDED, TooLarge, "the archive expands by more than 16 GiB");
+    ensure!(expanded <= MAX_EXPANDED, TooLarge, "the archive expands by more than 16 GiB");
     Ok(wanted.into_iter().map(move |(index, key)| {
         let member = archive.by_index(index).map_err(|error| within(converted(error), &key))?;
         // One byte more reaches the end, where the checksum is verified.

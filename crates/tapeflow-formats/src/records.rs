@@ -13,9 +13,9 @@ use flate2::write::GzEncoder;
 use crate::Result;
 use crate::checksum::{agrees, masked};
 use crate::error::{at, ensure};
-use crate::files::{self, Staged};
+use crate::files::{self, Location, Staged};
 
-/// No message is longer.
+/// The limit on a record, since no protobuf message is longer.
 const LONGEST: u64 = 1 << 31;
 
 fn checksum(bytes: &[u8]) -> u32 {
@@ -42,8 +42,8 @@ pub struct Reader {
 
 impl Reader {
     /// Opens a file that is plain, or in either of TensorFlow's compressions.
-    pub fn open(path: &Path) -> Result<Self> {
-        let mut file = BufReader::new(files::open(path)?);
+    pub fn open(location: &Location) -> Result<Self> {
+        let (path, mut file) = (location.path(), BufReader::new(location.open()?));
         let start = at(path, || Ok(file.fill_buf()?))?;
         // A length can look like the mark of a compression, but then its checksum follows.
         let is_plain = start

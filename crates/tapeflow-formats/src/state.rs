@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::Path;
 
 use crate::error::{at, error};
-use crate::files::Lock;
+use crate::files::{Location, Lock};
 use crate::{ErrorKind, Result, files};
 
 const FILE_NAME: &str = "checkpoint";
@@ -24,12 +24,14 @@ pub struct State {
 
 impl State {
     /// The state of `folder`, if it has one.
-    pub fn read(folder: &Path) -> Result<Option<Self>> {
+    pub fn read(folder: &Location) -> Result<Option<Self>> {
         let path = folder.join(FILE_NAME);
-        match files::read(&path) {
+        match path.read() {
             Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
             Err(error) => Err(error),
-            Ok(bytes) => at(&path, || Self::parse(&String::from_utf8_lossy(&bytes)).map(Some)),
+            Ok(bytes) => {
+                at(path.path(), || Self::parse(&String::from_utf8_lossy(&bytes)).map(Some))
+            }
         }
     }
 
@@ -38,14 +40,14 @@ impl State {
         for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim))
         {
             if !line.is_empty() && !line.starts_with('#') {
-                let understood = state.take_in(line);
+                let understood = state.parse_line(line);
                 understood.ok_or_else(|| error!(Damaged, "line {number} is not understood"))?;
             }
         }
         Ok(state)
     }
 
-    fn take_in(&mut self, line: &str) -> Option<()> {
+    fn parse_line(&mut self, line: &str) -> Option<()> {
         let (field, value) = line.split_once(':')?;
         let value = value.trim();
         match field.trim() {
@@ -64,7 +66,7 @@ impl State {
     }
 
     /// Runs `read`, and runs it again if the state of `folder` has been replaced meanwhile.
-    pub fn undisturbed<T>(folder: &Path, read: impl FnMut() -> T) -> T {
+    pub fn undisturbed<T>(folder: &Location, read: impl FnMut() -> T) -> T {
         files::undisturbed(|| folder.join(FILE_NAME), read)
     }
 

@@ -1,11 +1,10 @@
-//! Elements on a GPU, and their way there and back.
+//! Elements on a GPU.
 
 use std::sync::Arc;
 
 use tapeflow_kernels::strided::View;
 
-use crate::pool::{Lease, Writer};
-use crate::{Error, Gpu, Result};
+use crate::pool::Lease;
 
 /// The types that a GPU computes with.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,7 +20,8 @@ pub enum Element {
 }
 
 impl Element {
-    pub(crate) fn name(self) -> &'static str {
+    /// Its name in WGSL.
+    pub fn name(self) -> &'static str {
         match self {
             Self::F32 => "f32",
             Self::I32 => "i32",
@@ -30,7 +30,7 @@ impl Element {
         }
     }
 
-    fn width(self) -> usize {
+    pub(crate) fn width(self) -> usize {
         if self == Self::I64 { 8 } else { 4 }
     }
 
@@ -39,10 +39,10 @@ impl Element {
     }
 }
 
-/// A run of elements on a GPU. A clone shares them.
+/// A contiguous range of elements on a GPU. A clone shares them.
 #[derive(Clone)]
 pub struct Array {
-    lease: Arc<Lease>,
+    pub(crate) lease: Arc<Lease>,
     pub(crate) element: Element,
     pub(crate) start: usize,
     pub(crate) len: usize,
@@ -94,56 +94,4 @@ impl From<Array> for Operand {
 /// The view of all of `len` elements.
 pub(crate) fn whole(len: usize) -> View {
     View::new(0, [(len, 1)])
-}
-
-impl Gpu {
-    /// Whether the adapter has this type.
-    pub fn holds(&self, element: Element) -> bool {
-        element != Element::I64 || self.driver.has_i64
-    }
-
-    /// An array of stale values, for a kernel to fill.
-    pub fn allocate(&self, element: Element, len: usize) -> Result<Array> {
-        self.allocate_for(Writer::Dispatch, element, len)
-    }
-
-    fn allocate_for(&self, writer: Writer, element: Element, len: usize) -> Result<Array> {
-        if !self.holds(element) {
-            return Err(Error::NoKernel);
-        }
-        let lease = self.lease(len.saturating_mul(element.width()) as u64, writer)?;
-        Ok(Array { lease: Arc::new(lease), element, start: 0, len })
-    }
-
-    /// The array of the elements that `bytes` hold.
-    pub fn upload(&self, element: Element, bytes: &[u8]) -> Result<Array> {
-        let array =
-            self.allocate_for(Writer::Upload, element, bytes.len() / element.host_width())?;
-        if element == Element::Bool {
-            let words: Vec<u32> = bytes.iter().map(|&flag| flag.into()).collect();
-            self.send(array.buffer(), bytemuck::cast_slice(&words))?;
-        } else {
-            self.send(array.buffer(), bytes)?;
-        }
-        Ok(array)
-    }
-
-    /// Waits for the elements of `array`, and writes them to `out`.
-    pub fn read(&self, array: &Array, out: &mut [u8]) -> Result<()> {
-        let [start, len] = [array.start, array.len].map(|n| (n * array.element.width()) as u64);
-        self.fetch(array.buffer(), start, len, |bytes| match array.element {
-            Element::Bool => {
-                out.iter_mut().zip(bytes.chunks(4)).for_each(|(flag, word)| *flag = word[0]);
-            }
-            _ => out.copy_from_slice(bytes),
-        })
-    }
-
-    /// Makes `array` safe to write to, by a copy if another shares its buffer.
-    pub fn unshare(&self, array: &mut Array) -> Result<()> {
-        if Arc::get_mut(&mut array.lease).is_none() {
-            *array = self.collect(&array.clone().into(), array.len)?;
-        }
-        Ok(())
-    }
 }

@@ -1,4 +1,4 @@
-//! Finding adapters, opening one, and hearing of its failures.
+//! Finding adapters, opening one, and catching its failures.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -8,9 +8,9 @@ use wgpu::{DeviceType, ErrorFilter, Features};
 
 use crate::{Error, Result};
 
-/// What an adapter is.
+/// A description of an adapter.
 pub struct AdapterInfo {
-    /// Its own name, and that of the API that reaches it.
+    /// The adapter's name, and the name of the API that reaches it.
     pub name: String,
     /// Whether it is a driver that computes on the CPU.
     pub is_software: bool,
@@ -37,7 +37,7 @@ static ADAPTERS: LazyLock<Vec<wgpu::Adapter>> = LazyLock::new(|| {
         DeviceType::IntegratedGpu | DeviceType::VirtualGpu | DeviceType::Other => 1,
         DeviceType::Cpu => 2,
     });
-    // One card is an adapter of each API that reaches it.
+    // One card appears once for each API that reaches it, so keep only the best adapter's API.
     let backend = adapters.first().map(|best| best.get_info().backend);
     adapters.retain(|adapter| Some(adapter.get_info().backend) == backend);
     adapters
@@ -54,7 +54,8 @@ pub(crate) struct Driver {
 
 impl Driver {
     pub(crate) fn open(number: usize) -> Result<Self> {
-        let adapter = ADAPTERS.get(number).ok_or(Error::NoAdapter)?;
+        let adapter =
+            ADAPTERS.get(number).ok_or_else(|| Error::Driver("it has no such adapter".into()))?;
         let (limits, features) = (adapter.limits(), adapter.features() & Features::SHADER_INT64);
         let request = adapter.request_device(&wgpu::DeviceDescriptor {
             required_features: features,

@@ -10,8 +10,6 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     /// No kernel takes these elements or these sizes. Nothing has changed.
     NoKernel,
-    /// There is no adapter of that number.
-    NoAdapter,
     /// An array is larger than the adapter can bind.
     TooLarge {
         /// The array's size.
@@ -23,7 +21,7 @@ pub enum Error {
     OutOfMemory {
         /// The array's size.
         bytes: u64,
-        /// That of the others.
+        /// The bytes that the other arrays take.
         in_use: u64,
         /// The limit that was set, if that is the cause.
         limit: Option<u64>,
@@ -38,11 +36,6 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::NoKernel => write!(f, "there is no kernel for this"),
-            Self::NoAdapter => match crate::adapters().len() {
-                0 => write!(f, "no adapter was found; a GPU needs a Vulkan, Metal or DX12 driver"),
-                1 => write!(f, "there is only one adapter"),
-                count => write!(f, "there are only {count} adapters"),
-            },
             Self::TooLarge { bytes, most } => {
                 write!(f, "a buffer of {bytes} bytes is past the adapter's limit of {most}")
             }

@@ -4,14 +4,16 @@
 //! nothing of tensors, and describes work in the same terms as `tapeflow-kernels`. Callers check
 //! shapes and indices first.
 //!
-//! A kernel only queues its work. Nothing waits for it but [`Gpu::read`] and [`Gpu::wait`].
+//! A kernel only queues its work. Nothing waits for it but [`Gpu::read`] and [`Queue::wait`].
 
 #![forbid(unsafe_code)]
 
 mod array;
 mod driver;
 mod error;
+mod gpu;
 mod kernels;
+mod lock;
 mod pipelines;
 mod pool;
 mod queue;
@@ -21,6 +23,7 @@ mod spare;
 pub use array::{Array, Element, Operand};
 pub use driver::{AdapterInfo, adapters};
 pub use error::{Error, Result};
+pub use gpu::Gpu;
 pub use kernels::descent::Clipping;
 pub use kernels::index::Merge;
 pub use kernels::map::{Formula, Link};
@@ -29,32 +32,5 @@ pub use kernels::random::Distribution;
 pub use kernels::reduce::Fold;
 pub use kernels::windows::Part;
 pub use pool::{Memory, taken_by_thread};
-pub use queue::Traffic;
+pub use queue::{Queue, Traffic};
 pub use spare::Spare;
-
-/// One open adapter. Threads may share it, and their work runs in the order in which it came.
-pub struct Gpu {
-    driver: driver::Driver,
-    pipelines: pipelines::Pipelines,
-    pool: pool::Pool,
-    queue: queue::Queue,
-    spares: spare::Spares,
-}
-
-impl Gpu {
-    /// Opens the adapter that has this place among the [`adapters`].
-    pub fn open(number: usize) -> Result<Self> {
-        Ok(Self {
-            driver: driver::Driver::open(number)?,
-            pipelines: Default::default(),
-            pool: Default::default(),
-            queue: Default::default(),
-            spares: Default::default(),
-        })
-    }
-}
-
-/// Locks `mutex`, whose contents are whole even after a panic.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

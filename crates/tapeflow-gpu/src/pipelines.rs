@@ -3,10 +3,13 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use crate::{Error, Gpu, Result, lock};
+use crate::driver::Driver;
+use crate::lock::lock;
+use crate::{Error, Result};
 
-/// Sizes are parameters, so only a program that makes ever new chains gets this far.
-const MOST_KEPT: usize = 4096;
+/// The most pipelines that are cached. Sizes are parameters, so only a program that keeps making
+/// new chains reaches this.
+const MAX_KEPT: usize = 4096;
 
 /// A shader's text, in the parts that make it quick to look up.
 #[derive(Default, PartialEq, Eq, Hash)]
@@ -25,15 +28,15 @@ pub(crate) struct Pipeline {
 #[derive(Default)]
 pub(crate) struct Pipelines(Mutex<HashMap<Source, Arc<Pipeline>>>);
 
-impl Gpu {
-    pub(crate) fn pipeline(&self, source: Source) -> Result<Arc<Pipeline>> {
-        if let Some(pipeline) = lock(&self.pipelines.0).get(&source) {
+impl Pipelines {
+    pub(crate) fn get(&self, driver: &Driver, source: Source) -> Result<Arc<Pipeline>> {
+        if let Some(pipeline) = lock(&self.0).get(&source) {
             return Ok(Arc::clone(pipeline));
         }
-        let pipeline = self.driver.attempt(|device| source.compile(device));
+        let pipeline = driver.attempt(|device| source.compile(device));
         let pipeline = Arc::new(pipeline.map_err(|error| Error::Driver(error.to_string()))?);
-        let mut pipelines = lock(&self.pipelines.0);
-        if pipelines.len() == MOST_KEPT {
+        let mut pipelines = lock(&self.0);
+        if pipelines.len() == MAX_KEPT {
             pipelines.clear();
         }
         pipelines.insert(source, Arc::clone(&pipeline));

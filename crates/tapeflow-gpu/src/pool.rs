@@ -7,15 +7,14 @@ use std::cell::Cell;
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
-use wgpu::BufferUsages;
+use crate::lock::lock;
+use crate::{Error, Result};
 
-use crate::{Error, Gpu, Result, lock};
-
-const SMALLEST: u64 = 256;
+const MIN_BYTES: u64 = 256;
 /// Shaders count elements in 31 bits.
-const LARGEST: u64 = 4 * i32::MAX as u64;
+const MAX_BYTES: u64 = 4 * i32::MAX as u64;
 const CLASSES_PER_DOUBLING: u64 = 4;
-/// Free buffers may take twice the peak in use, or this.
+/// Free buffers may take this many bytes, or twice the peak in use if that is more.
 const ALWAYS_KEPT: u64 = 256 << 20;
 
 thread_local! {
@@ -32,16 +31,18 @@ pub fn taken_by_thread() -> usize {
 pub struct Memory {
     /// The bytes of the buffers that are alive.
     pub in_use: u64,
-    /// The most that this has been.
+    /// The peak of `in_use`.
     pub peak: u64,
 }
 
-#[derive(Default)]
-pub(crate) struct Pool(Arc<Mutex<Shelves>>);
+/// A clone is the same pool.
+#[derive(Clone, Default)]
+pub(crate) struct Pool(Arc<Mutex<FreeLists>>);
 
 #[derive(Default)]
-struct Shelves {
-    /// By size, the oldest first, each with the number of the submission that was then to come.
+struct FreeLists {
+    /// The free buffers by size, the oldest first, each with the number of submissions before it
+    /// was freed.
     free: HashMap<u64, VecDeque<(wgpu::Buffer, u64)>>,
     free_bytes: u64,
     memory: Memory,
@@ -56,45 +57,99 @@ pub(crate) enum Writer {
     Upload,
 }
 
-/// A buffer that goes back to its pool.
+/// A buffer that goes back to its pool when it is dropped.
 pub(crate) struct Lease {
     pub(crate) buffer: wgpu::Buffer,
-    shelves: Arc<Mutex<Shelves>>,
+    lists: Arc<Mutex<FreeLists>>,
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let (shelves, size) = (&mut *lock(&self.shelves), self.buffer.size());
-        shelves.memory.in_use -= size;
-        shelves.free_bytes += size;
-        shelves.free.entry(size).or_default().push_back((self.buffer.clone(), shelves.submissions));
+        let (lists, size) = (&mut *lock(&self.lists), self.buffer.size());
+        lists.memory.in_use -= size;
+        lists.free_bytes += size;
+        lists.free.entry(size).or_default().push_back((self.buffer.clone(), lists.submissions));
     }
 }
 
 impl Pool {
+    pub(crate) fn memory(&self) -> Memory {
+        lock(&self.0).memory
+    }
+
+    pub(crate) fn set_limit(&self, bytes: Option<u64>) {
+        lock(&self.0).limit = bytes;
+    }
+
+    /// Gives the free buffers back to the driver.
+    pub(crate) fn clear(&self) {
+        lock(&self.0).clear();
+    }
+
     /// Notes that all the dispatches so far have been submitted.
     pub(crate) fn note_submission(&self) {
         lock(&self.0).submissions += 1;
     }
+
+    /// A buffer of at least `bytes` and at most `most`, with arbitrary contents. `reclaim` frees
+    /// what can be made again, and `create` asks the driver for a new buffer.
+    pub(crate) fn lease(
+        &self,
+        (bytes, most): (u64, u64),
+        writer: Writer,
+        reclaim: impl FnOnce(),
+        create: impl FnOnce(u64) -> Result<wgpu::Buffer>,
+    ) -> Result<Lease> {
+        let most = most.min(MAX_BYTES);
+        if bytes > most {
+            return Err(Error::TooLarge { bytes, most });
+        }
+        let step = bytes.max(MIN_BYTES).next_power_of_two() / (2 * CLASSES_PER_DOUBLING);
+        let size = bytes.max(MIN_BYTES).next_multiple_of(step).min(most / 4 * 4);
+
+        if !lock(&self.0).allows(size) {
+            reclaim();
+        }
+        let mut lists = lock(&self.0);
+        if !lists.allows(size) {
+            let (in_use, limit) = (lists.memory.in_use, lists.limit);
+            return Err(Error::OutOfMemory { bytes, in_use, limit });
+        }
+        let buffer = match lists.take(size, writer) {
+            Some(buffer) => buffer,
+            None => {
+                lists.make_room(size);
+                drop(lists);
+                let buffer = create(size)?;
+                lists = lock(&self.0);
+                buffer
+            }
+        };
+        lists.memory.in_use += size;
+        lists.memory.peak = lists.memory.peak.max(lists.memory.in_use);
+        TAKEN.set(TAKEN.get().wrapping_add(bytes as usize));
+        Ok(Lease { buffer, lists: Arc::clone(&self.0) })
+    }
 }
 
-impl Shelves {
+impl FreeLists {
     fn allows(&self, size: u64) -> bool {
         self.limit.is_none_or(|limit| self.memory.in_use + size <= limit)
     }
 
     fn take(&mut self, size: u64, writer: Writer) -> Option<wgpu::Buffer> {
-        let shelf = self.free.get_mut(&size)?;
+        let list = self.free.get_mut(&size)?;
         let (buffer, _) = match writer {
-            Writer::Dispatch => shelf.pop_back()?,
-            Writer::Upload if shelf.front()?.1 < self.submissions => shelf.pop_front()?,
+            Writer::Dispatch => list.pop_back()?,
+            Writer::Upload if list.front()?.1 < self.submissions => list.pop_front()?,
             Writer::Upload => return None,
         };
         self.free_bytes -= size;
         Some(buffer)
     }
 
-    /// Drops the free buffers, if a new one of `size` should not come on top of them.
+    /// Drops the free buffers if they take too much, or if a new buffer of `size` would take the
+    /// total past the limit.
     fn make_room(&mut self, size: u64) {
         let total = self.memory.in_use + self.free_bytes + size;
         if self.free_bytes > ALWAYS_KEPT.max(2 * self.memory.peak)
@@ -107,76 +162,5 @@ impl Shelves {
     fn clear(&mut self) {
         self.free.clear();
         self.free_bytes = 0;
-    }
-}
-
-impl Gpu {
-    /// What the arrays take.
-    pub fn memory(&self) -> Memory {
-        lock(&self.pool.0).memory
-    }
-
-    /// Has arrays refused once they would take more than `bytes` together.
-    pub fn set_memory_limit(&self, bytes: Option<u64>) {
-        lock(&self.pool.0).limit = bytes;
-    }
-
-    /// Gives the free buffers and the [spares](crate::Spare) back to the driver.
-    pub fn release_cached(&self) {
-        self.spares.take_back();
-        lock(&self.pool.0).clear();
-    }
-
-    /// A buffer of at least `bytes`, which holds stale values.
-    pub(crate) fn lease(&self, bytes: u64, writer: Writer) -> Result<Lease> {
-        self.driver.check()?;
-        let limits = &self.driver.limits;
-        let most = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(LARGEST);
-        if bytes > most {
-            return Err(Error::TooLarge { bytes, most });
-        }
-        let step = bytes.max(SMALLEST).next_power_of_two() / (2 * CLASSES_PER_DOUBLING);
-        let size = bytes.max(SMALLEST).next_multiple_of(step).min(most / 4 * 4);
-
-        if !lock(&self.pool.0).allows(size) {
-            self.spares.take_back();
-        }
-        let mut shelves = lock(&self.pool.0);
-        if !shelves.allows(size) {
-            let (in_use, limit) = (shelves.memory.in_use, shelves.limit);
-            return Err(Error::OutOfMemory { bytes, in_use, limit });
-        }
-        let buffer = match shelves.take(size, writer) {
-            Some(buffer) => buffer,
-            None => {
-                shelves.make_room(size);
-                drop(shelves);
-                let usage = BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-                let buffer = self.new_buffer(size, usage)?;
-                shelves = lock(&self.pool.0);
-                buffer
-            }
-        };
-        shelves.memory.in_use += size;
-        shelves.memory.peak = shelves.memory.peak.max(shelves.memory.in_use);
-        TAKEN.set(TAKEN.get().wrapping_add(bytes as usize));
-        Ok(Lease { buffer, shelves: Arc::clone(&self.pool.0) })
-    }
-
-    /// If the driver has no room, it is asked again once all that can be has been freed.
-    pub(crate) fn new_buffer(&self, size: u64, usage: BufferUsages) -> Result<wgpu::Buffer> {
-        let options =
-            wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
-        let create = || self.driver.attempt(|device| device.create_buffer(&options));
-        create().or_else(|_| {
-            self.release_cached();
-            self.wait()?;
-            create().map_err(|error| match error {
-                wgpu::Error::OutOfMemory { .. } => {
-                    Error::OutOfMemory { bytes: size, in_use: self.memory().in_use, limit: None }
-                }
-                other => Error::Driver(other.to_string()),
-            })
-        })
     }
 }

@@ -6,17 +6,22 @@ use std::sync::{Arc, Mutex, mpsc};
 
 use wgpu::BufferUsages;
 
+use crate::driver::Driver;
+use crate::lock::lock;
 use crate::pipelines::Pipeline;
-use crate::{Error, Gpu, Result, lock};
+use crate::pool::Pool;
+use crate::{Error, Result};
 
 /// The room for the parameters of a submission's dispatches, of which most take 256 bytes.
 const PARAMETER_BYTES: u64 = 8 << 20;
-/// Uploads are held in the host's memory until they are submitted.
-const MOST_UPLOADED_BYTES: usize = 256 << 20;
-/// A program that never reads would otherwise run ahead without bound.
-const MOST_IN_FLIGHT: usize = 16;
+/// Uploads are held in the host's memory until they are submitted, so this many bytes force a
+/// submission.
+const MAX_UPLOADED_BYTES: usize = 256 << 20;
+/// The most submissions that may be unfinished. A program that never reads would otherwise run
+/// ahead of the GPU without bound.
+const MAX_IN_FLIGHT: usize = 16;
 
-/// How often the host and a GPU have met.
+/// How often the host has submitted work to a GPU, and read from it.
 #[derive(Clone, Copy, Default)]
 pub struct Traffic {
     /// The batches of dispatches that were submitted.
@@ -25,13 +30,17 @@ pub struct Traffic {
     pub reads: u64,
 }
 
-#[derive(Default)]
-pub(crate) struct Queue(Mutex<Batch>);
+/// A GPU's work, in the order in which it came.
+pub struct Queue {
+    driver: Arc<Driver>,
+    pool: Pool,
+    batch: Mutex<Batch>,
+}
 
 #[derive(Default)]
 struct Batch {
     dispatches: Vec<Dispatch>,
-    /// Those of all the dispatches, and the buffer that they are sent to.
+    /// The parameters of all the dispatches, and the buffer that they are sent to.
     parameters: Vec<u8>,
     parameter_buffer: Option<wgpu::Buffer>,
     uploaded_bytes: usize,
@@ -45,26 +54,30 @@ struct Dispatch {
     groups: [u32; 2],
 }
 
-impl Gpu {
+impl Queue {
+    pub(crate) fn new(driver: Arc<Driver>, pool: Pool) -> Self {
+        Self { driver, pool, batch: Mutex::default() }
+    }
+
     /// How often the host has submitted and read.
     pub fn traffic(&self) -> Traffic {
-        lock(&self.queue.0).traffic
+        lock(&self.batch).traffic
     }
 
     /// The number of dispatches that have not been submitted.
-    pub fn queued(&self) -> usize {
-        lock(&self.queue.0).dispatches.len()
+    pub fn waiting(&self) -> usize {
+        lock(&self.batch).dispatches.len()
     }
 
     /// Starts the work that is queued.
     pub fn submit(&self) -> Result<()> {
-        let mut batch = lock(&self.queue.0);
+        let mut batch = lock(&self.batch);
         if batch.dispatches.is_empty() { Ok(()) } else { self.flush(&mut batch, |_| ()).map(drop) }
     }
 
     /// Waits for all the work so far.
     pub fn wait(&self) -> Result<()> {
-        let submission = self.flush(&mut lock(&self.queue.0), |_| ())?;
+        let submission = self.flush(&mut lock(&self.batch), |_| ())?;
         self.driver.wait(submission)
     }
 
@@ -79,7 +92,7 @@ impl Gpu {
         self.driver.check()?;
         let alignment = self.driver.limits.min_uniform_buffer_offset_alignment as usize;
         let room = parameters.len().next_multiple_of(alignment.max(16));
-        let batch = &mut *lock(&self.queue.0);
+        let batch = &mut *lock(&self.batch);
         if (batch.parameters.len() + room) as u64 > PARAMETER_BYTES {
             self.flush(batch, |_| ())?;
         }
@@ -117,30 +130,27 @@ impl Gpu {
     /// Has `bytes` written to `buffer` before the next submission's dispatches.
     pub(crate) fn send(&self, buffer: &wgpu::Buffer, bytes: &[u8]) -> Result<()> {
         self.driver.queue.write_buffer(buffer, 0, bytes);
-        let mut batch = lock(&self.queue.0);
+        let mut batch = lock(&self.batch);
         batch.uploaded_bytes += bytes.len();
-        if batch.uploaded_bytes > MOST_UPLOADED_BYTES {
+        if batch.uploaded_bytes > MAX_UPLOADED_BYTES {
             self.flush(&mut batch, |_| ())?;
         }
         self.driver.check()
     }
 
-    /// Waits for the work so far, and shows `visit` the `len` bytes of `buffer` from `start` on.
+    /// Waits for the work so far, and shows `visit` the bytes of `buffer` from `start` on, as many
+    /// as `staging` holds.
     pub(crate) fn fetch(
         &self,
         buffer: &wgpu::Buffer,
         start: u64,
-        len: u64,
+        staging: &wgpu::Buffer,
         visit: impl FnOnce(&[u8]),
     ) -> Result<()> {
-        if len == 0 {
-            return self.driver.check();
-        }
-        let staging = self.new_buffer(len, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?;
-        let mut batch = lock(&self.queue.0);
+        let mut batch = lock(&self.batch);
         batch.traffic.reads += 1;
         let copy = |encoder: &mut wgpu::CommandEncoder| {
-            encoder.copy_buffer_to_buffer(buffer, start, &staging, 0, len);
+            encoder.copy_buffer_to_buffer(buffer, start, staging, 0, staging.size());
         };
         let submission = self.flush(&mut batch, copy)?;
         drop(batch);
@@ -183,7 +193,7 @@ impl Gpu {
         self.pool.note_submission();
 
         batch.in_flight.extend(submission.clone());
-        if batch.in_flight.len() > MOST_IN_FLIGHT {
+        if batch.in_flight.len() > MAX_IN_FLIGHT {
             self.driver.wait(batch.in_flight.pop_front())?;
         }
         self.driver.check().map(|()| submission)

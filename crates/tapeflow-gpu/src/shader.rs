@@ -15,7 +15,7 @@ use crate::{Array, Element, Gpu, Operand, Result};
 pub(crate) const THREADS: usize = 256;
 /// The most steps that a kernel lets one loop take. A display's watchdog ends a long dispatch, and
 /// Mesa's software driver silently ends a thread's loops after 65,535 steps in all.
-pub(crate) const MOST_STEPS: usize = 1 << 14;
+pub(crate) const MAX_STEPS: usize = 1 << 14;
 
 const BASICS: &str = include_str!("wgsl/basics.wgsl");
 /// The elementary functions, for a kernel to [`include`](Shader::include).
@@ -31,7 +31,7 @@ pub(crate) struct Shader<'a> {
 }
 
 impl Gpu {
-    /// The shader that `code` is the heart of.
+    /// Starts a shader whose main part is `code`.
     pub(crate) fn shader(&self, code: &'static str) -> Shader<'_> {
         let source = Source { files: vec![BASICS, code], ..Source::default() };
         Shader {
@@ -74,7 +74,7 @@ impl<'a> Shader<'a> {
         self.array(name, array, false)
     }
 
-    /// An array that no other shares. It can be read too.
+    /// An array to write to, which must not be shared. It can be read too.
     pub(crate) fn output(self, name: &str, array: &'a Array) -> Self {
         let (kind, value) = match array.element {
             Element::Bool => ("bool", "u32(value)"),
@@ -161,6 +161,7 @@ impl<'a> Shader<'a> {
             self.size("groups", count).size("groups_across", across);
         source.generated += &format!("struct Parameters {{ {fields} }}");
         let grid = [across as u32, down as u32];
-        gpu.dispatch(gpu.pipeline(source)?, bytemuck::cast_slice(&parameters), &buffers, grid)
+        let pipeline = gpu.pipelines.get(&gpu.driver, source)?;
+        gpu.queue.dispatch(pipeline, bytemuck::cast_slice(&parameters), &buffers, grid)
     }
 }

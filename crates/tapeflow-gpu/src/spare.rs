@@ -2,11 +2,12 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use crate::{Array, Gpu, lock};
+use crate::Array;
+use crate::lock::lock;
 
 type Place = Mutex<Option<Array>>;
 
-/// A place for an array that its GPU may take back, and that can then be made again.
+/// A slot for a cached array. Its GPU may evict the array, which can then be made again.
 pub struct Spare(Arc<Place>);
 
 impl Spare {
@@ -27,12 +28,9 @@ impl Spares {
     pub(crate) fn take_back(&self) {
         lock(&self.0).iter().filter_map(Weak::upgrade).for_each(|place| *lock(&place) = None);
     }
-}
 
-impl Gpu {
-    /// An empty place.
-    pub fn spare(&self) -> Spare {
-        let (spare, mut places) = (Spare(Arc::default()), lock(&self.spares.0));
+    pub(crate) fn add(&self) -> Spare {
+        let (spare, mut places) = (Spare(Arc::default()), lock(&self.0));
         if places.len() == places.capacity() {
             places.retain(|place| place.strong_count() > 0);
             // Leaves room for as many again, so that sweeps are rare.

@@ -22,6 +22,7 @@ impl FlushDenormals {
     }
 
     /// Stops flushing, for code that relies on denormals.
+    #[cfg(feature = "linalg")]
     pub(crate) fn suspend() -> Self {
         Self::with_bits(0)
     }

@@ -107,13 +107,13 @@ pub fn input_gradient<T: Real>(dy: &[T], filters: &[T], window: &Window, out: &m
 /// The gradient of [`conv2d`] for its filters, given the gradient `dy` of its output.
 pub fn filter_gradient<T: Real>(images: &[T], dy: &[T], window: &Window, out: &mut [T]) -> Result {
     /// A sum of more terms than this is taken in parts, which keeps it accurate.
-    const MOST_TERMS: usize = 1 << 12;
+    const MAX_TERMS: usize = 1 << 12;
     if dy.is_empty() {
         out.fill(T::ZERO);
         return Ok(());
     }
     let stops = window.batch * window.stops();
-    let parts = task_count(work(window)).max(stops.div_ceil(MOST_TERMS)).min(stops);
+    let parts = task_count(work(window)).max(stops.div_ceil(MAX_TERMS)).min(stops);
     sum_of_parts(out, parts, Store::Overwrite, &|index, sums| {
         sums.fill(T::ZERO);
         let stops = part(stops, 1, index, parts);

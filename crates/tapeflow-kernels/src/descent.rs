@@ -43,9 +43,10 @@ pub enum Rule {
     },
 }
 
-/// One step: the gradient is scaled and clipped, the weight decays, and the rule is applied.
+/// One step of an optimizer: the gradient is scaled and clipped, the weight decays, and the rule is
+/// applied.
 #[derive(Debug, Clone, Copy)]
-pub struct Step {
+pub struct Update {
     /// The formula.
     pub rule: Rule,
     /// Which step this is, counting from 1.
@@ -60,7 +61,7 @@ pub struct Step {
     pub gradient_limit: f64,
 }
 
-impl Step {
+impl Update {
     /// Whether a weight whose gradient is zero stays as it is, slots included.
     pub fn leaves_idle_weights(&self) -> bool {
         let is_memoryless =

@@ -10,7 +10,7 @@ use crate::parallel::for_rows;
 /// Transforms each row of `len` values in place. The inverse divides by `len`.
 pub fn transform(values: &mut [Complex<f64>], len: usize, is_inverse: bool) {
     /// A planner keeps every plan that it has made, so it is replaced after this many.
-    const MOST_PLANS: usize = 64;
+    const MAX_PLANS: usize = 64;
     thread_local! {
         static PLANNER: RefCell<(FftPlanner<f64>, Vec<usize>)> =
             RefCell::new((FftPlanner::new(), Vec::new()));
@@ -20,7 +20,7 @@ pub fn transform(values: &mut [Complex<f64>], len: usize, is_inverse: bool) {
     }
     let plan = PLANNER.with_borrow_mut(|(planner, lengths)| {
         if !lengths.contains(&len) {
-            if lengths.len() == MOST_PLANS {
+            if lengths.len() == MAX_PLANS {
                 (*planner, *lengths) = (FftPlanner::new(), Vec::new());
             }
             lengths.push(len);

@@ -26,18 +26,18 @@ impl Lookup<'_> {
         self.indices.len().checked_div(self.batch).unwrap_or(0)
     }
 
-    /// Whether an index may occur so often that adding its updates one by one in `f32` would drift,
-    /// and in the end stall.
+    /// Whether an index may occur so often that adding its updates one by one in `f32` would lose
+    /// accuracy. Once such a sum is large enough, it stops growing at all.
     pub fn is_crowded(&self) -> bool {
-        const MOST_TERMS: usize = 1 << 14;
+        const MAX_TERMS: usize = 1 << 14;
         /// Indices are counted by their remainders, which can only overestimate.
         const BINS: usize = 1 << 12;
-        if self.count() <= MOST_TERMS {
+        if self.count() <= MAX_TERMS {
             return false;
         }
         let mut counts = vec![0; BINS];
         self.indices.iter().for_each(|index| counts[index % BINS] += 1);
-        counts.into_iter().any(|count: usize| count > MOST_TERMS)
+        counts.into_iter().any(|count: usize| count > MAX_TERMS)
     }
 
     /// For each of the `batch * outer` lines, its indices.

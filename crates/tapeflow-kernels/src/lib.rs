@@ -12,9 +12,12 @@ pub mod conv;
 pub mod depthwise;
 pub mod descent;
 pub mod factor;
+#[cfg(feature = "fft")]
 pub mod fourier;
 pub mod gemm;
 pub mod index;
+#[cfg(feature = "linalg")]
+pub mod linalg;
 pub mod map;
 pub mod math;
 pub mod philox;
@@ -27,6 +30,7 @@ pub mod threads;
 pub mod window;
 
 mod denormals;
+mod elementary;
 mod number;
 mod parallel;
 mod simd;

@@ -7,7 +7,7 @@
 
 use std::marker::PhantomData;
 
-use bytemuck::{NoUninit, Pod, bytes_of, cast_slice, cast_slice_mut};
+use bytemuck::{NoUninit, Pod, cast_slice, cast_slice_mut};
 use smallvec::SmallVec;
 
 use crate::buffer::with_scratch;
@@ -18,7 +18,7 @@ use crate::strided::{self, View, by_width};
 /// Elements in a block.
 const BLOCK: usize = 1024;
 /// The longest run that is staged once and repeated.
-const MOST_PERIOD: usize = 2 * BLOCK;
+const MAX_PERIOD: usize = 2 * BLOCK;
 
 /// A loop over inputs and an output that have the same number of elements.
 pub trait Kernel: Sync {
@@ -44,19 +44,55 @@ impl<T: Pod, U: NoUninit, const N: usize, const HOT: bool, F> Kernel for Map<T, 
 where
     F: Fn([T; N]) -> U + Sync,
 {
+    // This is compiled for every op and dtype, some 700 times. With iterators and closures in place
+    // of pointers, it was a fifth of all the code in the library.
     fn run(&self, inputs: &[&[u8]], out: &mut [u8]) {
-        let inputs: [&[T]; N] = std::array::from_fn(|i| cast_slice(inputs[i]));
-        assert!(inputs.iter().all(|input| input.len() == out.len() / size_of::<U>()));
+        let len = out.len() / size_of::<U>();
+        let inputs = Inputs::<T, N>::of_len(inputs, len);
         vectorized_if::<HOT, _>(
             #[inline(always)]
             move || {
-                for (i, out) in out.chunks_exact_mut(size_of::<U>()).enumerate() {
-                    // SAFETY: every input has as many elements as `out`, as asserted above.
-                    let elements = inputs.map(|input| unsafe { *input.get_unchecked(i) });
-                    out.copy_from_slice(bytes_of(&(self.0)(elements)));
+                let (mut i, out) = (0, out.as_mut_ptr().cast::<U>());
+                while i < len {
+                    // SAFETY: `out` and each input have room for `len` elements. A `U` has no
+                    // padding, so all the bytes of `out` stay initialised.
+                    unsafe { out.add(i).write_unaligned((self.0)(inputs.at(i))) };
+                    i += 1;
                 }
             },
         );
+    }
+}
+
+/// Where the inputs of a [`Map`] start.
+struct Inputs<'a, T, const N: usize>([*const T; N], PhantomData<&'a [u8]>);
+
+impl<'a, T: Pod, const N: usize> Inputs<'a, T, N> {
+    /// Panics unless each input has `len` elements.
+    #[inline]
+    fn of_len(inputs: &[&'a [u8]], len: usize) -> Self {
+        let mut starts = [std::ptr::null(); N];
+        for k in 0..N {
+            assert!(inputs[k].len() / size_of::<T>() == len);
+            starts[k] = inputs[k].as_ptr().cast();
+        }
+        Self(starts, PhantomData)
+    }
+
+    /// Element `i` of each input.
+    ///
+    /// # Safety
+    ///
+    /// `i` must be below the length that was checked.
+    #[inline(always)]
+    unsafe fn at(&self, i: usize) -> [T; N] {
+        let (mut elements, mut k) = ([T::zeroed(); N], 0);
+        while k < N {
+            // SAFETY: the element is within the input, and any bytes are a valid `T`.
+            elements[k] = unsafe { self.0[k].add(i).read_unaligned() };
+            k += 1;
+        }
+        elements
     }
 }
 
@@ -134,7 +170,7 @@ pub type Outputs<'a> = SmallVec<[&'a mut [u8]; 2]>;
 /// How the blocks of one operand reach the kernels.
 enum Feed<'a> {
     Direct(&'a [u8]),
-    /// Read where it lies, in an output that is written only after the last read.
+    /// Read straight from an output, which is written only after the last read.
     Unwritten(usize),
     /// Copied out of an output first.
     InPlace(usize),
@@ -166,7 +202,7 @@ impl<'a> Feed<'a> {
         let inner = &dims[dims.iter().take_while(|&&size| size == 1).count()..];
         let feed = if count == len {
             Self::Direct(bytes)
-        } else if count <= MOST_PERIOD
+        } else if count <= MAX_PERIOD
             && inner.iter().rev().zip(out_dims.iter().rev()).all(|(a, b)| a == b)
         {
             Self::Repeating(bytes, count)
@@ -195,7 +231,7 @@ fn repeat(pattern: &[u8], out: &mut [u8]) {
     }
 }
 
-/// The bytes in each of `count` elements. Being a power of two, it needs no division.
+/// The bytes in each of `count` elements. That is a power of two, so it is found without dividing.
 fn width_of(bytes: &[u8], count: usize) -> usize {
     1 << (bytes.len().ilog2() - count.ilog2())
 }
@@ -217,7 +253,7 @@ pub fn run(
     let feeds: SmallVec<[_; 4]> = operands.iter().enumerate().map(feed).collect();
     let widths = feeds.iter().map(|(_, width)| *width).chain(links.iter().map(|link| link.width));
     // Room for a block that starts anywhere in a period, of the widest elements.
-    let stage_len = (BLOCK + MOST_PERIOD) * widths.max().unwrap_or(1);
+    let stage_len = (BLOCK + MAX_PERIOD) * widths.max().unwrap_or(1);
     let slots = links.iter().map(|link| link.slot + 1).max().unwrap_or(0);
     let stages = feeds.len() + slots.saturating_sub(outputs.len());
 

@@ -4,8 +4,7 @@ use bytemuck::Pod;
 use num_complex::Complex;
 use num_traits::{Float, FloatConst, NumAssign};
 
-use crate::gemm::{self, Matrix, MatrixMut, Right, Store};
-use crate::math::{Elementary, ErrorFunction};
+use crate::elementary::{Elementary, ErrorFunction};
 
 /// An integer, a real or a complex number. Integers wrap.
 pub trait Number: Pod + PartialEq + Send + Sync {
@@ -15,26 +14,13 @@ pub trait Number: Pod + PartialEq + Send + Sync {
     const ONE: Self;
     /// Whether loops over this type are compiled once for each instruction set.
     const IS_HOT: bool = false;
+    /// Whether nothing is rounded, so that a sum is the same in any order.
+    const IS_EXACT: bool = false;
 
     /// The sum.
     fn plus(self, other: Self) -> Self;
     /// The product.
     fn times(self, other: Self) -> Self;
-
-    /// The fastest matrix product for this type, on the calling thread alone.
-    fn multiply(a: Matrix<Self>, b: Right<Self>, c: MatrixMut<Self>, store: Store) {
-        gemm::multiply_plainly(a, b, c, store);
-    }
-
-    /// How many of its `cols` columns a product reads of its right operand at a time.
-    fn panel_width(cols: usize) -> usize {
-        cols.max(1)
-    }
-
-    /// Writes `b` as panels of that width.
-    fn pack(b: Matrix<Self>, out: &mut [Self]) {
-        gemm::pack_plainly(b, out);
-    }
 }
 
 /// An integer or a real number.
@@ -76,6 +62,7 @@ macro_rules! integers {
         impl Number for $type {
             const ZERO: Self = 0;
             const ONE: Self = 1;
+            const IS_EXACT: bool = true;
 
             #[inline(always)]
             fn plus(self, other: Self) -> Self {
@@ -118,21 +105,6 @@ macro_rules! reals {
             const IS_HOT: bool = $hot;
 
             operators!();
-
-            // Not inlined, so that the kernel is compiled here, optimised, and once.
-            #[inline(never)]
-            fn multiply(a: Matrix<Self>, b: Right<Self>, c: MatrixMut<Self>, store: Store) {
-                gemm::multiply_in_blocks(a, b, c, store);
-            }
-
-            fn panel_width(cols: usize) -> usize {
-                gemm::panel_width::<Self>(cols)
-            }
-
-            #[inline(never)]
-            fn pack(b: Matrix<Self>, out: &mut [Self]) {
-                gemm::pack_whole(b, out);
-            }
         }
 
         impl Ordered for $type {

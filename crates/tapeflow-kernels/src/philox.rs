@@ -63,6 +63,15 @@ impl Philox {
         std::array::from_fn(|lane| [a[lane], b[lane], c[lane], d[lane]])
     }
 
+    /// Not generic and not inlined, so that every distribution shares one copy of the rounds.
+    #[inline(never)]
+    fn batch(self) -> [[u32; 4]; BATCH] {
+        vectorized(
+            #[inline(always)]
+            || self.blocks(),
+        )
+    }
+
     /// Fills `out`, making each run of `size` values from the next `size * words` words.
     fn fill<T: Send>(
         self,
@@ -78,11 +87,7 @@ impl Philox {
         for_rows(&mut batches[..], count, work, |range, batches| {
             let batches = batches.iter_mut().flat_map(|batch| batch.chunks_mut(per_batch));
             for (index, out) in (range.start * 64..).zip(batches) {
-                let place = self.skip((index * BATCH) as u128);
-                let bits = vectorized(
-                    #[inline(always)]
-                    || place.blocks::<BATCH>(),
-                );
+                let bits = self.skip((index * BATCH) as u128).batch();
                 for (bits, out) in
                     bits.as_flattened().chunks(size * words).zip(out.chunks_mut(size))
                 {

@@ -79,7 +79,7 @@ fn spread<T: Real>(
 }
 
 /// For each of the first `N` channels of `images`, the first tap with the patch's maximum, or with
-/// a NaN. Taps are numbered in `T`, to share its vectors.
+/// a NaN. Taps are numbered in `T`, so that the numbers and the values fit the same vectors.
 #[inline(always)]
 fn winners<T: Real, const N: usize>(images: &[T], patch: Patch) -> [T; N] {
     let (mut best, mut winners, mut tap) = ([T::LOWEST; N], [T::ZERO; N], T::ZERO);
@@ -96,7 +96,7 @@ fn winners<T: Real, const N: usize>(images: &[T], patch: Patch) -> [T; N] {
 }
 
 /// The most taps that a window may have: `f32` counts exactly this far.
-pub const MOST_TAPS: usize = 1 << 24;
+pub const MAX_TAPS: usize = 1 << 24;
 
 /// The maximum of each patch, or NaN if it holds one.
 pub fn max<T: Real>(images: &[T], window: &Window, out: &mut [T]) {

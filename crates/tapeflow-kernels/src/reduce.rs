@@ -39,41 +39,62 @@ pub fn reduce<T: Number>(
     combine: impl Fn(T, T) -> T + Sync + Copy,
     out: &mut [T],
 ) -> Result<(), OutOfMemory> {
-    let Axis { outer, len, inner } = axis;
     if source.is_empty() {
         out.fill(identity);
         return Ok(());
     }
-    // A contiguous run is spread over the 32 accumulators of `fold`.
-    let run = if inner == 1 { 32 * RUN } else { RUN };
-    let runs = len.div_ceil(run);
-    let fold_runs = |out: &mut [T]| {
-        let count = out.len();
-        for_rows(out, count, source.len(), |range, mut out| {
-            vectorized_for::<T, _>(
-                #[inline(always)]
-                || {
-                    let (mut row, mut column) = (range.start / inner, range.start % inner);
-                    while !out.is_empty() {
-                        let first = row % runs * run;
-                        let terms = &source[(row / runs * len + first) * inner..];
-                        let terms = &terms[..run.min(len - first) * inner];
-                        let count = out.len().min(inner - column);
-                        let totals = out.split_off_mut(..count).expect("within `out`");
-                        fold_columns(terms, inner, column, identity, combine, totals);
-                        (row, column) = (row + 1, 0);
-                    }
-                },
-            );
-        });
+    reduce_in_runs(source, axis, out, &|source, Axis { len, inner, .. }, first, mut out| {
+        let run = run_len(inner);
+        let runs = len.div_ceil(run);
+        vectorized_for::<T, _>(
+            #[inline(always)]
+            || {
+                let (mut row, mut column) = (first / inner, first % inner);
+                while !out.is_empty() {
+                    let first = row % runs * run;
+                    let terms = &source[(row / runs * len + first) * inner..];
+                    let terms = &terms[..run.min(len - first) * inner];
+                    let count = out.len().min(inner - column);
+                    let totals = out.split_off_mut(..count).expect("within `out`");
+                    fold_columns(terms, inner, column, identity, combine, totals);
+                    (row, column) = (row + 1, 0);
+                }
+            },
+        );
+    })
+}
+
+/// The terms in a run. A contiguous run is spread over the 32 accumulators of `fold`.
+#[inline]
+fn run_len(inner: usize) -> usize {
+    if inner == 1 { 32 * RUN } else { RUN }
+}
+
+/// Writes the totals of an array's runs, from the total of the given number on.
+type FoldRuns<'a, T> = dyn Fn(&[T], Axis, usize, &mut [T]) + Sync + 'a;
+
+/// Folds the runs, and then the runs of their totals. It is compiled once for each type, whatever
+/// the reduction.
+fn reduce_in_runs<T: Number>(
+    source: &[T],
+    axis: Axis,
+    out: &mut [T],
+    fold_runs: &FoldRuns<T>,
+) -> Result<(), OutOfMemory> {
+    let runs = axis.len.div_ceil(run_len(axis.inner));
+    let count = axis.outer * runs * axis.inner;
+    let fill = |totals: &mut [T]| {
+        for_rows(totals, count, source.len(), |range, out| {
+            fold_runs(source, axis, range.start, out)
+        })
     };
     if runs == 1 {
-        fold_runs(out);
+        fill(out);
         return Ok(());
     }
-    let mut partial = Buffer::of::<T>(outer * runs * inner)?;
-    fold_runs(partial.typed());
-    reduce(partial.typed(), Axis { len: runs, ..axis }, identity, combine, out)
+    let mut partial = Buffer::of::<T>(count)?;
+    fill(partial.typed());
+    reduce_in_runs(partial.typed(), Axis { len: runs, ..axis }, out, fold_runs)
 }
 
 /// Folds the columns of `rows` from `first` on into `totals`.
@@ -87,7 +108,11 @@ fn fold_columns<T: Number>(
     totals: &mut [T],
 ) {
     if width == 1 {
-        totals[0] = fold(rows, identity, combine);
+        // The compiler may reorder an exact fold itself, which takes far less code.
+        totals[0] = match T::IS_EXACT {
+            true => rows.iter().fold(identity, |total, &term| combine(total, term)),
+            false => fold(rows, identity, combine),
+        };
         return;
     }
     totals.fill(identity);

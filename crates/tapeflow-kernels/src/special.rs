@@ -59,7 +59,7 @@ pub fn igamma(a: f64, x: f64) -> f64 {
     if a > 0.0 && x >= 0.0 { cephes64::igam(a, x) } else { f64::NAN }
 }
 
-/// One less [`igamma`].
+/// `1 - igamma(a, x)`.
 pub fn igammac(a: f64, x: f64) -> f64 {
     if a > 0.0 && x >= 0.0 { cephes64::igamc(a, x) } else { f64::NAN }
 }

@@ -183,7 +183,7 @@ pub fn write(source: &[u8], view: &View, width: usize, out: &mut [u8]) {
 pub fn concat(parts: &[&[u8]], rows: usize, out: &mut [u8]) {
     let (len, work) = (out.len(), out.len() / size_of::<f32>());
     if len > 0 && parts.iter().all(|part| part.len() == rows * size_of::<f32>()) {
-        // Columns, for whose elements a call to `memcpy` each would be slow.
+        // Each part is one column. A call to `memcpy` for each of its elements would be slow.
         return for_rows(out, rows, 2 * work, |rows, out| {
             for (index, part) in parts.iter().enumerate() {
                 let places = out.as_chunks_mut::<4>().0[index..].iter_mut().step_by(parts.len());

@@ -20,13 +20,13 @@ use smallvec::SmallVec;
 use crate::FlushDenormals;
 
 /// The most threads that the pool will use.
-pub const MOST_THREADS: usize = 1024;
+pub const MAX_THREADS: usize = 1024;
 const SPIN_TIME: Duration = Duration::from_micros(300);
 const SPINS_PER_YIELD: u32 = 256;
 
 static THREAD_COUNT: LazyLock<AtomicUsize> = LazyLock::new(|| {
     let cores = thread::available_parallelism().map_or(1, NonZero::get);
-    AtomicUsize::new(cores.min(MOST_THREADS))
+    AtomicUsize::new(cores.min(MAX_THREADS))
 });
 
 /// How many threads share a kernel's work, the caller included.
@@ -49,14 +49,13 @@ pub fn with_count<R>(threads: Option<usize>, body: impl FnOnce() -> R) -> R {
         }
     }
 
-    let _restore =
-        Restore(OWN_COUNT.replace(threads.map(|threads| threads.clamp(1, MOST_THREADS))));
+    let _restore = Restore(OWN_COUNT.replace(threads.map(|threads| threads.clamp(1, MAX_THREADS))));
     body()
 }
 
-/// Sets [`count`], to at least 1 and at most [`MOST_THREADS`].
+/// Sets [`count`], to at least 1 and at most [`MAX_THREADS`].
 pub fn set_count(threads: usize) {
-    THREAD_COUNT.store(threads.clamp(1, MOST_THREADS), Relaxed);
+    THREAD_COUNT.store(threads.clamp(1, MAX_THREADS), Relaxed);
 }
 
 /// Part `index` of `0..len`, when cut into `parts` nearly equal runs of whole `unit`s.
@@ -81,11 +80,11 @@ fn share(tasks: usize, threads: usize, task: &(dyn Fn(usize) + Sync)) {
         Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
         Err(TryLockError::WouldBlock) => return (0..tasks).for_each(task),
     };
-    hire(&mut workers, threads - 1);
+    spawn_workers(&mut workers, threads - 1);
 
     let job = Job::new(task, tasks, threads);
     {
-        let _posted = Posting::open(&job);
+        let _offer = Offer::open(&job);
         workers.iter().take(threads - 1).for_each(Thread::unpark);
         job.work(0);
     }
@@ -95,12 +94,12 @@ fn share(tasks: usize, threads: usize, task: &(dyn Fn(usize) + Sync)) {
 /// Whoever holds this lock owns the pool.
 static WORKERS: Mutex<Vec<Thread>> = Mutex::new(Vec::new());
 
-fn hire(workers: &mut Vec<Thread>, wanted: usize) {
+fn spawn_workers(workers: &mut Vec<Thread>, wanted: usize) {
     while workers.len() < wanted {
-        let seat = workers.len() + 1;
-        let builder = thread::Builder::new().name(format!("tapeflow-{seat}"));
+        let thread = workers.len() + 1;
+        let builder = thread::Builder::new().name(format!("tapeflow-{thread}"));
         // Without this worker, the others take over its share.
-        let Ok(worker) = builder.spawn(move || serve(seat)) else { return };
+        let Ok(worker) = builder.spawn(move || run_worker(thread)) else { return };
         workers.push(worker.thread().clone());
     }
 }
@@ -121,16 +120,16 @@ struct Share {
 
 impl<'a> Job<'a> {
     fn new(task: &'a (dyn Fn(usize) + Sync), tasks: usize, threads: usize) -> Self {
-        let share = |seat| Share {
-            next: AtomicUsize::new(tasks * seat / threads),
-            end: tasks * (seat + 1) / threads,
+        let share = |thread| Share {
+            next: AtomicUsize::new(tasks * thread / threads),
+            end: tasks * (thread + 1) / threads,
         };
         Self { task, shares: (0..threads).map(share).collect(), panicked: AtomicBool::new(false) }
     }
 
-    /// Does the share of `seat`, and then whatever the others have not started.
-    fn work(&self, seat: usize) {
-        let (before, after) = self.shares.split_at(seat);
+    /// Does the share of thread number `thread`, and then whatever the others have not started.
+    fn work(&self, thread: usize) {
+        let (before, after) = self.shares.split_at(thread);
         for share in after.iter().chain(before) {
             while share.next.load(Relaxed) < share.end {
                 let index = share.next.fetch_add(1, Relaxed);
@@ -151,11 +150,11 @@ const ONE_JOB: u64 = OPEN << 1;
 static JOB: AtomicPtr<Job<'static>> = AtomicPtr::new(std::ptr::null_mut());
 
 /// Offers a job to the workers. Dropping it, also in a panic, waits until all have left the job.
-struct Posting<'a> {
+struct Offer<'a> {
     _job: &'a Job<'a>,
 }
 
-impl<'a> Posting<'a> {
+impl<'a> Offer<'a> {
     fn open(job: &'a Job<'a>) -> Self {
         JOB.store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
         STATE.fetch_add(ONE_JOB | OPEN, Release);
@@ -163,7 +162,7 @@ impl<'a> Posting<'a> {
     }
 }
 
-impl Drop for Posting<'_> {
+impl Drop for Offer<'_> {
     fn drop(&mut self) {
         STATE.fetch_and(!OPEN, Relaxed);
         while !spin_until(|| STATE.load(Acquire) & INSIDE == 0) {}
@@ -182,7 +181,7 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
     false
 }
 
-fn serve(seat: usize) {
+fn run_worker(thread: usize) {
     let _flush = FlushDenormals::begin();
     OWN_COUNT.set(Some(1));
     let mut last_job = 0;
@@ -200,11 +199,11 @@ fn serve(seat: usize) {
         let Ok(state) = STATE.fetch_update(Acquire, Relaxed, enter) else { continue };
         last_job = state / ONE_JOB;
 
-        // SAFETY: this thread entered while the job was open, which its `Posting` announced after
-        // storing the pointer. The `Posting` borrows the job, and its drop waits for us to leave.
+        // SAFETY: this thread entered while the job was open, which its `Offer` announced after
+        // storing the pointer. The `Offer` borrows the job, and its drop waits for us to leave.
         let job = unsafe { &*JOB.load(Relaxed) };
-        let needed = seat < job.shares.len();
-        if needed && panic::catch_unwind(AssertUnwindSafe(|| job.work(seat))).is_err() {
+        let needed = thread < job.shares.len();
+        if needed && panic::catch_unwind(AssertUnwindSafe(|| job.work(thread))).is_err() {
             job.panicked.store(true, Relaxed);
         }
         STATE.fetch_sub(1, Release);

@@ -348,3 +348,16 @@ fn a_model_that_is_shared_for_a_minute_takes_no_more_memory() {
     println!("memory rose by {grown} bytes");
     assert!(grown < 8 * MB, "{grown}");
 }
+
+#[test]
+fn a_vector_that_became_a_tensor_keeps_no_spare_capacity_and_is_not_cached() {
+    take_turn();
+    let before = ALLOCATOR.current_usage();
+    let held = || ALLOCATOR.current_usage().saturating_sub(before);
+    let mut values = Vec::with_capacity(4 * MB);
+    values.resize(MB, 1.0f32);
+    let x = tf::constant(values);
+    assert!((3 * MB..5 * MB).contains(&held()), "{}", held());
+    drop(x);
+    assert!(held() < MB, "{}", held());
+}

@@ -10,9 +10,9 @@ use tapeflow::{self as tf, DType, GradientTape, Result, Tensor, Variable};
 #[global_allocator]
 static ALLOCATOR: PeakAlloc = PeakAlloc;
 
-type Step = tf::Function<'static, Tensor, Tensor>;
+type Traced = tf::Function<'static, Tensor, Tensor>;
 /// A step and its input.
-type Problem = (Step, Tensor);
+type Problem = (Traced, Tensor);
 
 fn noise(dims: &[usize]) -> Tensor {
     tf::random::stateless_normal(dims, [1, 2], 0, 0.1, DType::F32)
@@ -21,7 +21,7 @@ fn noise(dims: &[usize]) -> Tensor {
 fn descending<const N: usize>(
     shapes: [&[usize]; N],
     predict: fn(Tensor, &[Variable]) -> Tensor,
-) -> Result<Step> {
+) -> Result<Traced> {
     let weights =
         shapes.iter().map(|dims| Variable::new(noise(dims))).collect::<Result<Vec<_>>>()?;
     let sgd = Sgd::new(&weights, 1e-3)?;

@@ -6,14 +6,14 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use tapeflow::{self as tf, Checkpoint, CheckpointManager, DType, Module, Tensor, Variable};
+use tapeflow::{Checkpoint, CheckpointManager, Module, Variable};
 
 use super::means::Means;
 use super::objective::Mode;
 use super::trainer::Trainer;
 use crate::messages::note;
 
-/// The most work that is lost, where an epoch takes longer.
+/// The longest time between checkpoints, where an epoch takes longer than this.
 const INTERVAL: Duration = Duration::from_secs(300);
 const KEPT: usize = 2;
 
@@ -21,11 +21,12 @@ const KEPT: usize = 2;
 #[derive(Clone, Copy, Default)]
 pub(super) struct Progress {
     pub(super) steps: usize,
-    /// Those of the epoch under way.
+    /// The loss and the accuracy of the epoch that is under way.
     pub(super) means: Means,
 }
 
-/// That, as it is stored. The fields' names are the checkpoint's keys.
+/// The [`Progress`] and the run's settings, as a checkpoint stores them. The fields' names are the
+/// checkpoint's keys.
 #[derive(Module)]
 struct Stored {
     steps: Variable,
@@ -138,22 +139,4 @@ fn claim(folder: &Path) -> Result<Option<File>> {
         }
         locked => Ok(locked.ok().map(|()| file)),
     }
-}
-
-/// The CRC of the bytes of `tensors`, of which it copies only a little at a time.
-pub(super) fn checksum(tensors: impl IntoIterator<Item = Tensor>) -> tf::Result<u32> {
-    const RUN: usize = 1 << 20;
-    let mut crc = 0;
-    for flat in tensors.into_iter().map(|tensor| tf::reshape(tensor, [-1])) {
-        for start in (0..flat.dims()?[0]).step_by(RUN) {
-            let run = flat.slice(tf::s![start..start + RUN]);
-            let bytes = match run.dtype() {
-                DType::String => run.to_vec::<Box<[u8]>>()?.join(&0),
-                DType::Bool => tf::cast(run, DType::U8).to_vec()?,
-                _ => tf::bitcast(run, DType::U8).to_vec()?,
-            };
-            crc = crc32c::crc32c_append(crc, &bytes);
-        }
-    }
-    Ok(crc)
 }

@@ -8,7 +8,6 @@ use tapeflow::io::NamedTensors;
 use tapeflow::saved_model::Signature;
 use tapeflow::{self as tf, DType, Tensor};
 
-use super::checkpoints::checksum;
 use crate::arrays::{ArrayFile, Input, is_finite, place_of_false};
 use crate::devices::on_host;
 
@@ -123,4 +122,22 @@ impl Dataset {
             (inputs.into_iter().chain(self.settings.clone()).collect(), labels)
         })
     }
+}
+
+/// The CRC of the bytes of `tensors`, of which it copies only a little at a time.
+pub(super) fn checksum(tensors: impl IntoIterator<Item = Tensor>) -> tf::Result<u32> {
+    const RUN: usize = 1 << 20;
+    let mut crc = 0;
+    for flat in tensors.into_iter().map(|tensor| tf::reshape(tensor, [-1])) {
+        for start in (0..flat.dims()?[0]).step_by(RUN) {
+            let run = flat.slice(tf::s![start..start + RUN]);
+            let bytes = match run.dtype() {
+                DType::String => run.to_vec::<Box<[u8]>>()?.join(&0),
+                DType::Bool => tf::cast(run, DType::U8).to_vec()?,
+                _ => tf::bitcast(run, DType::U8).to_vec()?,
+            };
+            crc = crc32c::crc32c_append(crc, &bytes);
+        }
+    }
+    Ok(crc)
 }

@@ -13,14 +13,13 @@ use super::logs::Logs;
 use super::means::Means;
 use super::objective::Measure;
 use super::trainer::Trainer;
-use crate::messages::note;
-use crate::output::print;
+use crate::messages::{note, print};
 use crate::timeout::Timeout;
 
 pub(super) struct Epochs<'a> {
     pub(super) trainer: &'a Trainer<'a>,
     pub(super) data: &'a Dataset,
-    /// Where the data holds values that the model may not bear.
+    /// A message that says where the data holds NaN or an infinity, if it does.
     pub(super) non_finite_data: Option<String>,
     pub(super) validation: Option<&'a Dataset>,
     pub(super) count: usize,
@@ -30,7 +29,7 @@ pub(super) struct Epochs<'a> {
     pub(super) logs: Logs,
 }
 
-/// How a run has ended whose weights are worth saving.
+/// How a run has ended, in the cases where its weights are worth saving.
 pub(super) enum Ending {
     Finished,
     Interrupted(Cause),

@@ -16,8 +16,8 @@ use crate::timeout;
 pub(super) struct Interrupt(Arc<AtomicBool>);
 
 impl Interrupt {
-    /// From now on a signal is only noted, but for a second Ctrl-C. One job may get several
-    /// SIGTERMs.
+    /// From now on a signal is only noted, and a second Ctrl-C alone ends the process. A second
+    /// SIGTERM does not, since one job may get several.
     pub(super) fn listen() -> io::Result<Self> {
         let has_come = Arc::default();
         flag::register_conditional_default(SIGINT, Arc::clone(&has_come))?;
@@ -59,7 +59,7 @@ pub(super) enum Cause {
     Timeout,
 }
 
-/// Where the work of such a run is.
+/// Where an interrupted run has saved its work.
 #[derive(Debug)]
 pub(super) enum Work {
     Checkpoints(PathBuf),
@@ -73,7 +73,8 @@ pub(crate) struct Interrupted {
 }
 
 impl Interrupted {
-    /// Says so. After a signal, it gives what a shell reports of a program that Ctrl-C has ended.
+    /// Reports the interruption, and gives the exit code. After a signal, that is the code that a
+    /// shell reports for Ctrl-C.
     pub(crate) fn report(self, strategy: Strategy) -> ExitCode {
         if strategy.is_chief() {
             say(&self);

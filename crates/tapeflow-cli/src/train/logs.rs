@@ -6,8 +6,8 @@ use tapeflow::summary::Writer;
 use tapeflow::{Function, Result};
 
 use super::dataset::Batch;
+use super::loss::Measures;
 use super::means::Means;
-use super::objective::Measures;
 use super::trainer::Trainer;
 use crate::messages::note;
 

@@ -6,12 +6,14 @@ use tapeflow::math::{log1p, multiply_no_nan};
 use tapeflow::saved_model::{LastLayer, Prediction};
 use tapeflow::{self as tf, DType, Tensor, nn};
 
-use super::objective::Measures;
 use crate::arrays::place_of_false;
 use crate::devices::on_host;
 
 /// What a probability of 0 counts as.
 const EPSILON: f64 = 1e-7;
+
+/// The loss of a batch, and for a classifier its accuracy.
+pub(super) type Measures = (Tensor, Option<Tensor>);
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(super) enum Kind {
@@ -61,7 +63,7 @@ impl Loss {
         let (labels, output) = (tf::cast(labels, DType::F64), tf::cast(output, DType::F64));
         self.check_classes(output.dims()?)?;
         self.check_labels(&labels, output.dims()?)?;
-        // The loss will show it, and its error names the cause.
+        // A NaN in the output is left to the check of the loss, whose error names the cause.
         if any(tf::math::is_nan(&output))? {
             return Ok(());
         }
@@ -159,7 +161,8 @@ impl Loss {
             (Some(logits), LastLayer::Softmax) => Scores::Softmax(logits),
             (Some(logits), LastLayer::Sigmoid) => Scores::Sigmoid(logits),
             (None, LastLayer::Softmax | LastLayer::Sigmoid) => Scores::Probabilities(output),
-            // The graph does not say what they are, so each batch must show it.
+            // The graph does not say whether the outputs are probabilities, so each batch is
+            // checked.
             _ => {
                 let are_probable = tf::logical_not(self.is_improbable(&output));
                 tf::debugging::assert(are_probable, NOT_PROBABILITIES)?;

@@ -5,7 +5,7 @@ use tapeflow::{self as tf, DType, Tensor, Variable};
 
 use crate::arrays::is_finite;
 
-/// The first scale is 2 to this power. Both numbers are Keras's.
+/// The first scale is 2 to this power. This and the next constant are Keras's.
 const FIRST_EXPONENT: usize = 15;
 const UPDATES_PER_DOUBLING: usize = 2000;
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use tapeflow::{self as tf, DType, Tensor};
 
 use super::dataset::Batch;
-use super::objective::Measures;
+use super::loss::Measures;
 use crate::devices::on_host;
 
 /// Sums over examples.

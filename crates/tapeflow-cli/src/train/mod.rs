@@ -26,8 +26,8 @@ use crate::devices::on_host;
 use crate::messages::note;
 use crate::model::{ModelPath, SignatureName, output_name};
 use crate::timeout::Timeout;
-use checkpoints::{Checkpoints, checksum};
-use dataset::Dataset;
+use checkpoints::Checkpoints;
+use dataset::{Dataset, checksum};
 use destination::Destination;
 use epochs::{Ending, Epochs};
 pub(crate) use interrupt::Interrupted;
@@ -168,7 +168,8 @@ impl Train {
             note(format_args!("the layers frozen in Keras are left alone (variables: {count})"));
         }
         let has = |function| objective.model.function(function).is_ok();
-        // Only a model of Keras 3 that `tf.saved_model.save` wrote has the first without the second.
+        // Only a model of Keras 3 that `tf.saved_model.save` wrote has `_default_save_signature`
+        // but no `__call__`.
         if has("_default_save_signature") && !has("__call__") {
             note(
                 "the file does not say which layers were frozen in Keras, as one from \

@@ -1,4 +1,4 @@
-//! What is to be made small.
+//! The loss that training minimises, as a function of a batch.
 
 use anyhow::{Context, Result, bail, ensure};
 use tapeflow::distribute::Strategy;
@@ -6,13 +6,10 @@ use tapeflow::saved_model::{Predictor, SavedModel, Signature};
 use tapeflow::{self as tf, Module, Tensor, Variable};
 
 use super::dataset::{Batch, Dataset};
-use super::loss::Loss;
+use super::loss::{Loss, Measures};
 use super::means::Means;
 use super::weights::{Snapshot, Weights};
 use crate::devices::on_host;
-
-/// The loss of a batch, and for a classifier its accuracy.
-pub(super) type Measures = (Tensor, Option<Tensor>);
 
 /// What measures a batch, and may learn from it.
 pub(super) type Measure<'a> = &'a dyn Fn(Batch) -> tf::Result<Measures>;
@@ -39,12 +36,12 @@ pub(super) struct Objective<'a> {
 }
 
 impl Objective<'_> {
-    /// Those of this rank's part of `batch` in a step, and its number of rows.
+    /// The measures of this rank's part of `batch` in a training step, and its number of rows.
     pub(super) fn measure_for_step(&self, batch: Batch) -> tf::Result<(Measures, Tensor)> {
         self.measure_part(batch, self.mode == Mode::Training)
     }
 
-    /// Those of the whole batch, in inference.
+    /// The measures of the whole batch, in inference.
     pub(super) fn measure(&self, batch: Batch) -> tf::Result<Measures> {
         let (measures, rows) = self.measure_part(batch, false)?;
         self.strategy.weighted_mean(measures, rows)
@@ -84,7 +81,7 @@ impl Objective<'_> {
         Ok(())
     }
 
-    /// Each rank has the same weights, so none needs to hear from another.
+    /// Applies the weights' constraints. Each rank has the same weights, so it does this alone.
     pub(super) fn constrain(&self, variables: &[Variable]) -> Result<()> {
         Ok(self.strategy.alone(|| self.predictor.constrain(variables))?)
     }

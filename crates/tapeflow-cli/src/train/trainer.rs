@@ -9,8 +9,9 @@ use tapeflow::optimizers::{Adagrad, Adam, AdamW, Optimizer, RmsProp, Sgd};
 use tapeflow::{self as tf, DType, GradientTape, Tensor, Variable};
 
 use super::dataset::Batch;
+use super::loss::Measures;
 use super::loss_scale::LossScale;
-use super::objective::{Measures, Objective};
+use super::objective::Objective;
 use super::weights::Weights;
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -23,7 +24,7 @@ pub(super) enum Method {
 }
 
 impl Method {
-    /// Keras's.
+    /// The learning rate that Keras uses by default.
     fn default_rate(self) -> f64 {
         if let Self::Sgd = self { 1e-2 } else { 1e-3 }
     }

@@ -20,7 +20,7 @@ impl Weight {
     fn all_of(model: &SavedModel) -> Vec<Self> {
         let name = |variable: &Variable| variable.name().trim_end_matches(":0").to_owned();
         let variables = model.named_variables();
-        // That is what TensorFlow calls a variable that has no name.
+        // TensorFlow calls every unnamed variable `Variable`, so that name tells none apart.
         let mut uses = HashMap::from([("Variable".to_owned(), 1)]);
         variables.iter().for_each(|(_, variable)| *uses.entry(name(variable)).or_insert(0) += 1);
         let weight = |(key, variable): (String, Variable)| {
@@ -48,7 +48,7 @@ pub(super) struct Weights {
     pub(super) frozen_in_keras: usize,
     /// The trainable variables that `--freeze` names.
     pub(super) left_out: Fixed,
-    /// The other floats that it names.
+    /// The float variables that `--freeze` names and that are not trainable.
     pub(super) frozen_statistics: Fixed,
     /// The variables that only the model itself may change, such as batch statistics.
     state: Vec<Variable>,
@@ -140,7 +140,7 @@ impl Fixed {
         self.0.is_empty()
     }
 
-    /// The name of one that has changed all the same.
+    /// The label of the first variable that has changed all the same.
     pub(super) fn first_changed(&self) -> Result<Option<&str>> {
         for (weight, first) in &self.0 {
             if tf::reduce_any(tf::not_equal(&weight.variable, first), ..).scalar()? {

@@ -181,6 +181,22 @@ fn a_timeout_ends_a_model_that_would_not() -> tf::Result<()> {
 }
 
 #[test]
+fn bench_and_a_profile_say_why_a_model_ran_node_by_node() {
+    let shell = Shell::new();
+    shell.put("x.npz", [("x", [1f32, 2.0, 3.0])]);
+    let model = "@/version_1/model.ckpt.meta --inputs x.npz --fetch";
+    let untraced =
+        |fetch| shell.json(&format!("bench {model} {fetch} --runs 1"))["untraced"].take();
+    assert_eq!(untraced("loop:0"), serde_json::json!([]));
+
+    let reasons = untraced("loop_slope:0");
+    let reason = reasons[0].as_str().unwrap();
+    assert!(reason.contains("the stored gradient of a loop"), "{reason}");
+    let line = format!("run {model} loop_slope:0 --output out.npz --profile trace.json");
+    assert!(shell.succeeds(&line).contains(reason));
+}
+
+#[test]
 fn a_profile_is_a_table_and_a_trace() {
     let shell = Shell::new();
     shell.put("in.npy", [("", [1.0, 2.0])]);

@@ -5,19 +5,21 @@
 
 mod pieces;
 mod reader;
+mod stored;
 mod table;
 mod writer;
 
 use std::path::{Path, PathBuf};
 
 pub use reader::{Entry, Reader};
-pub use writer::{Stored, Tensors, check_write, remove, write};
+pub use stored::Stored;
+pub use writer::{Tensors, check_write, remove, write};
 pub(crate) use writer::{write_data, write_index, write_over_links};
 
-use crate::files::suffixed;
+use crate::files::{Location, suffixed};
 use crate::proto::{TensorShapeProto, VersionDef};
 
-/// The value of the empty key.
+/// What the index holds under the empty key.
 #[derive(Clone, PartialEq, prost::Message)]
 struct Header {
     #[prost(uint32, tag = 1)]
@@ -28,7 +30,7 @@ struct Header {
     version: Option<VersionDef>,
 }
 
-/// The value of any other key. A tensor that is stored in pieces has `pieces` and no bytes.
+/// What it holds under any other key. A tensor that is stored in pieces has `pieces` and no bytes.
 #[derive(Clone, PartialEq, prost::Message)]
 struct Record {
     #[prost(int32, tag = 1)]
@@ -51,8 +53,13 @@ struct Record {
 const VERSION: i32 = 1;
 
 /// The path of the index of the bundle at `prefix`.
-pub fn index_path(prefix: &Path) -> PathBuf {
+fn index_path(prefix: &Path) -> PathBuf {
     suffixed(prefix, ".index")
+}
+
+/// The index of the bundle at `prefix`.
+pub fn index_of(prefix: &Location) -> Location {
+    prefix.with_path(index_path(prefix.path()))
 }
 
 /// The paths of the data and the index of a bundle of one shard.
@@ -64,7 +71,8 @@ fn shard_path(prefix: &Path, shard: u32, shards: u32) -> PathBuf {
     suffixed(prefix, &format!(".data-{shard:05}-of-{shards:05}"))
 }
 
-/// The CRC of strings' lengths, which takes each in 4 bytes if it fits, and not as it is stored.
+/// The CRC of strings' lengths. The lengths are stored as varints, but the CRC takes each in 4
+/// bytes, or in 8 if it needs them.
 fn lengths_crc(lengths: &[u64]) -> u32 {
     lengths.iter().fold(0, |crc, &len| {
         crc32c::crc32c_append(crc, &len.to_le_bytes()[..if len >> 32 == 0 { 4 } else { 8 }])

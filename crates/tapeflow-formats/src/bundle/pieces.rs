@@ -6,8 +6,8 @@ use crate::Result;
 use crate::array::positions;
 use crate::error::{ensure, error};
 
-/// Each piece is held against every other, which this keeps quick.
-const MOST_PIECES: usize = 1 << 14;
+/// The check for overlaps compares every pair of pieces, so their number is limited.
+const MAX_PIECES: usize = 1 << 14;
 
 /// Which box of its tensor a piece is.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -16,7 +16,7 @@ pub(super) struct Piece {
     extents: Vec<Extent>,
 }
 
-/// Without a length, the whole axis.
+/// A range along one axis. Without a length, it is the whole axis.
 #[derive(Clone, PartialEq, prost::Message)]
 struct Extent {
     #[prost(int64, tag = 1)]
@@ -56,7 +56,8 @@ impl Piece {
     }
 }
 
-/// A signed number in as few bytes as hold it, with as many leading bits flipped.
+/// Encodes a signed number so that the bytes sort as the numbers do. It takes as few bytes as hold
+/// it, and one leading bit is flipped for each of them.
 fn ordered(number: i64) -> Vec<u8> {
     let magnitude = if number < 0 { !number } else { number };
     let len = (i64::BITS - magnitude.leading_zeros() + 1).div_ceil(7) as usize;
@@ -66,7 +67,7 @@ fn ordered(number: i64) -> Vec<u8> {
 
 /// The box of each of `pieces`, which together must cover a tensor of shape `dims` exactly once.
 pub(super) fn regions(pieces: &[Piece], dims: &[usize]) -> Result<Vec<Region>> {
-    ensure!(pieces.len() <= MOST_PIECES, TooLarge, "a tensor has at most {MOST_PIECES} slices");
+    ensure!(pieces.len() <= MAX_PIECES, TooLarge, "a tensor has at most {MAX_PIECES} slices");
     let regions: Option<Vec<_>> = pieces.iter().map(|piece| piece.region(dims)).collect();
     let regions = regions.ok_or_else(|| error!(Damaged, "a slice lies outside its tensor"))?;
     let meet = |a: &Region, b: &Region| {

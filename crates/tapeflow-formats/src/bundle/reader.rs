@@ -1,30 +1,29 @@
 //! Reading a bundle.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-use std::path::{Path, PathBuf};
+use std::io::SeekFrom;
+use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use prost::Message;
 
-use super::{Header, Record, Stored, VERSION, index_path, lengths_crc, shard_path};
+use super::{Header, Record, Stored, VERSION, index_of, lengths_crc, shard_path};
 use super::{pieces, table};
 use crate::array::{checked_len, filled};
 use crate::checksum::{agrees, masked};
 use crate::error::{at, ensure, error};
-use crate::files::Bounds;
+use crate::files::{Bounds, Location, Stream};
 use crate::proto::{cut_strings, read_lengths, stored_dims};
 use crate::{DataType, Result, files};
 
 /// A bundle whose index has been read.
 pub struct Reader {
-    prefix: PathBuf,
+    prefix: Location,
     shards: u32,
     records: BTreeMap<Vec<u8>, Record>,
     bounds: Option<Bounds>,
     /// The shard that was read last. Holding it keeps it whole if the bundle is replaced.
-    open_shard: Mutex<Option<(u32, File)>>,
+    open_shard: Mutex<Option<(u32, Box<dyn Stream>)>>,
 }
 
 /// One tensor of a bundle.
@@ -37,14 +36,14 @@ pub struct Entry<'a> {
 
 impl Reader {
     /// Reads the index of the bundle at `prefix`.
-    pub fn open(prefix: &Path) -> Result<Self> {
+    pub fn open(prefix: &Location) -> Result<Self> {
         Self::open_within(prefix, None)
     }
 
     /// As [`open`](Self::open), reading no file outside `bounds`.
-    pub fn open_within(prefix: &Path, bounds: Option<Bounds>) -> Result<Self> {
+    pub fn open_within(prefix: &Location, bounds: Option<Bounds>) -> Result<Self> {
         files::undisturbed(
-            || index_path(prefix),
+            || index_of(prefix),
             || {
                 let reader = Self::read_index(prefix, bounds.clone())?;
                 // With its shard open, the bundle stays whole for this reader if it is replaced. A
@@ -55,13 +54,13 @@ impl Reader {
         )
     }
 
-    fn read_index(prefix: &Path, bounds: Option<Bounds>) -> Result<Self> {
-        let index = index_path(prefix);
+    fn read_index(prefix: &Location, bounds: Option<Bounds>) -> Result<Self> {
+        let index = index_of(prefix);
         if !index.exists() && prefix.is_file() {
-            return Err(not_a_prefix(prefix)?.in_file(prefix));
+            return Err(not_a_prefix(prefix)?.in_file(prefix.path()));
         }
-        let file = files::read(&admitted(&index, bounds.as_ref())?)?;
-        at(&index, || {
+        let file = admitted(&index, bounds.as_ref())?.read()?;
+        at(index.path(), || {
             let mut entries = table::decode(&file)?.into_iter();
             let header = entries.next().filter(|(key, _)| key.is_empty());
             let (_, header) = header.ok_or_else(|| error!(Damaged, "the index has no header"))?;
@@ -72,7 +71,7 @@ impl Reader {
             let records = entries.map(|(key, value)| Ok((key, Record::decode(&*value)?)));
             let records = records.collect::<Result<_>>()?;
             Ok(Self {
-                prefix: prefix.to_owned(),
+                prefix: prefix.clone(),
                 shards,
                 records,
                 bounds,
@@ -83,7 +82,7 @@ impl Reader {
 
     /// The prefix that it was opened at.
     pub fn prefix(&self) -> &Path {
-        &self.prefix
+        self.prefix.path()
     }
 
     pub(super) fn shards(&self) -> u32 {
@@ -103,19 +102,24 @@ impl Reader {
         self.records.get(key.as_bytes()).map(|record| Entry { reader: self, key, record })
     }
 
-    /// Calls `read` with the shard of `record`, at the first of its bytes, which are all there.
-    fn seek<T>(&self, record: &Record, read: impl FnOnce(&File) -> Result<T>) -> Result<T> {
+    /// Checks that the shard of `record` holds all its bytes, and calls `read` at the first.
+    fn seek<T>(
+        &self,
+        record: &Record,
+        read: impl FnOnce(&mut dyn Stream) -> Result<T>,
+    ) -> Result<T> {
         let mut open = self.open_shard.lock().unwrap_or_else(PoisonError::into_inner);
-        let path = shard_path(&self.prefix, record.shard, self.shards);
-        let mut file = match &*open {
+        let path = self.prefix.with_path(shard_path(self.prefix(), record.shard, self.shards));
+        let file = match &mut *open {
             Some((shard, file)) if *shard == record.shard => file,
-            _ => {
-                let file = files::open(&admitted(&path, self.bounds.as_ref())?)?;
-                &open.insert((record.shard, file)).1
+            other => {
+                let file = admitted(&path, self.bounds.as_ref())?.open()?;
+                &mut other.insert((record.shard, file)).1
             }
         };
-        at(&path, || {
-            let is_whole = record.offset.saturating_add(record.size) <= file.metadata()?.len();
+        at(path.path(), || {
+            let is_whole =
+                record.offset.saturating_add(record.size) <= file.seek(SeekFrom::End(0))?;
             ensure!(is_whole, Damaged, "the data is cut short");
             file.seek(SeekFrom::Start(record.offset))?;
             read(file)
@@ -123,7 +127,7 @@ impl Reader {
     }
 
     fn bytes(&self, record: &Record) -> Result<Vec<u8>> {
-        self.seek(record, |mut file| {
+        self.seek(record, |file| {
             let mut bytes = filled(0, record.size.try_into().unwrap_or(usize::MAX))?;
             file.read_exact(&mut bytes)?;
             Ok(bytes)
@@ -131,7 +135,7 @@ impl Reader {
     }
 
     fn numbers(&self, record: &Record, out: &mut [u8]) -> Result<()> {
-        self.seek(record, |mut file| {
+        self.seek(record, |file| {
             file.read_exact(out)?;
             verify(record, crc32c::crc32c(out))
         })
@@ -147,8 +151,8 @@ impl Reader {
     }
 }
 
-fn admitted(path: &Path, bounds: Option<&Bounds>) -> Result<PathBuf> {
-    bounds.map_or(Ok(path.to_owned()), |bounds| bounds.admit(path))
+fn admitted(file: &Location, bounds: Option<&Bounds>) -> Result<Location> {
+    bounds.map_or(Ok(file.clone()), |bounds| bounds.admit(file.path()))
 }
 
 fn verify(record: &Record, crc: u32) -> Result<()> {
@@ -157,14 +161,14 @@ fn verify(record: &Record, crc: u32) -> Result<()> {
 }
 
 /// Whether the file at `path` ends as an index does.
-pub(super) fn is_table_file(path: &Path) -> Result<bool> {
-    let (mut file, mut end) = (files::open(path)?, [0; 8]);
+pub(super) fn is_table_file(path: &Location) -> Result<bool> {
+    let (mut file, mut end) = (path.open()?, [0; 8]);
     let has_end = file.seek(SeekFrom::End(-8)).and_then(|_| file.read_exact(&mut end)).is_ok();
     Ok(has_end && table::is_table(&end))
 }
 
 /// Why the file at `path` is no bundle's prefix.
-fn not_a_prefix(path: &Path) -> Result<crate::Error> {
+fn not_a_prefix(path: &Location) -> Result<crate::Error> {
     Ok(match is_table_file(path)? {
         true => error!(
             Unsupported,
@@ -201,8 +205,8 @@ impl<'a> Entry<'a> {
         !self.record.pieces.is_empty()
     }
 
-    /// Fails unless the shards hold the bytes that the shape needs. To ask this first keeps a
-    /// damaged shape from claiming memory.
+    /// Fails unless the shards hold the bytes that the shape needs. Call it before allocating, so
+    /// that a damaged shape claims no memory.
     pub fn check_size(self) -> Result<()> {
         let (dtype, dims) = self.spec()?;
         self.named(|| {

@@ -15,10 +15,10 @@ const MAGIC: [u8; 8] = 0xdb47_7524_8b80_fb57_u64.to_le_bytes();
 const FOOTER_BYTES: usize = 48;
 const RAW: u8 = 0;
 const SNAPPY: u8 = 1;
-/// TensorFlow searches one block for each key that it reads.
+/// Blocks are kept small, since TensorFlow searches a whole one for each key that it reads.
 const BLOCK_BYTES: usize = 1 << 16;
 /// The most that a table may grow to, as its blocks and its keys are expanded.
-const MOST_BYTES: usize = 1 << 29;
+const MAX_BYTES: usize = 1 << 29;
 
 pub(super) type Entries = Vec<(Vec<u8>, Vec<u8>)>;
 
@@ -32,7 +32,7 @@ pub(super) fn decode(file: &[u8]) -> Result<Entries> {
     let footer = file.last_chunk::<FOOTER_BYTES>().filter(|_| is_table(file));
     let mut footer =
         &footer.ok_or_else(|| error!(Damaged, "the index is cut short, or is none"))?[..];
-    let mut decoder = Decoder { file, room: MOST_BYTES };
+    let mut decoder = Decoder { file, room: MAX_BYTES };
     let _unused_block = [number(&mut footer)?, number(&mut footer)?];
     let mut entries = Entries::new();
     for (_, place) in decoder.block(footer)? {

@@ -1,64 +1,23 @@
 //! Writing and removing a bundle.
 
-use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use prost::Message;
-use prost::encoding::encode_varint;
 
 use super::reader::is_table_file;
-use super::{Header, Reader, Record, VERSION, index_path, lengths_crc, paths, shard_path, table};
-use crate::checksum::masked;
+use super::{Header, Reader, Record, Stored, VERSION, index_path, paths, shard_path, table};
+use crate::Result;
 use crate::error::{at, ensure};
-use crate::files::{self, Lock, Staged};
+use crate::files::{self, Location, Lock, Staged};
 use crate::proto::{TensorShapeProto, VersionDef};
-use crate::{Array, Elements, Result};
-
-/// A tensor as a bundle stores it.
-pub struct Stored<'a> {
-    pub(super) dtype: i32,
-    pub(super) dims: Vec<usize>,
-    pub(super) bytes: Cow<'a, [u8]>,
-    pub(super) checksum: u32,
-}
-
-impl Stored<'_> {
-    /// How many bytes it takes.
-    pub fn size(&self) -> usize {
-        self.bytes.len()
-    }
-
-    /// The same, without a copy of the bytes.
-    pub fn borrowed(&self) -> Stored<'_> {
-        Stored { dims: self.dims.clone(), bytes: self.bytes[..].into(), ..*self }
-    }
-}
-
-impl<'a> From<Array<'a>> for Stored<'a> {
-    fn from(Array { dtype, dims, elements }: Array<'a>) -> Self {
-        let (crc, bytes) = match elements {
-            Elements::Numbers(bytes) => (crc32c::crc32c(&bytes), bytes),
-            Elements::Strings(strings) => {
-                let lengths: Vec<_> = strings.iter().map(|string| string.len() as u64).collect();
-                let mut bytes = Vec::new();
-                lengths.iter().for_each(|&len| encode_varint(len, &mut bytes));
-                let (crc, start) = (lengths_crc(&lengths), bytes.len());
-                bytes.extend(masked(crc).to_le_bytes());
-                bytes.extend(strings.iter().flatten());
-                (crc32c::crc32c_append(crc, &bytes[start..]), bytes.into())
-            }
-        };
-        Self { dtype: dtype as i32, dims, bytes, checksum: masked(crc) }
-    }
-}
 
 /// The contents of a bundle, by their keys.
 pub type Tensors<'a> = BTreeMap<&'a str, Stored<'a>>;
 
-/// A count of shards that no other writer has.
+/// The count of shards of a bundle while it replaces another. No other writer uses this count.
 const INTERIM_SHARDS: u32 = 99_999;
 
 /// Writes a bundle of one shard. At every moment, `prefix` is the whole of the old bundle or the
@@ -81,12 +40,13 @@ pub fn check_write(prefix: &Path) -> Result<()> {
     paths(prefix).iter().try_for_each(|path| files::check_write(path, 1))
 }
 
-/// Other programs end their files in `.index` too, and the caller has named only the prefix.
+/// Refuses to replace a `.index` file that is no bundle's. Other programs use that extension too,
+/// and the caller has named only the prefix.
 fn check_replaceable(prefix: &Path) -> Result<()> {
     let [data, index] = paths(prefix);
     let is_foreign = index.metadata().is_ok_and(|index| index.len() > 0)
         && !data.exists()
-        && !is_table_file(&index)?;
+        && !is_table_file(&Location::on_disk(&index))?;
     ensure!(!is_foreign, Io, "{index:?} exists, and is no checkpoint's index");
     Ok(())
 }
@@ -103,7 +63,7 @@ fn replace(prefix: &Path, [data, index]: [PathBuf; 2], tensors: &Tensors) -> Res
     // another count the new data can stand beside the old while the index changes over.
     if old_shards == Some(1) {
         let interim_index = staged_index(INTERIM_SHARDS)?;
-        data.twin(&shard_path(prefix, 0, INTERIM_SHARDS))?.publish()?;
+        data.copy(&shard_path(prefix, 0, INTERIM_SHARDS))?.publish()?;
         interim_index.publish()?;
     }
     data.publish()?;
@@ -112,7 +72,7 @@ fn replace(prefix: &Path, [data, index]: [PathBuf; 2], tensors: &Tensors) -> Res
 }
 
 fn shards_at(prefix: &Path) -> Option<u32> {
-    Reader::open(prefix).ok().map(|old| old.shards())
+    Reader::open(&Location::on_disk(prefix)).ok().map(|old| old.shards())
 }
 
 pub(crate) fn write_data(tensors: &Tensors, out: &mut dyn Write) -> Result<()> {

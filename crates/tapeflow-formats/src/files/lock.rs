@@ -7,8 +7,8 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::staged::{TEMPORARY, nearest_folder};
-use super::{folder_of, is_at, through_links};
+use super::paths::{TEMPORARY, folder_of, is_at, remove, through_links};
+use super::staged::nearest_folder;
 use crate::Result;
 use crate::error::at;
 
@@ -18,10 +18,10 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(5);
 
-/// The turn to write a file and those that go with it, until this is dropped.
+/// The exclusive right to write a file and those that go with it, until this is dropped.
 ///
-/// It is a temporary file beside that one, which the system locks, and unlocks if the holder dies.
-/// Where the file system has no locks, the turn is that of whoever has made the file.
+/// The lock is a temporary file beside that one. The system locks it, and unlocks it if the holder
+/// dies. Where the file system has no locks, the holder is whoever has created the file.
 pub struct Lock {
     path: PathBuf,
     file: File,
@@ -71,7 +71,7 @@ impl Lock {
                     if beat != last_beat.0 {
                         last_beat = (beat, Instant::now());
                     } else if last_beat.1.elapsed() > PATIENCE && is_at(&file, &path) {
-                        super::remove(&path)?;
+                        remove(&path)?;
                     }
                     thread::sleep(POLL);
                 }

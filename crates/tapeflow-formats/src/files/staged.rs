@@ -1,22 +1,14 @@
 //! Files and folders that get their names only once they are whole.
 
-use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io::{self, BufWriter, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use tempfile::{Builder, TempDir, TempPath};
 
-use super::{folder_of, open};
+use super::paths::{TEMPORARY, folder_of, open, suffixed};
 use crate::Result;
 use crate::error::{ensure, error};
-
-/// What the name of everything starts with that may be removed while nothing is being written.
-pub(super) const TEMPORARY: &str = ".tapeflow-partial-";
-
-pub(crate) fn is_temporary(name: &OsStr) -> bool {
-    name.as_encoded_bytes().starts_with(TEMPORARY.as_bytes())
-}
 
 /// The nearest folder above `path` that exists. Those below it are made only for a whole file, so a
 /// write that fails leaves none behind.
@@ -90,8 +82,9 @@ impl Staged {
         Ok((Self { name, path: path.to_owned() }, file))
     }
 
-    /// A file with the bytes and the permissions of `source`, which is ours and never changes.
-    pub(crate) fn twin_of(source: &Path, path: &Path) -> Result<Self> {
+    /// A file with the bytes and the permissions of `source`. It is a hard link where it can be, so
+    /// `source` must be a file of ours that never changes.
+    pub(crate) fn copy_of(source: &Path, path: &Path) -> Result<Self> {
         let link = Builder::new()
             .prefix(TEMPORARY)
             .make_in(nearest_folder(path)?, |name| fs::hard_link(source, name));
@@ -107,14 +100,14 @@ impl Staged {
     }
 
     /// The same bytes, to be at another path.
-    pub(crate) fn twin(&self, path: &Path) -> Result<Self> {
-        Self::twin_of(&self.name, path)
+    pub(crate) fn copy(&self, path: &Path) -> Result<Self> {
+        Self::copy_of(&self.name, path)
     }
 
     /// Gives the file its name, in place of any that had it.
     pub(crate) fn publish(self) -> Result<()> {
         fs::create_dir_all(folder_of(&self.path))?;
-        // Renaming a file onto a twin of itself does nothing, so the old name is removed as well.
+        // Renaming a file onto a hard link to itself does nothing, so the old name is removed as well.
         match fs::rename(&self.name, &self.path) {
             Err(error) if error.kind() == ErrorKind::ResourceBusy => self.overwrite(),
             renamed => {
@@ -138,8 +131,8 @@ impl Staged {
     pub(crate) fn set_aside(self, suffix: &str) -> Result<PathBuf> {
         fs::create_dir_all(folder_of(&self.path))?;
         let names = (1..).map(|number| match number {
-            1 => super::suffixed(&self.path, suffix),
-            _ => super::suffixed(&self.path, &format!("{suffix}-{number}")),
+            1 => suffixed(&self.path, suffix),
+            _ => suffixed(&self.path, &format!("{suffix}-{number}")),
         });
         for aside in names {
             match File::create_new(&aside) {
@@ -181,7 +174,8 @@ impl StagedFolder {
     }
 }
 
-/// Writes `len` bytes under the names that `path` would add, in a folder that is then removed.
+/// Fails unless `len` bytes could be written at `path`. To find out, it writes them under the same
+/// names in a temporary folder, which it then removes.
 pub(crate) fn rehearse(path: &Path, len: u64) -> Result<()> {
     let (old, folder) = (replaced_at(path)?, nearest_folder(path)?);
     let stage = StagedFolder::new(path)?;
@@ -220,9 +214,9 @@ pub(crate) fn sync(file: &File) -> Result<()> {
     }
 }
 
-/// Makes a renaming last.
+/// Waits until the renames in `folder` are on the disk.
 pub(crate) fn sync_folder(folder: &Path) -> Result<()> {
-    // Some systems open no folder, and one may be open to writing and not to reading.
+    // Some systems cannot open a folder, and a folder may be writable but not readable.
     File::open(folder).map_or(Ok(()), |folder| sync(&folder))
 }
 

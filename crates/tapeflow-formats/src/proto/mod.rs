@@ -7,12 +7,14 @@
 mod event;
 mod example;
 mod graph;
+mod meta_graph;
 mod objects;
 mod tensor;
 
 pub use event::*;
 pub use example::*;
 pub use graph::*;
+pub use meta_graph::*;
 pub use objects::*;
 pub use prost::Message;
 pub use prost::bytes::Bytes;

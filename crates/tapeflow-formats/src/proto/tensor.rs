@@ -9,7 +9,7 @@ use crate::{Array, DataType, Elements, Result};
 
 /// The most that a tensor in a message may take in memory. No message can spell out more, but a few
 /// bytes can declare it.
-const MOST_BYTES: usize = 1 << 31;
+const MAX_BYTES: usize = 1 << 31;
 
 messages! {
     /// A shape, in which -1 is an unknown size.
@@ -82,7 +82,7 @@ impl TensorProto {
         let len = checked_len(&dims, 1)?;
         let width = if dtype == DataType::String { size_of::<Box<[u8]>>() } else { dtype.width() };
         let size = checked_len(&dims, width)?;
-        ensure!(size <= MOST_BYTES, TooLarge, "a constant of shape {dims:?} is past 2 GiB");
+        ensure!(size <= MAX_BYTES, TooLarge, "a constant of shape {dims:?} is past 2 GiB");
         let elements = match dtype {
             DataType::String => Elements::Strings(self.all_strings(len)?),
             _ if self.content.is_empty() => {
@@ -126,7 +126,7 @@ impl TensorProto {
         if self.content.is_empty() {
             let repeated = self.strings.last().map_or(0, Bytes::len).saturating_mul(len);
             let is_whole = self.strings.len() >= len;
-            ensure!(is_whole || repeated <= MOST_BYTES, TooLarge, "a constant is past 2 GiB");
+            ensure!(is_whole || repeated <= MAX_BYTES, TooLarge, "a constant is past 2 GiB");
             return completed(self.strings.iter().map(|text| text[..].into()).collect(), 1, len);
         }
         let mut rest = &self.content[..];

@@ -1,11 +1,11 @@
 //! The optimizers' updates, each in one pass over the weights.
 
-use tapeflow_kernels::descent::{Rule, Step};
+use tapeflow_kernels::descent::{Rule, Update};
 
 use crate::shader::Shader;
 use crate::{Array, Element, Gpu, Operand, Result};
 
-/// `rule(i, g)` updates the slots, and gives what the weight loses.
+/// `rule(i, g)` updates the slots, and returns what to subtract from the weight.
 const UPDATE: &str = "
 fn element(i: u32) {
     var g = select(gradient(i) / norm(0u) * p.most_norm, gradient(i), norm(0u) <= p.most_norm);
@@ -58,7 +58,7 @@ pub struct Clipping {
 }
 
 impl Clipping {
-    /// That which leaves every gradient alone.
+    /// The clipping that leaves every gradient alone.
     pub const NONE: Self = Self { norm: Operand::Scalar(Element::F32, 0), limit: 1.0 };
 }
 
@@ -67,7 +67,7 @@ impl Gpu {
     /// [unshared](Self::unshare).
     pub fn descend(
         &self,
-        step: &Step,
+        step: &Update,
         clipping: &Clipping,
         gradient: &Array,
         group: &[Array],
@@ -94,8 +94,9 @@ impl Gpu {
             .for_each(gradient.len)
     }
 
-    /// The rule's shader, and the slots that it names. One that is not kept is always zero.
-    fn rule(&self, step: &Step) -> (Shader<'_>, Vec<(&'static str, bool)>) {
+    /// The rule's shader, and each slot that it names with whether the optimizer keeps that slot. A
+    /// slot that is not kept reads as zero.
+    fn rule(&self, step: &Update) -> (Shader<'_>, Vec<(&'static str, bool)>) {
         match step.rule {
             Rule::Sgd { momentum: 0.0, .. } => (self.shader(SGD), vec![]),
             Rule::Sgd { momentum, nesterov } => (

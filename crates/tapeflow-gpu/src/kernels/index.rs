@@ -1,11 +1,11 @@
 //! Reading and writing slices that are chosen by index.
 //!
-//! The indices come from the host, which has checked them. It also sorts a scatter's, so that one
-//! thread makes all the updates of a place, in their order and with no atomics.
+//! The indices come from the host, which has checked them. The host also sorts a scatter's indices,
+//! so that one thread makes all the updates of an element, in order and with no atomics.
 
 use tapeflow_kernels::index::Lookup;
 
-use crate::shader::{MOST_STEPS, Shader};
+use crate::shader::{MAX_STEPS, Shader};
 use crate::{Array, Element, Formula, Gpu, Operand, Result};
 
 const GATHER: &str = "
@@ -15,7 +15,7 @@ fn element(i: u32) {
     set_out(i, x((line * p.len + index) * p.slice + i % p.slice));
 }";
 
-/// `order` holds places among the indices, in runs that have one batch and one index.
+/// `order` holds positions in the indices, sorted into runs that share a batch and an index.
 const SCATTER: &str = "
 fn element(i: u32) {
     let run = i / p.slice / p.outer;
@@ -30,7 +30,8 @@ fn element(i: u32) {
     set_out(at, total);
 }";
 
-/// What becomes of a slice and its update: a formula of the two, or with none the update.
+/// How an update is combined with the old value: by a formula of the two, or with `None` by
+/// replacing it.
 pub type Merge = Option<Formula>;
 
 impl Gpu {
@@ -63,7 +64,7 @@ impl Gpu {
         let (len, count) = (lookup.indices.len(), lookup.count());
         let place = |&at: &usize| (at / count, lookup.indices[at]);
         let sorted = |first: usize| {
-            let mut order: Vec<_> = (first..len.min(first + MOST_STEPS)).collect();
+            let mut order: Vec<_> = (first..len.min(first + MAX_STEPS)).collect();
             order.sort_by_key(place);
             let ends = order.chunk_by(|a, b| place(a) == place(b)).scan(0, |end, run| {
                 *end += run.len();
@@ -71,7 +72,7 @@ impl Gpu {
             });
             Ok((self.upload_indices([0].into_iter().chain(ends))?, self.upload_indices(order)?))
         };
-        let rounds: Vec<_> = (0..len).step_by(MOST_STEPS).map(sorted).collect::<Result<_>>()?;
+        let rounds: Vec<_> = (0..len).step_by(MAX_STEPS).map(sorted).collect::<Result<_>>()?;
         let indices = self.upload_indices(lookup.indices.iter().copied())?;
         self.unshare(out)?;
 

@@ -14,7 +14,7 @@ pub struct Formula {
     pub arguments: &'static [&'static str],
     /// Its value.
     pub expression: &'static str,
-    /// The type of that.
+    /// The type of its value.
     pub result: Element,
 }
 
@@ -99,7 +99,7 @@ impl Chain<'_> {
     }
 
     /// A function for link number `index`, and the statement that calls it.
-    fn spell(&self, index: usize) -> [String; 2] {
+    fn render(&self, index: usize) -> [String; 2] {
         let Link { formula: Formula { arguments, expression, result }, inputs, .. } =
             self.links[index];
         let declare = |(name, &source)| format!("{name}: {}, ", self.element(source).name());
@@ -161,7 +161,7 @@ impl Gpu {
             shader = shader.operand(&format!("read_{name}"), chain.value(source));
             body += &format!("let {name} = read_{name}(i);");
         }
-        for [function, statement] in piece.map(|link| chain.spell(link)) {
+        for [function, statement] in piece.map(|link| chain.render(link)) {
             shader = shader.define(function);
             body += &statement;
         }

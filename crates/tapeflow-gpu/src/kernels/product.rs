@@ -4,15 +4,16 @@ use tapeflow_kernels::reduce::Axis;
 use tapeflow_kernels::strided::View;
 
 use crate::array::whole;
-use crate::shader::{MOST_STEPS, Shader};
+use crate::shader::{MAX_STEPS, Shader};
 use crate::{Array, Element, Fold, Gpu, Result};
 
 const PRODUCT: &str = include_str!("../wgsl/product.wgsl");
 /// The rows or the columns of a small tile. A large one has twice as many.
 const TILE: usize = 64;
-/// Workgroups that keep a large card busy. With fewer tiles, they share out the terms too.
+/// How many workgroups keep a large card busy. With fewer tiles than this, the inner dimension is
+/// split among workgroups too.
 const ENOUGH_GROUPS: usize = 256;
-const LEAST_TERMS: usize = 256;
+const MIN_TERMS: usize = 256;
 
 const MATRICES: &str = "
 fn left_lines(batch: u32, rows: vec4u) -> Places {
@@ -98,7 +99,7 @@ impl Gpu {
         if lhs.element != Element::F32 {
             return Err(crate::Error::NoKernel);
         }
-        let (len, most_slices) = (batch * rows * cols, (terms / LEAST_TERMS).max(1));
+        let (len, most_slices) = (batch * rows * cols, (terms / MIN_TERMS).max(1));
         let tiles = |size: usize, is_large: bool| size.div_ceil(TILE << u32::from(is_large));
         // Large tiles load less for each sum, but only if there are still enough of them.
         let is_large =
@@ -106,7 +107,7 @@ impl Gpu {
         let [is_tall, is_wide] = [rows, cols].map(|size| is_large && size > TILE);
         let (down, across) = (tiles(rows, is_tall), tiles(cols, is_wide));
         let slices = (ENOUGH_GROUPS / (batch * down * across).max(1)).clamp(1, most_slices);
-        let slices = slices.max(terms.div_ceil(MOST_STEPS));
+        let slices = slices.max(terms.div_ceil(MAX_STEPS));
 
         let out = self.allocate(Element::F32, slices.saturating_mul(len))?;
         shader

@@ -1,4 +1,4 @@
-//! Random floats: the CPU's, to the bit if they are uniform.
+//! Random floats. They match the CPU's, and uniform ones do so to the bit.
 
 use tapeflow_kernels::philox::Philox;
 

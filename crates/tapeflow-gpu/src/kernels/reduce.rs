@@ -1,4 +1,4 @@
-//! Folding an axis away, as a tree of short runs.
+//! Reducing an axis, as a tree of short runs.
 
 use tapeflow_kernels::reduce::Axis;
 
@@ -52,9 +52,9 @@ pub enum Fold {
     Mean,
     /// The product.
     Product,
-    /// The maximum, or NaN if there is one. Of flags, whether any is true.
+    /// The maximum, or NaN if any term is NaN. Of flags, whether any is true.
     Max,
-    /// The minimum, or NaN if there is one. Of flags, whether all are true.
+    /// The minimum, or NaN if any term is NaN. Of flags, whether all are true.
     Min,
 }
 

@@ -1,11 +1,11 @@
 //! Kernels that work on whole rows: softmax and normalisation. `len` is the length of a row, and
 //! must not be zero.
 
-use crate::shader::{MATH, MOST_STEPS, Shader, THREADS};
+use crate::shader::{MATH, MAX_STEPS, Shader, THREADS};
 use crate::{Array, Element, Error, Gpu, Result};
 
 const ROWS: &str = include_str!("../wgsl/rows.wgsl");
-/// The elements that a thread takes of a short row.
+/// How many elements of a short row each thread takes.
 const SHARE: usize = 16;
 
 const SOFTMAX: &str = "
@@ -45,8 +45,9 @@ fn each_row(row: Row) {
     }
 }";
 
-/// A shader's barriers cannot be in a branch, so every row is taken the careful way: measured from
-/// the point of its range that is nearest to 0, in a unit that keeps its squares in range.
+/// A shader's barriers cannot be in a branch, so every row takes the path that is safe from
+/// overflow. It is shifted by the point of its range that is nearest to 0, and scaled so that its
+/// squares stay in range.
 const STANDARDIZE: &str = "
 fn each_row(row: Row) {
     var reach = vec2f(-infinity());
@@ -89,8 +90,8 @@ impl Gpu {
         self.scaled_softmax(x, len, 1.0, None)
     }
 
-    /// The softmax of `x * scale`. If the rows are of so many `causal_queries` at a time, each is
-    /// zero past its own place among them.
+    /// The softmax of `x * scale`. With `causal_queries`, the rows come in groups of that many, and
+    /// row `i` of a group is zero after column `i`.
     pub(super) fn scaled_softmax(
         &self,
         x: &Array,
@@ -142,10 +143,11 @@ impl Gpu {
         self.for_rows(shader, dy, len)
     }
 
-    /// Runs `shader` on the rows of `x`, and gives the `out` like it that it fills.
+    /// Runs `shader` on the rows of `x`, and returns the array `out`, as long as `x`, that it
+    /// fills.
     fn for_rows(&self, shader: Shader, x: &Array, len: usize) -> Result<Array> {
         let (rows, lanes) = (x.len / len, (len / SHARE).next_power_of_two().min(THREADS));
-        if len > lanes * MOST_STEPS {
+        if len > lanes * MAX_STEPS {
             return Err(Error::NoKernel);
         }
         let out = self.allocate(Element::F32, x.len)?;

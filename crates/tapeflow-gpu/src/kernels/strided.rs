@@ -1,5 +1,7 @@
 //! Moving elements between views.
 
+use std::sync::Arc;
+
 use tapeflow_kernels::strided::View;
 
 use crate::array::whole;
@@ -10,6 +12,14 @@ impl Gpu {
     pub fn collect(&self, source: &Operand, len: usize) -> Result<Array> {
         let mut out = self.allocate(source.element(), len)?;
         self.write(source, &whole(len), &mut out).map(|()| out)
+    }
+
+    /// Makes `array` safe to write to, by a copy if another shares its buffer.
+    pub fn unshare(&self, array: &mut Array) -> Result<()> {
+        if Arc::get_mut(&mut array.lease).is_none() {
+            *array = self.collect(&array.clone().into(), array.len)?;
+        }
+        Ok(())
     }
 
     /// Copies `source` over what `view` shows of `out`.

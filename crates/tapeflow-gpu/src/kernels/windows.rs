@@ -1,10 +1,11 @@
-//! Convolution and pooling of NHWC images.
+//! Convolution and pooling of NHWC images. A *tap* is one cell of the window, and a *stop* is one
+//! of the positions that the window takes.
 
 use tapeflow_kernels::reduce::Axis;
 use tapeflow_kernels::window::{Slide, Window};
 
 use super::product::Sizes;
-use crate::shader::{MOST_STEPS, Shader};
+use crate::shader::{MAX_STEPS, Shader};
 use crate::{Array, Element, Error, Fold, Gpu, Result};
 
 const CONVOLUTION: &str = include_str!("../wgsl/convolution.wgsl");
@@ -49,7 +50,8 @@ pub enum Part {
     Output,
 }
 
-/// The pixels, the taps and the stops of a window, the first and last through the whole batch.
+/// The numbers of pixels, taps and stops of a window. Pixels and stops are counted over the whole
+/// batch.
 fn counts(Window { batch, down, across, .. }: &Window) -> [usize; 3] {
     [
         batch * down.input * across.input,
@@ -59,7 +61,8 @@ fn counts(Window { batch, down, across, .. }: &Window) -> [usize; 3] {
 }
 
 impl Gpu {
-    /// A convolution to so many `features`, or one of its gradients, as an implicit product.
+    /// A convolution with `features` output channels, or one of its gradients, as an implicit
+    /// matrix product.
     pub fn convolve(
         &self,
         part: Part,
@@ -113,7 +116,7 @@ impl Gpu {
         self.channelwise("spread_average", [dy; 2], window, counts(window)[0])
     }
 
-    /// What `function` gives for each channel of so many `pixels`.
+    /// Calls the WGSL `function` for each channel of each of `pixels` output pixels.
     fn channelwise(
         &self,
         function: &str,
@@ -122,7 +125,7 @@ impl Gpu {
         pixels: usize,
     ) -> Result<Array> {
         let [_, taps, stops] = counts(window);
-        if taps > MOST_STEPS {
+        if taps > MAX_STEPS {
             return Err(Error::NoKernel);
         }
         let out = self.allocate(Element::F32, pixels * window.channels)?;
@@ -143,7 +146,7 @@ impl Gpu {
         let mut shader = self.shader(code).size("channels", window.channels);
         for (axis, slide) in [('y', window.down), ('x', window.across)] {
             let Slide { input, output, taps, stride, dilation, padding } = slide;
-            // A place that has wrapped must not come round to the image again.
+            // Positions wrap around where they are negative, and must not wrap back into the image.
             if input + output * stride + taps * dilation + padding > i32::MAX as usize {
                 return Err(Error::NoKernel);
             }

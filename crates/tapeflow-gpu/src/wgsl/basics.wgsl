@@ -13,7 +13,8 @@ fn main(@builtin(workgroup_id) place: vec3u, @builtin(local_invocation_index) th
     }
 }
 
-// A driver may assume that floats are finite, so the others are made and told by their bits.
+// A driver may assume that floats are finite, so infinities and NaNs are made and tested by their
+// bits.
 const INFINITE = 0x7f800000u;
 const SIGN = 0x80000000u;
 

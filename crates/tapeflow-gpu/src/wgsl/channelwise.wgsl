@@ -32,7 +32,7 @@ fn stop_at(pixel: u32, tap: u32) -> u32 {
     return select(OUTSIDE, stop, is_inside && all(place * strides == corner));
 }
 
-// Of images and filters.
+// `a` is the images, and `b` the filters.
 fn depthwise_output(stop: u32, c: u32) -> f32 {
     var sum = 0.0;
     for (var tap = 0u; tap < tap_count(); tap++) {
@@ -42,7 +42,7 @@ fn depthwise_output(stop: u32, c: u32) -> f32 {
     return sum;
 }
 
-// Of filters and the output's gradient.
+// `a` is the filters, and `b` the output's gradient.
 fn depthwise_images(pixel: u32, c: u32) -> f32 {
     var sum = 0.0;
     for (var tap = 0u; tap < tap_count(); tap++) {
@@ -52,7 +52,8 @@ fn depthwise_images(pixel: u32, c: u32) -> f32 {
     return sum;
 }
 
-// Of images and the output's gradient: one of `p.runs` parts of the sum, as `[runs, taps]`.
+// `a` is the images, and `b` the output's gradient. Gives one of `p.runs` parts of the sum, as
+// `[runs, taps]`.
 fn depthwise_filters(place: u32, c: u32) -> f32 {
     var sum = 0.0;
     for (var stop = place / tap_count(); stop < p.all_stops; stop += p.runs) {
@@ -62,7 +63,7 @@ fn depthwise_filters(place: u32, c: u32) -> f32 {
     return sum;
 }
 
-// Of images: the first tap that has the maximum, or a NaN.
+// `a` is the images. Gives the first tap that has the maximum, or a NaN.
 fn winner(stop: u32, c: u32) -> f32 {
     var best = 0.0;
     var found = OUTSIDE;
@@ -78,10 +79,10 @@ fn winner(stop: u32, c: u32) -> f32 {
     return f32(found);
 }
 
-// Of images, and values to read at their maxima.
+// `a` is the images, and `b` the values to read at their maxima.
 fn pick_at_max(stop: u32, c: u32) -> f32 { return b(at(pixel_at(stop, u32(winner(stop, c))), c)); }
 
-// Of each stop's `winner`, and the output's gradient.
+// `a` is each stop's `winner`, and `b` the output's gradient.
 fn send_to_max(pixel: u32, c: u32) -> f32 {
     var sum = 0.0;
     for (var tap = 0u; tap < tap_count(); tap++) {
@@ -103,7 +104,7 @@ fn coverage(stop: u32) -> f32 {
     return f32(inside.x * inside.y);
 }
 
-// Of images.
+// `a` is the images.
 fn scaled_sum(stop: u32, c: u32, exponent: i32) -> f32 {
     var sum = 0.0;
     for (var tap = 0u; tap < tap_count(); tap++) {
@@ -120,7 +121,7 @@ fn average(stop: u32, c: u32) -> f32 {
     return ldexp(scaled_sum(stop, c, -16) / coverage(stop), 16);
 }
 
-// Of the output's gradient.
+// `a` is the output's gradient.
 fn spread_average(pixel: u32, c: u32) -> f32 {
     var sum = 0.0;
     for (var tap = 0u; tap < tap_count(); tap++) {

@@ -85,13 +85,7 @@ fn sigmoid(x: f32) -> f32 {
     return select(1.0, small, x < 0.0) / (1.0 + small);
 }
 
-fn cubic_gate(x: f32) -> f32 { return sigmoid((0.071354816 * x * x + 1.5957691) * x); }
-
-fn approximate_gelu_slope(x: f32) -> f32 {
-    return cubic_gate(x) * (1.0 + x * cubic_gate(-x) * (0.21406445 * x * x + 1.5957691));
-}
-
-// `x - peak`, where an infinity that is the peak lies 0 below it.
+// `x - peak`, but 0 where both are positive infinity.
 fn gap(x: f32, peak: f32) -> f32 {
     return select(x - peak, 0.0, (bitcast<u32>(x) == INFINITE) & (bitcast<u32>(peak) == INFINITE));
 }
@@ -107,11 +101,12 @@ fn two_over_pi(place: u32) -> u32 {
     return (WORDS[place / 32u] << shift) | (WORDS[place / 32u + 1u] >> 1u >> (31u - shift));
 }
 
-// So many quarters of a turn, and at most an eighth of one either way, in radians.
+// An angle as a number of quarter turns, and a rest in radians of at most an eighth of a turn
+// either way.
 struct Angle { quarters: u32, rest: f32 }
 
-// That of `|x|`. The significand times a window of `2/π` is the quarters modulo 4, with 62 bits of
-// fraction: the bits before the window would only add whole turns.
+// The angle `|x|`. The significand times a window of `2/π` is the quarters modulo 4, with 62 bits
+// of fraction: the bits before the window would only add whole turns.
 fn reduce_angle(x: f32) -> Angle {
     if abs(x) < 0.785 { return Angle(0u, abs(x)); }
     let significand = (magnitude_bits(x) & 0x7fffffu) | 0x800000u;
@@ -123,7 +118,7 @@ fn reduce_angle(x: f32) -> Angle {
     return Angle(quarters, fraction * (1.5707963267949 * 0x1p-30));
 }
 
-// The sine of `|x|` and so many quarters of a turn.
+// The sine of `|x|` plus `quarters` quarter turns.
 fn sine(x: f32, quarters: u32) -> f32 {
     let angle = reduce_angle(x);
     let z = angle.rest * angle.rest;

@@ -1,6 +1,6 @@
 // Philox 4x32-10, and TensorFlow's ways of turning its bits into numbers, four for each thread.
 
-// The output so many places past the counter, the low word first.
+// The block that is `skipped` places past the counter. `skipped` has its low word first.
 fn block(skipped: vec2u) -> vec4u {
     let start = vec4u(p.counter0, p.counter1, p.counter2, p.counter3);
     var words = start;
@@ -35,7 +35,7 @@ fn normals(bits: vec4u) -> vec4f {
 fn uniform_four(i: u32) -> vec4f { return units(block(vec2u(i, 0u))); }
 fn normal_four(i: u32) -> vec4f { return normals(block(vec2u(i, 0u))); }
 
-// Each four have 256 places of the stream to draw from.
+// Each group of four values has 256 places of the stream to draw from.
 fn truncated_normal_four(i: u32) -> vec4f {
     var kept = vec4f();
     var count = 0;

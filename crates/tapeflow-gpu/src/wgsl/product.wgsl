@@ -13,7 +13,7 @@ struct Places { at: vec4u, y: vec4u, x: vec4u }
 
 const SIDE = 16u;
 const SPREAD = SIDE * vec4u(0u, 1u, 2u, 3u);
-// The lines that a group has for each four of a thread.
+// The lines that a workgroup covers when each of its threads takes four.
 const HALF = 4u * SIDE;
 
 var<workgroup> left_low: array<vec4f, THREADS>;
@@ -21,7 +21,7 @@ var<workgroup> left_high: array<vec4f, THREADS>;
 var<workgroup> right_low: array<vec4f, THREADS>;
 var<workgroup> right_high: array<vec4f, THREADS>;
 
-// Skewed, so that threads meet in no bank of the memory, whichever way they run.
+// The layout is skewed to avoid bank conflicts, whether threads run along the terms or the lanes.
 fn staged(term: u32, lane: u32) -> u32 { return (term * SIDE + (lane ^ term)) % THREADS; }
 
 // The term and the lane that a thread loads. Neighbours take what is side by side in memory.

@@ -33,8 +33,8 @@ fn join(share: f32, is_max: bool) -> f32 {
 
 fn total(share: f32) -> f32 { return join(share, false); }
 
-// Of the row's elements of `x` before `end`, times `scale`: the maximum, and the sum of the
-// exponentials once that is subtracted. A NaN is skipped by the one, and spoils the other.
+// The maximum of `x * scale` over the row's elements before `end`, and the sum of their
+// exponentials once it is subtracted. The maximum skips a NaN, but the sum becomes NaN.
 fn peak_and_mass(row: Row, end: u32, scale: f32) -> vec2f {
     var peak = -infinity();
     for (var i = row.first; i < end; i += p.lanes) {

@@ -29,7 +29,7 @@ impl Attention {
         let [mut dq, mut dk, mut dv] = gradients.each_ref().map(|own| vec![0.0; own.len()]);
         for query in 0..self.queries {
             let dy = row(dy, query, features);
-            // An output that nothing uses may be padding.
+            // An output with no gradient may be padding, whose NaNs must not reach the gradients.
             if dy.iter().all(|&slope| slope == T::ZERO) {
                 continue;
             }

@@ -6,73 +6,30 @@
 //! no sum across a vector.
 
 mod careful;
+mod head;
 
 use std::ops::Range;
 
 use crate::Real;
 use crate::buffer::{Buffer, OutOfMemory};
-use crate::gemm::{Matrix, Store, gemm, tasks_for, threads_for};
+use crate::gemm::{Matrix, Multiply, Store, gemm, tasks_for, threads_for};
 use crate::math::Elementary;
 use crate::parallel::{Rows, runs, try_in_tasks};
 use crate::reduce::all_finite;
 use crate::simd::vectorized_for;
+pub use head::{Attention, Head, Mask};
 
 /// Queries in a block.
 const BLOCK: usize = 32;
 
 type Result = std::result::Result<(), OutOfMemory>;
 
-/// The sizes of one head.
-#[derive(Debug, Clone, Copy)]
-pub struct Attention {
-    /// The number of heads, through the whole batch.
-    pub heads: usize,
-    /// The number of queries.
-    pub queries: usize,
-    /// The number of keys and of values.
-    pub keys: usize,
-    /// The length of a query and of a key.
-    pub depth: usize,
-    /// The length of a value.
-    pub features: usize,
-    /// Whether a query sees only the keys up to its own position.
-    pub is_causal: bool,
-}
-
-/// The inputs of one head.
-pub struct Head<'a, T> {
-    /// `[queries, depth]`.
-    pub queries: &'a [T],
-    /// `[keys, depth]`.
-    pub keys: &'a [T],
-    /// `[keys, features]`.
-    pub values: &'a [T],
-    /// Which keys each query may see, if not all. A query that sees none gives zeros.
-    pub mask: Option<Mask<'a>>,
-}
-
-/// A flag for each query and each key.
-#[derive(Clone, Copy)]
-pub struct Mask<'a> {
-    /// Not zero where the query may see the key.
-    pub flags: &'a [u8],
-    /// How far apart the flags of neighbouring queries are, and those of neighbouring keys.
-    pub strides: [usize; 2],
-}
-
-impl Mask<'_> {
-    #[inline]
-    fn shows(&self, query: usize, key: usize) -> bool {
-        self.flags[query * self.strides[0] + key * self.strides[1]] != 0
-    }
-}
-
 /// Gives a head by its number.
 pub type Heads<'a, T> = dyn Fn(usize) -> Head<'a, T> + Sync + 'a;
 
 impl Attention {
     /// Writes `softmax(q · kᵀ / √depth) · v` for each head.
-    pub fn forward<T: Real>(&self, heads: &Heads<T>, out: &mut [T]) -> Result {
+    pub fn forward<T: Real + Multiply>(&self, heads: &Heads<T>, out: &mut [T]) -> Result {
         let features = self.features;
         self.for_heads(out, &|head, work, out| {
             let head = heads(head);
@@ -91,7 +48,7 @@ impl Attention {
     }
 
     /// Writes the gradients of each head's queries, keys and values, given that of its output.
-    pub fn backward<T: Real>(
+    pub fn backward<T: Real + Multiply>(
         &self,
         heads: &Heads<T>,
         dy: &[T],
@@ -129,18 +86,9 @@ impl Attention {
         })
     }
 
-    fn scale<T: Real>(&self) -> T {
-        T::of(self.depth.max(1) as f64).sqrt().recip()
-    }
-
-    /// How many keys the queries before number `end` could see, if there were no mask.
-    fn keys_within_reach(&self, end: usize) -> usize {
-        if self.is_causal { self.keys.min(end) } else { self.keys }
-    }
-
     /// Leaves in `work` the weights of the queries `rows`. Gives how many keys any of them sees,
     /// and for each the share that makes its weights sum to 1.
-    fn weigh<T: Real>(
+    fn weigh<T: Real + Multiply>(
         &self,
         head: &Head<T>,
         rows: Range<usize>,
@@ -193,7 +141,7 @@ impl Attention {
         let (block, width) = (BLOCK.saturating_mul(self.keys), self.depth + self.features);
         let work =
             [self.heads, self.queries, self.keys, width].into_iter().fold(1, usize::saturating_mul);
-        // A lone head shares its products among the threads instead.
+        // With only one head there is one task, and the threads share each of its products.
         try_in_tasks(out, self.heads, tasks_for(threads_for(work)), &|heads, mut rest| {
             let mut buffer = Buffer::of::<T>(2 * block + BLOCK * width)?;
             let (blocks, staged) = buffer.typed().split_at_mut(2 * block);

@@ -6,26 +6,26 @@
 use std::cell::{Cell, RefCell};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::ALIGNMENT;
-
+/// The size of a cache line, and of the widest vector.
+pub(super) const ALIGNMENT: usize = 64;
 const CLASSES_PER_DOUBLING: usize = 4;
 const CLASSES: usize = usize::BITS as usize * CLASSES_PER_DOUBLING;
-const MOST_CACHED_BYTES: usize = 1 << 31;
+const MAX_CACHED_BYTES: usize = 1 << 31;
 
 type Block = Box<[u8]>;
 
 thread_local! {
-    /// By size class, the blocks that this thread has freed while it is [`hoarding`].
-    static HOARD: RefCell<Option<Vec<Vec<Block>>>> = const { RefCell::new(None) };
+    /// By size class, the blocks that this thread has freed within [`with_local_cache`].
+    static LOCAL: RefCell<Option<Vec<Vec<Block>>>> = const { RefCell::new(None) };
     static TAKEN: Cell<usize> = const { Cell::new(0) };
 }
 
-/// A block that holds `len` bytes at any alignment.
+/// A block with room for `len` bytes after its first aligned address.
 pub(super) fn take(len: usize) -> Option<Block> {
     TAKEN.set(TAKEN.get().wrapping_add(len));
     let class = SizeClass::holding(len);
-    let hoarded = HOARD.try_with(|hoard| hoard.borrow_mut().as_mut()?.get_mut(class.index)?.pop());
-    if let Some(block) = hoarded.ok().flatten().or_else(|| cache().take(class)) {
+    let own = LOCAL.try_with(|local| local.borrow_mut().as_mut()?.get_mut(class.index)?.pop());
+    if let Some(block) = own.ok().flatten().or_else(|| cache().take(class)) {
         return Some(block);
     }
     let allocate = || bytemuck::try_zeroed_slice_box(class.bytes + ALIGNMENT - 1).ok();
@@ -40,10 +40,10 @@ pub(super) fn take(len: usize) -> Option<Block> {
 /// Takes back what [`take`] gave for `len`.
 pub(super) fn put(len: usize, block: Block) {
     let (class, mut block) = (SizeClass::holding(len), Some(block));
-    let _ = HOARD.try_with(|hoard| {
-        if let Some(shelves) = &mut *hoard.borrow_mut() {
-            shelves.resize_with(shelves.len().max(class.index + 1), Vec::new);
-            shelves[class.index].extend(block.take());
+    let _ = LOCAL.try_with(|local| {
+        if let Some(lists) = &mut *local.borrow_mut() {
+            lists.resize_with(lists.len().max(class.index + 1), Vec::new);
+            lists[class.index].extend(block.take());
         }
     });
     if let Some(block) = block {
@@ -51,20 +51,33 @@ pub(super) fn put(len: usize, block: Block) {
     }
 }
 
-/// Runs `body` with the buffers that it frees kept for this thread, in whose caches they are.
-pub fn hoarding<R>(body: impl FnOnce() -> R) -> R {
+/// Counts as in use `len` bytes that the caller allocated. They never enter the cache, and so do
+/// not raise its limit.
+pub(super) fn count_adopted(len: usize) {
+    TAKEN.set(TAKEN.get().wrapping_add(len));
+    cache().adopted += len;
+}
+
+/// Undoes [`count_adopted`].
+pub(super) fn count_freed(len: usize) {
+    cache().adopted -= len;
+}
+
+/// Runs `body`, and keeps the buffers that it frees for this thread alone. They are likely to be
+/// in this core's caches still.
+pub fn with_local_cache<R>(body: impl FnOnce() -> R) -> R {
     struct GiveBack(Option<Vec<Vec<Block>>>);
 
     impl Drop for GiveBack {
         fn drop(&mut self) {
             let mut cache = cache();
-            for block in HOARD.replace(self.0.take()).into_iter().flatten().flatten() {
+            for block in LOCAL.replace(self.0.take()).into_iter().flatten().flatten() {
                 cache.put(SizeClass::holding(block.len() + 1 - ALIGNMENT), block);
             }
         }
     }
 
-    let _give_back = GiveBack(HOARD.replace(Some(Vec::new())));
+    let _give_back = GiveBack(LOCAL.replace(Some(Vec::new())));
     body()
 }
 
@@ -73,9 +86,10 @@ pub fn taken_by_thread() -> usize {
     TAKEN.get()
 }
 
-/// The bytes of all the buffers that are alive or hoarded.
+/// The bytes of all the buffers that are alive, or in a thread's local cache.
 pub fn in_use() -> usize {
-    cache().in_use
+    let cache = cache();
+    cache.in_use + cache.adopted
 }
 
 /// Returns every cached buffer to the system allocator.
@@ -100,18 +114,19 @@ impl SizeClass {
     }
 }
 
-struct Shelf {
+struct FreeList {
     blocks: Vec<Block>,
     block_bytes: usize,
     last_used: u64,
 }
 
-/// Holds at most twice what was ever in use at once, so that it grows with the program's needs and
-/// not with the variety of its shapes.
+/// The cache holds at most twice what was ever in use at once. So it grows with the program's
+/// needs, and not with the variety of its shapes.
 struct Cache {
-    shelves: [Shelf; CLASSES],
+    lists: [FreeList; CLASSES],
     cached: usize,
     in_use: usize,
+    adopted: usize,
     peak: usize,
     clock: u64,
 }
@@ -123,12 +138,12 @@ fn cache() -> MutexGuard<'static, Cache> {
 
 impl Cache {
     const fn new() -> Self {
-        const EMPTY: Shelf = Shelf { blocks: Vec::new(), block_bytes: 0, last_used: 0 };
-        Self { shelves: [EMPTY; CLASSES], cached: 0, in_use: 0, peak: 0, clock: 0 }
+        const EMPTY: FreeList = FreeList { blocks: Vec::new(), block_bytes: 0, last_used: 0 };
+        Self { lists: [EMPTY; CLASSES], cached: 0, in_use: 0, adopted: 0, peak: 0, clock: 0 }
     }
 
     fn take(&mut self, class: SizeClass) -> Option<Block> {
-        let block = self.shelves[class.index].blocks.pop()?;
+        let block = self.lists[class.index].blocks.pop()?;
         self.cached -= class.bytes;
         self.count_in_use(class);
         Some(block)
@@ -143,21 +158,21 @@ impl Cache {
         self.in_use -= class.bytes;
         self.cached += class.bytes;
         self.clock += 1;
-        let shelf = &mut self.shelves[class.index];
-        shelf.blocks.push(block);
-        shelf.block_bytes = class.bytes;
-        shelf.last_used = self.clock;
-        while self.cached > self.peak.saturating_mul(2).min(MOST_CACHED_BYTES) && self.evict() {}
+        let list = &mut self.lists[class.index];
+        list.blocks.push(block);
+        list.block_bytes = class.bytes;
+        list.last_used = self.clock;
+        while self.cached > self.peak.saturating_mul(2).min(MAX_CACHED_BYTES) && self.evict() {}
     }
 
     /// Frees one block of the size that has gone unused longest, if there is any.
     fn evict(&mut self) -> bool {
-        let stocked = self.shelves.iter_mut().filter(|shelf| !shelf.blocks.is_empty());
-        let Some(shelf) = stocked.min_by_key(|shelf| shelf.last_used) else {
+        let filled = self.lists.iter_mut().filter(|list| !list.blocks.is_empty());
+        let Some(list) = filled.min_by_key(|list| list.last_used) else {
             return false;
         };
-        shelf.blocks.pop();
-        self.cached -= shelf.block_bytes;
+        list.blocks.pop();
+        self.cached -= list.block_bytes;
         true
     }
 }
@@ -167,9 +182,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_hoarding_thread_gets_its_own_blocks_back() {
+    fn a_thread_with_a_local_cache_gets_its_own_blocks_back() {
         const LEN: usize = 77_777;
-        hoarding(|| {
+        with_local_cache(|| {
             let block = take(LEN).unwrap();
             let address = block.as_ptr();
             put(LEN, block);

@@ -1,17 +1,16 @@
 //! Aligned memory.
 
 mod cache;
-mod memo;
+mod scratch;
 
-use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use bytemuck::Pod;
+use bytemuck::{BoxBytes, NoUninit, Pod};
 
-pub use cache::{hoarding, in_use, release_cached, taken_by_thread};
-pub use memo::Memo;
-
-const ALIGNMENT: usize = 64;
+use cache::ALIGNMENT;
+pub use cache::{in_use, release_cached, taken_by_thread, with_local_cache};
+pub(crate) use scratch::with_scratch;
 
 /// An allocation could not be met.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,11 +19,14 @@ pub struct OutOfMemory {
     pub bytes: usize,
 }
 
-/// Bytes aligned to a cache line, which go back to the cache when dropped.
+/// The memory of an array. It comes from the cache, aligned to a cache line, and goes back there
+/// when dropped, unless it was [adopted](Self::adopt).
 pub struct Buffer {
-    block: Box<[u8]>,
+    /// Knows the layout that it was allocated with, and is freed with that.
+    block: BoxBytes,
     start: usize,
     len: usize,
+    is_adopted: bool,
     memo: Memo,
 }
 
@@ -37,7 +39,19 @@ impl Buffer {
         }
         let block = cache::take(len).ok_or(refused)?;
         let start = block.as_ptr().addr().wrapping_neg() % ALIGNMENT;
-        Ok(Self { block, start, len, memo: Memo::default() })
+        Ok(Self { block: block.into(), start, len, is_adopted: false, memo: Memo::default() })
+    }
+
+    /// A buffer that takes over the allocation of `values`, with the alignment that it has.
+    pub fn adopt<T: NoUninit>(values: Box<[T]>) -> Self {
+        let block = bytemuck::box_bytes_of(values);
+        cache::count_adopted(block.len());
+        Self { start: 0, len: block.len(), block, is_adopted: true, memo: Memo::default() }
+    }
+
+    /// Whether the contents start at a cache line, where no vector straddles two lines.
+    pub fn is_line_aligned(&self) -> bool {
+        self.as_ptr().addr().is_multiple_of(ALIGNMENT)
     }
 
     /// A buffer of `count` elements with arbitrary values.
@@ -75,29 +89,57 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        cache::put(self.len, std::mem::take(&mut self.block));
+        if self.is_adopted {
+            return cache::count_freed(self.len);
+        }
+        let block = std::mem::replace(&mut self.block, Box::<[u8]>::default().into());
+        cache::put(self.len, bytemuck::from_box_bytes(block));
     }
 }
 
-/// Lends `work` this thread's scratch space, which tends to be in its cache already.
-///
-/// The space is kept for the life of the thread, so `count` must be bounded by a constant.
-pub(crate) fn with_scratch<T: Pod, R>(count: usize, work: impl FnOnce(&mut [T]) -> R) -> R {
-    thread_local! {
-        // A stack, since kernels call one another.
-        static IDLE: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+/// A memo has room for a matrix and its transpose, and for a part of each.
+const MAX_ENTRIES: usize = 4;
+const MAX_BYTES: usize = 64 << 20;
+
+/// Which part of a buffer was read, and how.
+pub(crate) type Key = (&'static str, [usize; 5]);
+
+/// Copies of a buffer's contents in the forms that kernels want, such as packed weights. Writing to
+/// the buffer clears them.
+#[derive(Default)]
+pub struct Memo(Mutex<Vec<(Key, Option<Arc<Buffer>>)>>);
+
+impl Memo {
+    /// The `bytes` that `fill` writes for `key`. They are made when they are asked for the second
+    /// time, since most buffers are read only once.
+    pub(crate) fn recall(
+        &self,
+        key: Key,
+        bytes: usize,
+        fill: &dyn Fn(&mut Buffer) -> Result<(), OutOfMemory>,
+    ) -> Result<Option<Arc<Buffer>>, OutOfMemory> {
+        let mut entries = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some((_, made)) = entries.iter_mut().find(|(own, _)| *own == key) else {
+            if entries.len() < MAX_ENTRIES && bytes <= MAX_BYTES {
+                entries.push((key, None));
+            }
+            return Ok(None);
+        };
+        if made.is_none() {
+            let mut buffer = Buffer::new(bytes)?;
+            fill(&mut buffer)?;
+            *made = Some(Arc::new(buffer));
+        }
+        Ok(made.clone())
     }
-    let bytes = count * size_of::<T>();
-    let idle = IDLE.try_with(|idle| idle.borrow_mut().pop());
-    let mut block = idle.ok().flatten().unwrap_or_default();
-    if block.len() < bytes + ALIGNMENT {
-        block = vec![0; bytes + ALIGNMENT];
+
+    #[inline]
+    fn clear(&mut self) {
+        let entries = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
+        if !entries.is_empty() {
+            entries.clear();
+        }
     }
-    let start = block.as_ptr().addr().wrapping_neg() % ALIGNMENT;
-    let result = work(bytemuck::cast_slice_mut(&mut block[start..][..bytes]));
-    // While the thread exits there is nowhere to keep the block, and it is simply freed.
-    let _ = IDLE.try_with(|idle| idle.borrow_mut().push(block));
-    result
 }
 
 #[cfg(test)]
@@ -113,8 +155,33 @@ mod tests {
     }
 
     #[test]
+    fn an_adopted_block_counts_as_in_use_until_it_is_dropped() {
+        // This is far more than the other tests hold, and its pages are never touched.
+        const LEN: usize = 1 << 28;
+        let buffer = Buffer::adopt(vec![0u64; LEN / 8].into_boxed_slice());
+        assert!(buffer.len() == LEN && in_use() >= LEN);
+        drop(buffer);
+        assert!(in_use() < LEN);
+    }
+
+    #[test]
     fn an_impossible_size_is_an_error() {
         assert!(Buffer::new(usize::MAX).is_err());
         assert!(Buffer::new(1 << 60).is_err());
+    }
+
+    #[test]
+    fn a_memo_is_made_on_second_use_and_lasts_until_a_write() {
+        let first_byte = |buffer: &Buffer, stamp: u8| {
+            let fill = |made: &mut Buffer| {
+                made.fill(stamp);
+                Ok(())
+            };
+            buffer.memo().recall(("", [0; 5]), 1, &fill).unwrap().map(|made| made[0])
+        };
+        let mut buffer = Buffer::new(8).unwrap();
+        assert_eq!([1, 2, 3].map(|stamp| first_byte(&buffer, stamp)), [None, Some(2), Some(2)]);
+        buffer[0] = 1;
+        assert_eq!([4, 5].map(|stamp| first_byte(&buffer, stamp)), [None, Some(5)]);
     }
 }

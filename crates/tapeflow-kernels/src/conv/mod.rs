@@ -2,44 +2,28 @@
 //!
 //! A `memo` is that of the buffer which holds the filters.
 
+mod output;
 mod unfolded;
 mod winograd;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::Real;
-use crate::buffer::{Memo, OutOfMemory};
-use crate::gemm::{Matrix, Store, gemm, with_packed};
+use crate::buffer::Memo;
+use crate::gemm::{Matrix, Multiply, Store, gemm, with_packed};
 use crate::reduce::all_finite;
 use crate::window::{Slide, Window};
+use output::Result;
+pub use output::{Finish, Output};
 use winograd::Tiling;
-
-type Result<T = ()> = std::result::Result<T, OutOfMemory>;
-
-/// Changes a run of an output in place, given the number of its first element.
-pub type Finish<'a, T> = &'a (dyn Fn(usize, &mut [T]) + Sync);
-
-/// Where a convolution's result goes.
-pub struct Output<'a, T> {
-    /// The elements.
-    pub values: &'a mut [T],
-    /// What is done to each run of them as soon as it is complete, while it is still in the cache.
-    pub finish: Option<Finish<'a, T>>,
-}
-
-impl<'a, T> From<&'a mut [T]> for Output<'a, T> {
-    fn from(values: &'a mut [T]) -> Self {
-        Self { values, finish: None }
-    }
-}
 
 enum Method {
     /// There is nothing to multiply.
     Zeros,
-    /// Each patch is a pixel, so the images are a matrix as they lie.
+    /// Each patch is a pixel, so the images are already the matrix of patches.
     Pointwise,
-    /// It adds and subtracts pixels, which can overflow, and makes NaN of an infinity. So a result
-    /// that is not finite is computed again, unfolded.
+    /// This method adds and subtracts pixels, which can overflow and turns an infinity into NaN.
+    /// So a result that is not finite is computed again by unfolding.
     Winograd(Tiling),
     Unfolded,
 }
@@ -68,7 +52,7 @@ fn zeros<T: Real>(out: &mut [T]) -> Result {
 }
 
 /// Convolves `images` with `filters`.
-pub fn conv2d<T: Real>(
+pub fn conv2d<T: Real + Multiply>(
     images: &[T],
     (filters, memo): (&[T], Option<&Memo>),
     window: &Window,
@@ -99,7 +83,7 @@ pub fn conv2d<T: Real>(
 }
 
 /// The gradient of [`conv2d`] for its images, given the gradient `dy` of its output.
-pub fn input_gradient<T: Real>(
+pub fn input_gradient<T: Real + Multiply>(
     dy: &[T],
     (filters, memo): (&[T], Option<&Memo>),
     window: &Window,
@@ -128,7 +112,12 @@ pub fn input_gradient<T: Real>(
 }
 
 /// The gradient of [`conv2d`] for its filters, given the gradient `dy` of its output.
-pub fn filter_gradient<T: Real>(images: &[T], dy: &[T], window: &Window, out: &mut [T]) -> Result {
+pub fn filter_gradient<T: Real + Multiply>(
+    images: &[T],
+    dy: &[T],
+    window: &Window,
+    out: &mut [T],
+) -> Result {
     let (method, stops, features) = plan::<T>(window, out.len());
     match method {
         Method::Zeros => zeros(out),

@@ -5,10 +5,10 @@
 
 use std::ops::Range;
 
-use super::{Output, Result};
+use super::output::{Output, Result};
 use crate::Real;
 use crate::buffer::Buffer;
-use crate::gemm::{Matrix, Right, Store, gemm, sum_of_parts, tasks_for, threads_for};
+use crate::gemm::{Matrix, Multiply, Right, Store, gemm, sum_of_parts, tasks_for, threads_for};
 use crate::parallel::{for_rows, part, runs, try_in_tasks};
 use crate::simd::vectorized_for;
 use crate::window::{Grain, Patch, Window};
@@ -17,7 +17,7 @@ use crate::window::{Grain, Patch, Window};
 const TILE_BYTES: usize = 128 << 10;
 const TILE_PATCHES: Range<usize> = 192..768;
 /// A hard limit, for huge filters.
-const MOST_TILE_BYTES: usize = 8 << 20;
+const MAX_TILE_BYTES: usize = 8 << 20;
 
 /// Calls `body` on runs of `stops`, with room for their unfolded patches.
 fn for_tiles<T: Real>(
@@ -27,7 +27,7 @@ fn for_tiles<T: Real>(
 ) -> Result {
     let patch_bytes = window.patch_len() * size_of::<T>();
     let patches = (TILE_BYTES / patch_bytes).clamp(TILE_PATCHES.start, TILE_PATCHES.end);
-    let patches = patches.min(MOST_TILE_BYTES.div_ceil(patch_bytes)).next_multiple_of(6);
+    let patches = patches.min(MAX_TILE_BYTES.div_ceil(patch_bytes)).next_multiple_of(6);
     let mut buffer = Buffer::of::<T>(patches.min(stops.len()) * window.patch_len())?;
     for first in stops.clone().step_by(patches) {
         let tile = first..stops.end.min(first + patches);
@@ -51,7 +51,8 @@ fn unfold<T: Real>(images: &[T], window: &Window, stops: Range<usize>, out: &mut
     });
 }
 
-/// Unless `N` is 0, no run is longer. Copying just `N` elements then spares a call to `memcpy`.
+/// Unless `N` is 0, no run of a patch is longer than `N`. A copy of that fixed length needs no call
+/// to `memcpy`.
 fn unfold_in<T: Real, const N: usize>(
     images: &[T],
     window: &Window,
@@ -123,7 +124,7 @@ fn fold<T: Real>(rows: &[T], window: &Window, stops: Range<usize>, images: &mut 
     );
 }
 
-/// How many tasks should share the stops. One task shares each of its products instead.
+/// How many tasks should share the stops. With one task, the threads share each product instead.
 fn tasks(window: &Window, features: usize) -> usize {
     let stops = window.batch * window.stops();
     let threads = threads_for(stops.saturating_mul(window.patch_len() * features));
@@ -137,7 +138,7 @@ fn tasks(window: &Window, features: usize) -> usize {
     }
 }
 
-pub(super) fn conv2d<T: Real>(
+pub(super) fn conv2d<T: Real + Multiply>(
     images: &[T],
     filters: Right<T>,
     window: &Window,
@@ -156,8 +157,8 @@ pub(super) fn conv2d<T: Real>(
     })
 }
 
-/// For filters of one tap, whose patches are the `pixels` as they lie.
-pub(super) fn pointwise<T: Real>(
+/// For filters of one tap, whose patches are the `pixels` themselves.
+pub(super) fn pointwise<T: Real + Multiply>(
     pixels: Matrix<T>,
     filters: Right<T>,
     features: usize,
@@ -182,8 +183,8 @@ pub(super) fn pointwise<T: Real>(
     })
 }
 
-/// Takes the transpose of the filters.
-pub(super) fn input_gradient<T: Real>(
+/// `filters` is the transpose of the filters' matrix.
+pub(super) fn input_gradient<T: Real + Multiply>(
     dy: &[T],
     filters: Right<T>,
     window: &Window,
@@ -206,7 +207,7 @@ pub(super) fn input_gradient<T: Real>(
     })
 }
 
-pub(super) fn filter_gradient<T: Real>(
+pub(super) fn filter_gradient<T: Real + Multiply>(
     images: &[T],
     dy: &[T],
     window: &Window,

@@ -3,6 +3,7 @@
 //! A block of the right operand is packed into narrow panels that stay in the L2 cache. A few rows
 //! of the left operand, read where they lie, then meet each panel in turn.
 
+use super::plain::multiply_plainly;
 use super::tiles::{self, Panels, TILE_ROWS};
 use super::{Matrix, MatrixMut, Packed, Right, Store, pack};
 use crate::buffer::with_scratch;
@@ -19,7 +20,7 @@ const STRIP_ROWS: usize = 48;
 const COMPACT_BYTES: usize = 24 << 10;
 
 /// The width of a panel, for an output of `cols` columns.
-pub(crate) fn panel_width<T: Lanes>(cols: usize) -> usize {
+pub(super) fn panel_width<T: Lanes>(cols: usize) -> usize {
     on_widest!(isa => width_on::<_, T>(isa, cols))
 }
 
@@ -29,11 +30,11 @@ fn width_on<I: Isa, T: Lanes>(_: I, cols: usize) -> usize {
     cols.div_ceil(lanes).clamp(1, tiles::most_vectors::<I>()) * lanes
 }
 
-pub(crate) fn pack_whole<T: Lanes>(b: Matrix<T>, out: &mut [T]) {
+pub(super) fn pack_whole<T: Lanes>(b: Matrix<T>, out: &mut [T]) {
     on_widest!(isa => pack::panels(isa, b, width_on::<_, T>(isa, b.cols()), out));
 }
 
-pub(crate) fn multiply_in_blocks<T: Lanes>(
+pub(super) fn multiply_in_blocks<T: Lanes>(
     a: Matrix<T>,
     b: Right<T>,
     c: MatrixMut<T>,
@@ -58,7 +59,7 @@ fn multiply<I: Isa, T: Lanes>(
     let (m, (depth, n)) = (a.rows(), b.shape());
     assert!(a.cols() == depth && c.shape() == (m, n));
     if m == 0 || n == 0 || depth == 0 {
-        return super::multiply_plainly(a, b, c, store);
+        return multiply_plainly(a, b, c, store);
     }
     let width = if let Right::Packed(b) = b { b.width } else { width_on::<I, T>(isa, n) };
     let (block_len, block_depth) = (BLOCK_BYTES / size_of::<T>(), even_part(depth, BLOCK_DEPTH));
@@ -93,7 +94,7 @@ fn multiply<I: Isa, T: Lanes>(
                 for rows in runs(m, if pack_a || n % width != 0 { STRIP_ROWS } else { m }) {
                     let mut a = a.block(rows.clone(), terms.clone());
                     if pack_a {
-                        // Its columns lie far apart, and become one column-major run.
+                        // The columns of `a` lie far apart, so they are copied next to each other.
                         pack::panels(isa, a.transposed(), STRIP_ROWS, packed_a);
                         let packed = Matrix::new(packed_a, a.cols(), STRIP_ROWS).transposed();
                         a = packed.block(0..a.rows(), 0..a.cols());
@@ -122,7 +123,7 @@ mod tests {
                     let (mut tiled, mut plain) = (vec![1.0; m * n], vec![1.0; m * n]);
                     let (b, store) = (b.into(), Store::Accumulate);
                     multiply(isa, a, b, MatrixMut::new(&mut tiled, m, n), store);
-                    super::super::multiply_plainly(a, b, MatrixMut::new(&mut plain, m, n), store);
+                    multiply_plainly(a, b, MatrixMut::new(&mut plain, m, n), store);
                     assert_eq!(tiled, plain);
                 }
             }

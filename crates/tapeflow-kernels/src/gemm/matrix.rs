@@ -5,6 +5,15 @@ use std::ops::Range;
 
 use crate::threads;
 
+/// What becomes of the values that the output held.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Store {
+    /// The product replaces them.
+    Overwrite,
+    /// The product is added to them.
+    Accumulate,
+}
+
 /// A matrix that is stored by rows or by columns.
 #[derive(Debug, Clone, Copy)]
 pub struct Matrix<'a, T> {
@@ -106,7 +115,7 @@ impl<'a, T: Send> MatrixMut<'a, T> {
 
     /// A part of this block.
     #[inline(always)]
-    pub(super) fn block(&mut self, rows: Range<usize>, cols: Range<usize>) -> MatrixMut<'_, T> {
+    pub(crate) fn block(&mut self, rows: Range<usize>, cols: Range<usize>) -> MatrixMut<'_, T> {
         // SAFETY: the result keeps `self` borrowed, so no other block can overlap it.
         unsafe { self.block_unchecked(rows, cols) }
     }

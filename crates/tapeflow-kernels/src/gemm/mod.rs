@@ -2,34 +2,27 @@
 
 mod blocks;
 mod matrix;
+mod multiply;
 mod pack;
+mod plain;
 mod right;
 mod tiles;
 
-pub(crate) use blocks::{multiply_in_blocks, pack_whole, panel_width};
-pub use matrix::{Matrix, MatrixMut};
-pub use right::{Packed, Right, with_packed};
+pub use matrix::{Matrix, MatrixMut, Store};
+pub use multiply::{Multiply, with_packed};
+pub use right::{Packed, Right};
 
 use crate::buffer::{Buffer, OutOfMemory};
 use crate::parallel::{TASKS_PER_THREAD, for_rows, part, try_in_tasks};
 use crate::{Number, threads};
 
-/// What becomes of the values that the output held.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Store {
-    /// The product replaces them.
-    Overwrite,
-    /// The product is added to them.
-    Accumulate,
-}
-
 /// The fewest multiply-adds that repay another thread.
 const WORK_PER_THREAD: usize = 1 << 18;
 /// The largest output of which each thread may have a copy.
-const MOST_COPIED_ELEMENTS: usize = 1 << 16;
+const MAX_COPIED_ELEMENTS: usize = 1 << 16;
 
 /// The fewest rows and columns to which a thread's share is cut further.
-const LEAST_BLOCK: (usize, usize) = (240, 128);
+const MIN_BLOCK: (usize, usize) = (240, 128);
 
 /// How many threads should share `work` multiply-adds.
 pub(crate) fn threads_for(work: usize) -> usize {
@@ -45,7 +38,7 @@ pub(crate) fn tasks_for(threads: usize) -> usize {
 }
 
 /// Multiplies `a` by `b` into the contiguous matrix `c`.
-pub fn gemm<'b, T: Number>(
+pub fn gemm<'b, T: Multiply>(
     a: Matrix<T>,
     b: impl Into<Right<'b, T>>,
     c: &mut [T],
@@ -54,7 +47,7 @@ pub fn gemm<'b, T: Number>(
     share(a, b.into(), c, store)
 }
 
-fn share<T: Number>(
+fn share<T: Multiply>(
     a: Matrix<T>,
     b: Right<T>,
     c: &mut [T],
@@ -64,15 +57,17 @@ fn share<T: Number>(
     if let Right::Plain(b) = b
         && (n == 1 && m > 1 && a.col_stride != 1)
     {
-        // A column fills one lane of each vector. Its transpose is a row, and lies the same.
+        // An output of one column would use one lane of each vector. The transposed product gives a
+        // row, which has the same layout in memory.
         return share(b.transposed(), a.transposed().into(), c, store);
     }
     // Narrow operands cost as much as a whole vector of columns.
     let threads = threads_for((m * n.max(8)).saturating_mul(depth));
     if threads == 1 {
         T::multiply(a, b, MatrixMut::new(c, m, n), store);
-    } else if depth >= 2 * m.max(n) && m * n <= MOST_COPIED_ELEMENTS {
-        // A weight's gradient: each thread keeps to the rows of the batch that it already holds.
+    } else if depth >= 2 * m.max(n) && m * n <= MAX_COPIED_ELEMENTS {
+        // This is the shape of a weight's gradient, whose depth is the batch. Each thread sums over
+        // the rows of the batch that are already in its cache.
         sum_of_parts(c, threads, store, &|index, partial| {
             let range = part(depth, 1, index, threads);
             let (a, b) = (a.block(0..m, range.clone()), b.block(range, 0..n));
@@ -83,8 +78,8 @@ fn share<T: Number>(
         let (down, across) = grid(m, n, threads);
         // Smaller blocks let a fast thread relieve a slow one. They stay tall enough to repay
         // packing.
-        let down = down * (m / down / LEAST_BLOCK.0).clamp(1, TASKS_PER_THREAD);
-        let across = across * (n / across / LEAST_BLOCK.1).clamp(1, TASKS_PER_THREAD);
+        let down = down * (m / down / MIN_BLOCK.0).clamp(1, TASKS_PER_THREAD);
+        let across = across * (n / across / MIN_BLOCK.1).clamp(1, TASKS_PER_THREAD);
         let rows = |index| part(m, 2, index, down);
         let cols = |index| part(n, b.column_unit(), index, across);
         MatrixMut::new(c, m, n).for_blocks((down, &rows), (across, &cols), &|rows, cols, c| {
@@ -134,7 +129,7 @@ pub(crate) fn sum_of_parts<T: Number>(
 }
 
 /// Fills `c` with `count` products, whose operands `operands` gives by number.
-pub fn batched<'a, T: Number>(
+pub fn batched<'a, T: Multiply>(
     count: usize,
     operands: &(dyn Fn(usize) -> (Matrix<'a, T>, Matrix<'a, T>) + Sync),
     c: &mut [T],
@@ -144,7 +139,7 @@ pub fn batched<'a, T: Number>(
     }
     let size = c.len() / count;
     let threads = threads_for(c.len().saturating_mul(operands(0).0.cols().max(16)));
-    // With too few products to go round evenly, each is shared instead.
+    // With too few products to give each thread the same number, the threads share each product.
     let whole = count.is_multiple_of(threads) || count >= 4 * threads;
     try_in_tasks(c, count, if whole { tasks_for(threads) } else { 1 }, &|range, c| {
         for (index, c) in range.zip(c.chunks_exact_mut(size)) {
@@ -153,32 +148,4 @@ pub fn batched<'a, T: Number>(
         }
         Ok(())
     })
-}
-
-/// The product for integers and complex numbers.
-pub(crate) fn multiply_plainly<T: Number>(
-    a: Matrix<T>,
-    b: Right<T>,
-    mut c: MatrixMut<T>,
-    store: Store,
-) {
-    for i in 0..a.rows() {
-        let row = c.row(i);
-        if store == Store::Overwrite {
-            row.fill(T::ZERO);
-        }
-        for k in 0..a.cols() {
-            let factor = a.at(i, k);
-            for (j, total) in row.iter_mut().enumerate() {
-                *total = total.plus(factor.times(b.at(k, j)));
-            }
-        }
-    }
-}
-
-/// Packs `b` for [`multiply_plainly`], as one panel.
-pub(crate) fn pack_plainly<T: Number>(b: Matrix<T>, out: &mut [T]) {
-    for (index, out) in out.iter_mut().enumerate() {
-        *out = b.at(index / b.cols(), index % b.cols());
-    }
 }

@@ -3,11 +3,10 @@
 use std::ops::Range;
 
 use super::Matrix;
-use super::tiles::{Panels, TILE_ROWS};
+use super::tiles::Panels;
 use crate::Number;
-use crate::buffer::{Memo, OutOfMemory};
 
-/// A matrix, as it lies or already in the order in which a product reads it.
+/// The right operand: a matrix as it is stored, or a copy in the order in which a product reads it.
 #[derive(Debug, Clone, Copy)]
 pub enum Right<'a, T> {
     /// Each product packs it anew, a block at a time.
@@ -27,16 +26,6 @@ pub struct Packed<'a, T> {
 }
 
 impl<'a, T: Number> Packed<'a, T> {
-    /// The elements that [`Number::pack`] writes for a matrix of this shape.
-    pub(crate) fn len(rows: usize, cols: usize) -> usize {
-        rows * cols.next_multiple_of(T::panel_width(cols))
-    }
-
-    /// What [`Number::pack`] wrote to `data`.
-    pub(crate) fn new(data: &'a [T], rows: usize, cols: usize) -> Self {
-        Self::of_width(data, rows, cols, T::panel_width(cols))
-    }
-
     pub(super) fn of_width(data: &'a [T], rows: usize, cols: usize, width: usize) -> Self {
         Self { data, rows, cols, width, panel_len: rows * width }
     }
@@ -87,30 +76,4 @@ impl<'a, T> From<Matrix<'a, T>> for Right<'a, T> {
     fn from(matrix: Matrix<'a, T>) -> Self {
         Self::Plain(matrix)
     }
-}
-
-/// Gives `body` the matrix `b`, by which it will multiply `rows` rows. It is packed, if the `memo`
-/// of its buffer has seen it before.
-pub fn with_packed<T: Number>(
-    b: Matrix<T>,
-    memo: Option<&Memo>,
-    rows: usize,
-    body: impl FnOnce(Right<T>) -> Result<(), OutOfMemory>,
-) -> Result<(), OutOfMemory> {
-    /// A matrix of fewer elements is packed in less time than it is looked up.
-    const LEAST_LEN: usize = 2048;
-    let (depth, cols) = (b.rows(), b.cols());
-    let is_read_once = b.col_stride == 1 && rows <= TILE_ROWS;
-    let is_mostly_padding = Packed::<T>::len(depth, cols) > 2 * depth * cols;
-    let pays = T::IS_HOT && depth * cols >= LEAST_LEN && !is_read_once && !is_mostly_padding;
-    let Some(memo) = memo.filter(|_| pays) else { return body(b.into()) };
-    let key = ("panels", [b.data.as_ptr().addr(), depth, cols, b.row_stride, b.col_stride]);
-    let packed = memo.recall(key, Packed::<T>::len(depth, cols) * size_of::<T>(), &|out| {
-        T::pack(b, out.typed());
-        Ok(())
-    })?;
-    body(match &packed {
-        Some(data) => Right::Packed(Packed::new(bytemuck::cast_slice(data), depth, cols)),
-        None => b.into(),
-    })
 }

@@ -82,7 +82,8 @@ fn tile_rows<I: Isa, T: Lanes, const N: usize>(
                 of_height::<I, T, T::Vector<I>, $height, N>(isa, a, panels, c, store);
             }};
         }
-        // A last tile of one or two rows would wait on its few accumulators.
+        // A tile of one or two rows has too few accumulators to hide the latency of an addition. So
+        // such a remainder is joined with the tile before it, and cut again.
         let whole = |height: usize| left / height - usize::from(matches!(left % height, 1 | 2));
         match left {
             8 | 11.. if const { T::IS_HOT && 2 * N <= most_vectors::<I>() } => rows!(8, whole(8)),
@@ -117,8 +118,8 @@ fn of_height<I: Isa, T: Lanes, V: Vector<I, T>, const M: usize, const N: usize>(
                     let sums = if a.col_stride == 1 {
                         let mut rows = [a.data.as_ptr(); M];
                         for (i, row) in rows.iter_mut().enumerate() {
-                            // Or each row's address would be worked out from the last, at every
-                            // term.
+                            // Without `black_box`, the compiler works out each row's address from
+                            // the one before, again for every term.
                             *row = black_box(row.wrapping_add((first + i) * a.row_stride));
                         }
                         // SAFETY: by the assertion, `a` has a row `first + i` with a column `k`.

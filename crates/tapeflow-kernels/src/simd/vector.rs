@@ -54,7 +54,7 @@ impl Lanes for f64 {
     type Short<S: Simd> = fearless_simd::f64x2<S>;
 }
 
-/// One of the sets that `fearless_simd` has.
+/// One of the instruction sets that `fearless_simd` has.
 #[derive(Clone, Copy)]
 pub(crate) struct Portable<S>(pub(crate) S);
 
@@ -115,38 +115,3 @@ impl<S: Simd, T: Real + SimdFloatElement, V: SimdFloat<S, Element = T>> Vector<P
         SimdFloat::mul_add(self, factor, term)
     }
 }
-
-/// Evaluates `$body` with `$isa` the widest set that the processor has, and compiled for it.
-#[cfg(target_arch = "x86_64")]
-macro_rules! on_widest {
-    ($isa:ident => $body:expr) => {{
-        let level = fearless_simd::Level::new;
-        if let Some($isa) = $crate::simd::Avx512::detect() {
-            $crate::simd::Isa::enable(
-                $isa,
-                #[inline(always)]
-                || $body,
-            )
-        } else if let Some($isa) = level().as_avx2().map($crate::simd::Portable) {
-            $crate::simd::Isa::enable(
-                $isa,
-                #[inline(always)]
-                || $body,
-            )
-        } else {
-            let $isa = $crate::simd::Portable(level().as_sse2().expect("x86-64 has SSE2"));
-            $body
-        }
-    }};
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-macro_rules! on_widest {
-    ($isa:ident => $body:expr) => {
-        fearless_simd::dispatch!(fearless_simd::Level::new(), simd => {
-            let $isa = $crate::simd::Portable(simd);
-            $body
-        })
-    };
-}
-pub(crate) use on_widest;

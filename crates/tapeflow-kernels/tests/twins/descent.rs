@@ -1,4 +1,4 @@
-use tapeflow_kernels::descent::{Rule, Step, squared_norm};
+use tapeflow_kernels::descent::{Rule, Update, squared_norm};
 
 use crate::{Dice, assert_close, use_three_threads};
 
@@ -52,7 +52,7 @@ fn fused_updates_match_the_formulas() {
             weights.iter().map(|&w| (w.into(), [0.0; 3])).collect();
         for number in 1..4 {
             let gradient = dice.fractions(len);
-            let step = Step {
+            let step = Update {
                 rule,
                 number,
                 learning_rate: 0.1,

@@ -1,11 +1,14 @@
 use num_complex::Complex;
-use tapeflow_kernels::Number;
 use tapeflow_kernels::buffer::Buffer;
-use tapeflow_kernels::gemm::{Matrix, Store, batched, gemm, with_packed};
+use tapeflow_kernels::gemm::{Matrix, Multiply, Store, batched, gemm, with_packed};
 
 use crate::{Dice, stale, use_three_threads};
 
-fn check<T: Number + std::fmt::Debug>(dice: &mut Dice, [m, k, n]: [usize; 3], lift: fn(f32) -> T) {
+fn check<T: Multiply + std::fmt::Debug>(
+    dice: &mut Dice,
+    [m, k, n]: [usize; 3],
+    lift: fn(f32) -> T,
+) {
     let mut draw = |len| dice.whole(len).into_iter().map(lift).collect::<Vec<T>>();
     let (a, b, start) = (draw(m * k), draw(k * n), draw(m * n));
     for (flip_a, flip_b) in [(false, false), (false, true), (true, false), (true, true)] {

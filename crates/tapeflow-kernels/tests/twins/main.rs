@@ -3,6 +3,8 @@
 mod descent;
 mod gemm;
 mod layout;
+#[cfg(feature = "linalg")]
+mod linalg;
 mod math;
 mod philox;
 mod rows;

@@ -40,7 +40,6 @@ fn scaled(vectors: &Tensor, values: &Tensor) -> Tensor {
 #[test]
 fn an_inverse_undoes_its_matrix() -> Result<()> {
     for_matrices(true, |a| assert_near(matmul(a, inv(a)), &tf::eye(a.dims()?[1], a.dtype())))?;
-    // The reciprocal of this goes through a denormal number.
     assert_is(inv([[Complex::new(0.9, 0.9)]]), [[Complex::new(5.0 / 9.0, -5.0 / 9.0)]]);
     Ok(())
 }
@@ -159,4 +158,21 @@ fn the_second_derivative_of_a_determinant_is_right_or_refused() {
     let near = tf::cast(singular + tf::linalg::diag([1e-5, 0.0, 0.0]), DType::F32);
     assert_is(second(&near).unwrap(), [[0.0, 0.0, 0.0], [0.0, 0.9, -0.8], [0.0, -0.6, 0.5]]);
     assert_is(second(&c([[1e-9, 0.0], [0.0, 1.0]])).unwrap(), [[0, 0], [0, 1]]);
+}
+
+#[test]
+fn a_matrix_near_the_ends_of_the_range_keeps_its_digits() -> Result<()> {
+    let root = tf::random::stateless_normal([20, 20], [3, 4], 0, 1, DType::F64);
+    let identity = tf::eye(20, DType::F64);
+    let a = matmul(&root, matrix_transpose(&root)) + &identity;
+    let factor = cholesky(&a * 1e-302) * 1e151;
+    assert_near(matmul(&factor, matrix_transpose(&factor)), &a)?;
+    assert_near(matmul(inv(&a * 1e302) * 1e302, &a), &identity)
+}
+
+#[test]
+fn the_inverse_of_a_complex_infinity_is_zero() -> Result<()> {
+    let infinity = tf::constant([[Complex::new(f64::INFINITY, 0.0)]]);
+    assert_eq!(inv(infinity).scalar::<Complex<f64>>()?, Complex::new(0.0, 0.0));
+    Ok(())
 }

@@ -131,3 +131,18 @@ fn a_backward_function_runs_once_and_only_if_it_leads_to_a_source() -> Result<()
     assert_eq!(calls.load(Ordering::Relaxed), 1);
     Ok(())
 }
+
+#[test]
+fn a_backward_function_computes_with_denormals_as_its_caller_does() -> Result<()> {
+    let x = Variable::new(1.0)?;
+    let tape = GradientTape::new();
+    let y = tf::custom_gradient(x.value(), |x| {
+        let backward = |dy: Tensor| {
+            let denormal = std::hint::black_box(f64::MIN_POSITIVE) / 4.0;
+            Ok(dy * (std::hint::black_box(denormal) / f64::MIN_POSITIVE))
+        };
+        Ok((x, backward))
+    })?;
+    assert_eq!(tape.gradient(y * 2, &x)?.scalar::<f64>()?, 0.5);
+    Ok(())
+}

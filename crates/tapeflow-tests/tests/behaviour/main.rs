@@ -4,6 +4,7 @@
 
 mod algebra;
 mod arrays;
+mod contexts;
 mod custom;
 mod datasets;
 mod errors;

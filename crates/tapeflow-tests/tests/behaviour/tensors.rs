@@ -44,6 +44,70 @@ fn every_dtype_is_stored_moved_and_compared() -> Result<()> {
 }
 
 #[test]
+fn a_vector_becomes_a_tensor_and_is_borrowed_without_a_copy() -> Result<()> {
+    fn check<T: Element + tf::Literal + PartialEq + std::fmt::Debug>(pair: [T; 2]) -> Result<()> {
+        let expected: Vec<T> = pair.iter().cycle().take(60).cloned().collect();
+        let (for_shape, for_constant) = (expected.clone(), expected.clone());
+        let addresses = [for_shape.as_ptr(), for_constant.as_ptr()];
+        let tensors = [Tensor::from_vec(for_shape, [6, 10])?, tf::constant(for_constant)];
+        for (x, address) in tensors.iter().zip(addresses) {
+            assert_eq!((x.as_slice::<T>()?, x.as_slice::<T>()?.as_ptr()), (&expected[..], address));
+            let swapped = tf::reverse(tf::reshape(x, [30, 2]), 1);
+            assert_eq!(swapped.as_slice::<T>()?[..59], expected[1..]);
+        }
+        Ok(())
+    }
+    check([true, false])?;
+    check([1u8, 2])?;
+    check([1.5, -2.0].map(f16::from_f32))?;
+    check([1.5f32, -2.0])?;
+    check([i64::MIN, 7])?;
+    check([1.5f32, -2.0].map(|x| Complex::new(x, -x)))?;
+    check([1.5f64, -2.0].map(|x| Complex::new(x, -x)))?;
+    assert!(Tensor::from_vec(Vec::<f64>::new(), [0, 3])?.as_slice::<f64>()?.is_empty());
+    assert_eq!(tf::constant(vec![7u8]).as_slice::<u8>()?, [7]);
+    Ok(())
+}
+
+#[test]
+fn ops_compute_on_a_vectors_memory_and_in_place() -> Result<()> {
+    let values: Vec<f32> = (0..64 * 64).map(|i| (i % 13) as f32).collect();
+    let copied = Tensor::from_slice(&values, [64, 64])?;
+    let adopted = Tensor::from_vec(values, [64, 64])?;
+    let product = |x: &Tensor| tf::matmul(x, x).to_vec::<f32>();
+    // From its second use on, the right operand keeps a packed copy, which a write must discard.
+    for _ in 0..3 {
+        assert_eq!(product(&adopted)?, product(&copied)?);
+    }
+    let variable = Variable::new(&adopted)?;
+    let (adopted, copied) = (adopted + 1.0, copied + 1.0);
+    variable.assign_add(tf::ones_like(&copied))?;
+    assert_eq!(product(&adopted)?, product(&copied)?);
+    assert_eq!(variable.value().as_slice::<f32>()?, copied.as_slice::<f32>()?);
+    assert_eq!(variable.value().as_slice::<f32>()?.as_ptr().addr() % 64, 0);
+
+    let values = vec![1i32; 100];
+    let address = values.as_ptr();
+    let negated = -tf::constant(values);
+    assert_eq!(negated.as_slice::<i32>()?, [-1; 100]);
+    assert_eq!(negated.as_slice::<i32>()?.as_ptr(), address);
+    Ok(())
+}
+
+#[test]
+fn borrowing_says_why_it_cannot() {
+    let x = tf::constant([1.0f32, 2.0]);
+    assert_fails(x.as_slice::<f64>(), ErrorKind::DType, "holds f32, not f64");
+    assert_fails(tf::constant(["a"]).as_slice::<String>(), ErrorKind::DType, "`to_vec` copies");
+    assert_fails(tf::reshape(&x, [3]).as_slice::<f32>(), ErrorKind::Shape, "Reshape");
+    let traced = tf::function(|x: Tensor| {
+        assert_fails(x.as_slice::<f32>(), ErrorKind::InvalidArgument, "symbolic");
+        Ok(x)
+    });
+    traced.call(x).unwrap();
+}
+
+#[test]
 fn a_literal_takes_the_dtype_beside_it_if_nothing_is_lost() -> Result<()> {
     let bytes = tf::constant([200u8]);
     assert_eq!((&bytes + 100).to_vec::<u8>()?, [44]);

@@ -1,6 +1,6 @@
 use std::fs;
 
-use tapeflow::io::{self, Format, Metadata, NamedTensors};
+use tapeflow::io::{self, Format, Metadata, NamedTensors, Source};
 use tapeflow::layers::Dense;
 use tapeflow::optimizers::{Adam, Optimizer};
 use tapeflow::{Checkpoint, Complex};
@@ -123,6 +123,73 @@ fn an_npy_header_in_native_order_with_a_line_end_of_windows_is_read() -> Result<
         [b"\x93NUMPY\x01\0", &[header.len() as u8, 0][..], header.as_bytes(), &[1, 0, 0, 1]];
     fs::write(folder.path().join("a.npy"), bytes.concat()).unwrap();
     assert_is(&io::read(folder.path().join("a.npy"))?["a"], [1, 256]);
+    Ok(())
+}
+
+/// Reads an npy file of this header, whose elements are the bytes 1, 0, 0 and 1.
+fn read_npy(header: &str) -> Result<Tensor> {
+    let len = (header.len() as u32).to_le_bytes();
+    let bytes = [b"\x93NUMPY\x02\0", &len[..], header.as_bytes(), &[1, 0, 0, 1]].concat();
+    io::read(Source::file("a.npy", bytes))?.remove("a")
+}
+
+#[test]
+fn an_npy_header_may_be_any_spelling_of_its_dictionary() -> Result<()> {
+    for header in [
+        r#"{"shape":[1,2],"fortran_order":True,"descr":"<i2"}"#,
+        "{ 'descr' : '<i2' ,\n\t'fortran_order' : False , 'shape' : ( 1 , 2 , ) , }",
+        r"{'by': {'it\'s}': (None, -1.5)}, 'descr': '<i2', 'fortran_order': False, 'shape': (1, 2)}",
+    ] {
+        assert_is(read_npy(header)?, [[1, 256]]);
+    }
+    Ok(())
+}
+
+#[test]
+fn what_is_wrong_with_an_npy_header_is_named() {
+    use ErrorKind::{Damaged, Unsupported};
+    let nested = "(".repeat(100_000);
+    for (descr, order, shape, kind, part) in [
+        ("'<i2'", "False", "(-2,)", Damaged, "\"shape\""),
+        ("'<i2'", "False", "2", Damaged, "\"shape\""),
+        ("'<i2'", "0", "(2,)", Damaged, "\"fortran_order\""),
+        ("None", "False", "(2,)", Damaged, "\"descr\""),
+        ("'|i2'", "False", "(2,)", Damaged, "not a dtype"),
+        ("'<i2", "False", "(2,)", Damaged, "not a dictionary"),
+        ("'<i2'", "False", "(1 2)", Damaged, "not a dictionary"),
+        ("'<i2'", "False", "(2,)}", Damaged, "not a dictionary"),
+        ("'<i2'", "False", &nested, Damaged, "not a dictionary"),
+        ("'|O'", "False", "(2,)", Unsupported, "dtype |O"),
+        ("'<M8[ns]'", "False", "(2,)", Unsupported, "dtype <M8[ns]"),
+        ("'<f16'", "False", "(2,)", Unsupported, "dtype <f16"),
+        ("[('x', '<i2', (2,))]", "False", "(1,)", Unsupported, "records"),
+    ] {
+        let header = format!("{{'descr': {descr}, 'fortran_order': {order}, 'shape': {shape}}}");
+        assert_fails(read_npy(&header), kind, part);
+    }
+}
+
+#[test]
+fn the_arrays_of_safetensors_must_fit_their_shapes_and_follow_one_another() -> Result<()> {
+    let read = |second: &str| {
+        let first = r#""a": {"dtype": "U8", "shape": [2], "data_offsets": [0, 2]}"#;
+        let header = format!(r#"{{"__metadata__": null, {first}, "b": {{{second}}}}}"#);
+        let bytes = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[7, 8, 0, 1, 0]];
+        io::read(Source::file("x.safetensors", bytes.concat()))
+    };
+    assert_is(&read(r#""dtype": "I16", "shape": [], "data_offsets": [2, 4]"#)?["b"], 256);
+    for wrong in [
+        r#""dtype": "I16", "shape": [], "data_offsets": [1, 3]"#,
+        r#""dtype": "I16", "shape": [], "data_offsets": [3, 5]"#,
+        r#""dtype": "I16", "shape": [], "data_offsets": [4, 2]"#,
+        r#""dtype": "I16", "shape": [2], "data_offsets": [2, 4]"#,
+        r#""dtype": "I16", "shape": [4294967296, 4294967296], "data_offsets": [2, 2]"#,
+        r#""shape": [], "data_offsets": [2, 4]"#,
+    ] {
+        assert_fails(read(wrong), ErrorKind::Damaged, "\"b\"");
+    }
+    let eight_bits = read(r#""dtype": "F8_E5M2", "shape": [2], "data_offsets": [2, 4]"#);
+    assert_fails(eight_bits, ErrorKind::Unsupported, "F8_E5M2");
     Ok(())
 }
 

@@ -3,6 +3,7 @@
 mod arrays;
 mod batches;
 mod checkpoints;
+mod compiling;
 #[cfg(unix)]
 mod crashes;
 mod damaged;
@@ -16,6 +17,7 @@ mod owning;
 mod records;
 mod released;
 mod resuming;
+mod sources;
 mod summaries;
 mod writers;
 

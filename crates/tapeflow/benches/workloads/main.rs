@@ -12,7 +12,7 @@ use clap::Parser;
 use tapeflow as tf;
 use tapeflow::distribute::{Reduction, Strategy};
 
-use models::{Step, WORKLOADS, Workload};
+use models::{Iteration, WORKLOADS, Workload};
 
 #[derive(Parser)]
 struct Options {
@@ -40,7 +40,7 @@ struct Options {
 struct Contestant {
     peer: &'static str,
     is_eager: bool,
-    step: Step,
+    step: Iteration,
     /// The milliseconds of each step.
     times: Vec<f64>,
     /// Those of the first, which traces and compiles.

@@ -9,12 +9,12 @@ use tapeflow::{self as tf, DType, Function, GradientTape, Result, Tensor, Variab
 use crate::source::{Affine, Source};
 
 /// A function that does one step and gives its checked value, and the inputs of every step.
-pub(crate) struct Step {
+pub(crate) struct Iteration {
     function: Function<'static, Vec<Tensor>, Tensor>,
     inputs: Vec<Tensor>,
 }
 
-impl Step {
+impl Iteration {
     fn new(
         inputs: Vec<Tensor>,
         body: impl Fn(Vec<Tensor>) -> Result<Tensor> + Send + Sync + 'static,
@@ -30,14 +30,14 @@ impl Step {
 #[derive(Clone, Copy)]
 pub(crate) struct Workload {
     pub(crate) name: &'static str,
-    pub(crate) build: fn() -> Result<Step>,
+    pub(crate) build: fn() -> Result<Iteration>,
     /// The values of the first three steps, as TensorFlow gives them.
     pub(crate) reference: [f32; 3],
 }
 
 const fn workload(
     name: &'static str,
-    build: fn() -> Result<Step>,
+    build: fn() -> Result<Iteration>,
     reference: [f32; 3],
 ) -> Workload {
     Workload { name, build, reference }
@@ -65,11 +65,11 @@ fn training(
     source: Source,
     inputs: [Tensor; 2],
     loss: impl Fn([Tensor; 2]) -> Result<Tensor> + Send + Sync + 'static,
-) -> Result<Step> {
+) -> Result<Iteration> {
     let parameters = source.parameters;
     let adam = Adam::new(&parameters, 1e-3)?.epsilon(1e-8);
     let adam = tf::distribute::Strategy::current().optimizer(&parameters, adam)?;
-    Step::new(inputs.into(), move |inputs| {
+    Iteration::new(inputs.into(), move |inputs| {
         let tape = GradientTape::new();
         let loss = loss([0, 1].map(|index| inputs[index].clone()))?;
         adam.apply(&tape.gradient(&loss, &parameters)?)?;
@@ -93,10 +93,10 @@ fn cross_entropy(labels: Tensor, logits: Tensor) -> Result<Tensor> {
     Ok(tf::reduce_mean(nn::sparse_softmax_cross_entropy_with_logits(labels, logits), ..))
 }
 
-fn scalar() -> Result<Step> {
+fn scalar() -> Result<Iteration> {
     let (start, a, b) =
         (Variable::new(0.5f32)?, Variable::new(0.999f32)?, Variable::new(0.001f32)?);
-    Step::new(Vec::new(), move |_| {
+    Iteration::new(Vec::new(), move |_| {
         let tape = GradientTape::new();
         let x = (0..333).fold(start.value(), |x, _| tf::sin(x) * &a + &b);
         let (of_start, of_a, of_b) = tape.gradient(tf::sin(x), (&start, &a, &b))?;
@@ -105,21 +105,21 @@ fn scalar() -> Result<Step> {
     })
 }
 
-fn tiny() -> Result<Step> {
+fn tiny() -> Result<Iteration> {
     let mut source = Source::default();
     let layers = source.stack(&[8, 32, 32, 1])?;
     let inputs = [source.uniform(&[32, 8])?, source.uniform(&[32, 1])?];
     training(source, inputs, move |[x, y]| mean_square(stack(x, &layers, tf::tanh) - y))
 }
 
-fn mlp(batch: usize, width: usize) -> Result<Step> {
+fn mlp(batch: usize, width: usize) -> Result<Iteration> {
     let mut source = Source::default();
     let layers = source.stack(&[784, width, width, 10])?;
     let inputs = [source.uniform(&[batch, 784])?, source.integers(10, &[batch])?];
     training(source, inputs, move |[x, labels]| cross_entropy(labels, stack(x, &layers, nn::relu)))
 }
 
-fn cnn(batch: usize, [first, second]: [usize; 2], width: usize) -> Result<Step> {
+fn cnn(batch: usize, [first, second]: [usize; 2], width: usize) -> Result<Iteration> {
     let mut source = Source::default();
     let convolutions = [source.layer(&[3, 3, 1, first])?, source.layer(&[3, 3, first, second])?];
     let head = source.stack(&[7 * 7 * second, width, 10])?;
@@ -133,7 +133,7 @@ fn cnn(batch: usize, [first, second]: [usize; 2], width: usize) -> Result<Step> 
     })
 }
 
-fn lstm(batch: usize, width: usize) -> Result<Step> {
+fn lstm(batch: usize, width: usize) -> Result<Iteration> {
     let mut source = Source::default();
     let (cell, head) = (source.layer(&[32 + width, 4 * width])?, source.layer(&[width, 1])?);
     let inputs = [source.uniform(&[64, batch, 32])?, source.uniform(&[batch, 1])?];
@@ -149,7 +149,7 @@ fn lstm(batch: usize, width: usize) -> Result<Step> {
     })
 }
 
-fn gpt(batch: usize, length: usize, width: usize) -> Result<Step> {
+fn gpt(batch: usize, length: usize, width: usize) -> Result<Iteration> {
     struct Block {
         attention_norm: Affine,
         qkv: Affine,
@@ -189,7 +189,7 @@ fn gpt(batch: usize, length: usize, width: usize) -> Result<Step> {
     })
 }
 
-fn pinn(batch: usize, width: usize) -> Result<Step> {
+fn pinn(batch: usize, width: usize) -> Result<Iteration> {
     let mut source = Source::default();
     let layers = source.stack(&[2, width, width, width, 1])?;
     let inputs = [source.uniform(&[batch, 1])?, source.uniform(&[batch, 1])?];
@@ -204,8 +204,8 @@ fn pinn(batch: usize, width: usize) -> Result<Step> {
     })
 }
 
-fn matmul(size: usize) -> Result<Step> {
+fn matmul(size: usize) -> Result<Iteration> {
     let mut source = Source::default();
     let (a, b) = (source.uniform(&[size, size])?, source.uniform(&[size, size])?);
-    Step::new(vec![a, b], |x| Ok(tf::matmul(&x[0], &x[1]).slice(s![0, 0])))
+    Iteration::new(vec![a, b], |x| Ok(tf::matmul(&x[0], &x[1]).slice(s![0, 0])))
 }

@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::iter::Fuse;
 
-use crate::error::{ensure, error};
-use crate::graph::{flatten, layout, refill};
+use crate::engine::error::{ensure, error};
+use crate::engine::graph::{flatten, layout, refill};
 use crate::{Error, Result, Tensor, Traceable, stack};
 
 /// What can be batched: a tensor or a structure of them, or a [`Result`] of one.
@@ -39,8 +39,9 @@ pub struct Batch<I: Iterator<Item: Sample>> {
     source: Option<Fuse<I>>,
     size: usize,
     drop_remainder: bool,
-    /// The items that are alike, by the order of their first, and the errors between them. Which
-    /// items are the odd ones shows only as the groups grow.
+    /// The items that have been read, in groups of one dtype, shape and structure, with the errors
+    /// between them. The groups are in the order of their first items. Which items are the odd ones
+    /// shows only as the groups grow.
     waiting: Vec<Result<Vec<<I::Item as Sample>::Tensors>>>,
 }
 
@@ -49,7 +50,7 @@ impl<I: Iterator<Item: Sample>> Batch<I> {
         Self { source: Some(source.fuse()), size, drop_remainder: false, waiting: Vec::new() }
     }
 
-    /// Whether to leave out a last batch that is short. At first it is kept.
+    /// Whether to leave out a last batch that is short. By default it is kept.
     pub fn drop_remainder(self, drop_remainder: bool) -> Self {
         Self { drop_remainder, ..self }
     }
@@ -74,7 +75,8 @@ impl<I: Iterator<Item: Sample>> Batch<I> {
         self.waiting[place].as_ref().map_or(0, Vec::len)
     }
 
-    /// Gives up the oldest item of the rarest kind, as an error. `usual` is the batch's own kind.
+    /// Turns the oldest item of the smallest group into an error. `usual` is the group that will
+    /// make the batch.
     fn refuse_one(&mut self, usual: usize) -> Option<Error> {
         let others = (0..self.waiting.len()).filter(|&place| place != usual);
         let place = others.min_by_key(|&place| self.len_at(place).max(1))?;

@@ -3,9 +3,9 @@
 use tapeflow_kernels::philox::Philox;
 
 use super::shuffle::below;
-use crate::error::{ensure, error, try_with_capacity};
-use crate::nest::{Leaf, leaves};
-use crate::op::try_compose;
+use crate::engine::error::{ensure, error, try_with_capacity};
+use crate::engine::nest::{Leaf, leaves};
+use crate::engine::op::try_compose;
 use crate::{Nest, Result, Tensor, gather};
 
 /// Cuts tensors that are in memory into batches, along their first axis.
@@ -59,7 +59,7 @@ impl<N: Nest> Batches<N> {
         Self { seed: Some(seed), ..self }
     }
 
-    /// Whether to leave out a last batch that is short. At first it is kept.
+    /// Whether to leave out a last batch that is short. By default it is kept.
     #[must_use]
     pub fn drop_remainder(self, drop_remainder: bool) -> Self {
         Self { drop_remainder, ..self }

@@ -28,7 +28,7 @@
 
 mod batch;
 mod batches;
-mod example;
+#[cfg(feature = "files")]
 mod records;
 mod shuffle;
 mod threads;
@@ -37,8 +37,8 @@ use std::iter::{Skip, StepBy};
 
 pub use batch::{Batch, Sample};
 pub use batches::Batches;
-pub use example::parse_example;
-pub use records::{Compression, RecordReader, RecordWriter};
+#[cfg(feature = "files")]
+pub use records::{Compression, RecordReader, RecordWriter, parse_example};
 pub use shuffle::Shuffle;
 pub use threads::{MapParallel, Prefetch};
 
@@ -52,8 +52,8 @@ pub trait Dataset: Iterator + Sized {
         Shuffle::new(self, buffer_size, seed)
     }
 
-    /// Keeps this rank's items: every one in as many as there are ranks. Each rank must start from
-    /// the same items in the same order. [`Strategy::in_step`] evens out the ranks' ends.
+    /// Keeps this rank's items: with `n` ranks, every `n`th one. Each rank must start from the same
+    /// items in the same order. [`Strategy::in_step`] evens out the ranks' ends.
     fn shard(self, strategy: Strategy) -> StepBy<Skip<Self>> {
         self.skip(strategy.rank()).step_by(strategy.size())
     }
@@ -73,7 +73,8 @@ pub trait Dataset: Iterator + Sized {
     /// threads that each work two items ahead.
     ///
     /// Random ops in `function` depend only on the caller's seed and the item's place. A panic in
-    /// it reaches the caller when that item does.
+    /// it reaches the caller when that item does. The threads have the device and the deadline of
+    /// this call.
     fn map_parallel<R, F>(self, function: F) -> MapParallel<Self, R>
     where
         Self::Item: Send + 'static,
@@ -83,7 +84,8 @@ pub trait Dataset: Iterator + Sized {
         MapParallel::new(self, function)
     }
 
-    /// Moves the pipeline so far to a thread, which keeps up to `count` items ready.
+    /// Moves the pipeline so far to a thread, which keeps up to `count` items ready. It has the
+    /// device and the deadline of this call.
     fn prefetch(self, count: usize) -> Prefetch<Self::Item>
     where
         Self: Send + 'static,

@@ -31,7 +31,7 @@ impl<I: Iterator> Iterator for Shuffle<I> {
     }
 }
 
-/// The number below `limit` that is drawn at `place`.
+/// A random number below `limit`, read at this `place` in a random stream.
 pub(super) fn below(limit: usize, place: Philox) -> usize {
     let [[low, high, ..]] = place.blocks();
     (join(low, high) % limit as u64) as usize

@@ -9,16 +9,16 @@ use std::thread::{self, JoinHandle};
 
 use tapeflow_kernels::threads;
 
-use crate::distribute::Strategy;
-use crate::random::{draw_seed, set_seed};
+use crate::Context;
+use crate::engine::random::{draw_seed, set_seed};
 
 /// A channel takes the memory for all its places at once.
-const MOST_READY: usize = 1 << 16;
+const MAX_READY: usize = 1 << 16;
 
-/// Runs `body` on a thread that leaves the pool to the training step.
+/// Runs `body` on a new thread, with the caller's device, deadline and rank.
 fn spawn(body: impl FnOnce() + Send + 'static) -> JoinHandle<()> {
-    let strategy = Strategy::current();
-    thread::spawn(move || strategy.scope(|| threads::with_count(Some(1), body)))
+    let context = Context::current().for_pipeline();
+    thread::spawn(move || context.enter(body))
 }
 
 /// What [`Dataset::map_parallel`](super::Dataset::map_parallel) gives.
@@ -86,7 +86,7 @@ pub struct Prefetch<T> {
 impl<T: Send + 'static> Prefetch<T> {
     pub(super) fn new(mut source: impl Iterator<Item = T> + Send + 'static, count: usize) -> Self {
         // The thread holds one more while it waits for room.
-        let (sender, ready) = mpsc::sync_channel(count.min(MOST_READY).saturating_sub(1));
+        let (sender, ready) = mpsc::sync_channel(count.min(MAX_READY).saturating_sub(1));
         let seed = draw_seed();
         let thread = spawn(move || {
             set_seed(seed);

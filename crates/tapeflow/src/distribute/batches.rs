@@ -2,22 +2,22 @@
 //! for nothing, since the others need it for their collectives and few models take an empty batch.
 
 use super::Strategy;
-use super::borrowing::{CountRows, note_batch};
 use super::world::World;
-use crate::error::{ensure, error};
-use crate::nest::{Leaf, leaves};
-use crate::op::{apply, try_compose};
-use crate::tensor::sizes_agree;
-use crate::{Dim, IntoTensor, Nest, Result, Tensor};
+use crate::engine::error::{ensure, error};
+use crate::engine::nest::{Leaf, leaves};
+use crate::engine::op::{Op, Primitive, Several, apply_opaque, try_compose};
+use crate::engine::ops::convert;
+use crate::engine::tensor::{owned_specs, sizes_agree};
+use crate::{DType, Dim, IntoTensor, Nest, Result, Tensor, TensorSpec};
 
 impl Strategy {
     /// This rank's part of a `batch` that every rank has, and how many rows that is. Tensors are
     /// cut along their first axis, and scalars are left whole. It works in a traced function too.
     ///
-    /// Where there are fewer rows than ranks, some get another's row, and a count of 0. Until
-    /// its next batch, or until the ranks combine a variable to [`read`](Self::read) or save it,
-    /// such a rank's updates do not count in the variables that are
-    /// [summed or averaged](super::Aggregation).
+    /// Where there are fewer rows than ranks, some ranks borrow another's row, and get a count
+    /// of 0. The updates of such a rank do not count in the variables that are
+    /// [summed or averaged](super::Aggregation). That lasts until its next batch, or until the
+    /// ranks combine a variable to [`read`](Self::read) or save it.
     #[track_caller]
     pub fn split<N: Nest>(self, batch: N) -> Result<(N::Of<Tensor>, Tensor)> {
         try_compose("Split", [], |[]| {
@@ -35,15 +35,15 @@ impl Strategy {
             };
             let parts = batch.map_leaves(&mut |leaf| part(leaf.read()));
             let count = count.into_tensor();
-            Ok((parts, if self.size > 1 { apply(CountRows, count) } else { count }))
+            Ok((parts, if self.size > 1 { apply_opaque(CountRows, count) } else { count }))
         })
     }
 
-    /// For ranks that each read `batches` of their own: gives each batch with its number of rows,
-    /// and ends on all ranks at once. Each item is a collective.
+    /// Keeps ranks that each read their own `batches` in step. It yields each batch with its number
+    /// of rows, and ends on all ranks at once. Each item is a collective.
     ///
-    /// A rank that has run out gets its last batch again, with a count of 0, which counts for as
-    /// little as a row that [`split`](Self::split) has borrowed.
+    /// A rank that has run out gets its last batch again, with a count of 0. That batch is treated
+    /// like a row that [`split`](Self::split) has borrowed.
     pub fn in_step<N: Nest + Clone>(
         self,
         batches: impl IntoIterator<Item = Result<N>>,
@@ -53,10 +53,11 @@ impl Strategy {
             let own = batches.next().transpose()?;
             if self.size > 1 {
                 let has_any = own.is_some() || last.is_some();
-                let ranks = World::of(self)?
+                let world = World::of(self)?;
+                let ranks = world
                     .meet(&["the next batch".into()], [own.is_some(), has_any].map(u64::from))?;
                 let has_ended = ranks.iter().all(|[has_more, _]| *has_more == 0);
-                note_batch(own.is_none() && has_any && !has_ended);
+                world.borrowing.note_batch(own.is_none() && has_any && !has_ended);
                 if has_ended {
                     return Ok(None);
                 }
@@ -90,4 +91,38 @@ fn rows_of(batch: &impl Nest) -> Result<Dim> {
     first
         .map(|tensor| tensor.dim(0))
         .ok_or_else(|| error!(Shape, "a batch needs a tensor that has rows"))
+}
+
+/// Passes a rank's count of rows on, and notes whether it is 0.
+#[derive(Debug)]
+struct CountRows;
+
+impl Op for CountRows {
+    fn name(&self) -> &'static str {
+        "CountRows"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        owned_specs(inputs)
+    }
+
+    fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        let count = convert(&inputs[0], DType::I64)?.scalar::<i64>()?;
+        World::current().inspect(|world| world.borrowing.note_batch(count == 0));
+        Ok(inputs[0].clone().into())
+    }
+
+    fn has_effects(&self) -> bool {
+        true
+    }
+}
+
+impl Primitive for CountRows {
+    fn runs_on_host(&self) -> bool {
+        true
+    }
+
+    fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(crate::identity(&inputs[0]).into())
+    }
 }

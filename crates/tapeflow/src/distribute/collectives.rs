@@ -1,16 +1,18 @@
 //! All-reduce and all-gather, as ops.
 
-use super::borrowing::{self, Change};
+use super::strategy::Strategy;
 use super::world::World;
-use super::{Aggregation, Strategy};
-use crate::error::{bail, ensure};
-use crate::graph::trace::isolated;
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply, compose};
-use crate::ops::specs;
-use crate::tensor::Id;
-use crate::{DType, Dim, IntoTensor, Result, Tensor, TensorSpec, reduce_sum, s};
+use crate::engine::error::{bail, ensure};
+use crate::engine::graph::trace::isolated;
+use crate::engine::op::{
+    Backward, Gradients, Keep, Op, Primitive, Several, Upstream, apply_opaque, compose,
+};
+use crate::engine::ops::{convert, specs};
+use crate::engine::tensor::Id;
+use crate::engine::variable::Change;
+use crate::{Aggregation, DType, Dim, IntoTensor, Result, Tensor, TensorSpec, reduce_sum, s};
 
-/// How [`Strategy::all_reduce`] makes one tensor of several.
+/// How [`Strategy::all_reduce`] combines the ranks' tensors.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reduction {
@@ -21,8 +23,8 @@ pub enum Reduction {
 }
 
 impl Strategy {
-    /// The sum or the mean of each rank's `x`, which has one shape on all. A collective, and so is
-    /// its gradient, which is that of the sum of all the ranks' targets.
+    /// The sum or the mean of each rank's `x`, which has the same shape on all ranks. This is a
+    /// collective, and so is its gradient, which differentiates the sum of all the ranks' targets.
     #[track_caller]
     pub fn all_reduce(self, x: impl IntoTensor, reduction: Reduction) -> Tensor {
         let how = match reduction {
@@ -35,13 +37,16 @@ impl Strategy {
                 x
             } else {
                 let role = "an all-reduce".into();
-                apply(AllReduce { how, among: Some(self), source: Source::Program, role }, x)
+                apply_opaque(
+                    AllReduce { how, among: self, contribution: Contribution::Program, role },
+                    x,
+                )
             })
         })
     }
 
-    /// The rows of each rank's `x` in turn. Only their number may differ. A collective, as
-    /// [`all_reduce`](Self::all_reduce) is.
+    /// Concatenates each rank's `x` along the first axis, in the order of the ranks. Only the size
+    /// of that axis may differ. This is a collective, as [`all_reduce`](Self::all_reduce) is.
     #[track_caller]
     pub fn all_gather(self, x: impl IntoTensor) -> Tensor {
         compose("AllGather", [x.into_tensor()], |[x]| {
@@ -51,7 +56,7 @@ impl Strategy {
                 Shape,
                 "a scalar has no rows; give it an axis with `expand_dims`"
             );
-            Ok(if self.size == 1 { x } else { apply(AllGather(self), x) })
+            Ok(if self.size == 1 { x } else { apply_opaque(AllGather(self), x) })
         })
     }
 }
@@ -64,9 +69,9 @@ fn check_dtype(how: Aggregation, dtype: DType) -> Result<DType> {
     })
 }
 
-/// Where the ranks' tensors come from, which decides whether this rank's counts.
+/// Where the ranks' tensors come from, which decides whether this rank's tensor counts.
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Source {
+pub(super) enum Contribution {
     Program,
     /// The argument of a change to a variable.
     Change(Change),
@@ -74,21 +79,22 @@ pub(super) enum Source {
     Variable(Id),
 }
 
-/// One tensor for all ranks, out of each one's `x`. `role` says what that is.
+/// Combines each rank's `x` into one tensor for all ranks. `role` describes `x`, for the ranks to
+/// compare and for errors.
 pub(super) fn reduce(
     world: &World,
     how: Aggregation,
-    source: Source,
+    contribution: Contribution,
     x: &Tensor,
     role: &str,
 ) -> Result<Tensor> {
     check_dtype(how, x.dtype())?;
-    let is_out = match source {
-        Source::Program => false,
-        Source::Change(change) => borrowing::is_borrowed(change),
-        Source::Variable(variable) => {
-            borrowing::note_batch(false);
-            borrowing::is_starved(variable)
+    let is_out = match contribution {
+        Contribution::Program => false,
+        Contribution::Change(change) => world.borrowing.is_borrowed(change),
+        Contribution::Variable(variable) => {
+            world.borrowing.note_batch(false);
+            world.borrowing.is_starved(variable)
         }
     };
     let ranks = world.meet(&[format!("{role} ({how:?}) of {}", x.spec()?)], [is_out.into(), 0])?;
@@ -100,8 +106,8 @@ pub(super) fn reduce(
     isolated(|| match how {
         Aggregation::Sum => world.sum(&own()),
         Aggregation::Mean => {
-            let total = world.sum(&crate::ops::convert(&own(), x.dtype().computed_as())?)?;
-            crate::ops::convert(&(total / count), x.dtype())
+            let total = world.sum(&convert(&own(), x.dtype().computed_as())?)?;
+            convert(&(total / count), x.dtype())
         }
         Aggregation::None | Aggregation::OnlyFirstReplica => world.first(x),
     })
@@ -114,10 +120,9 @@ pub(super) fn refuse_export<T>() -> Result<T> {
 #[derive(Debug)]
 pub(super) struct AllReduce {
     pub(super) how: Aggregation,
-    /// `None` is whichever ranks there are when it runs.
-    pub(super) among: Option<Strategy>,
-    pub(super) source: Source,
-    /// What it is for, which the ranks compare.
+    pub(super) among: Strategy,
+    pub(super) contribution: Contribution,
+    /// What the reduction is for. The ranks compare it, to check that they are in step.
     pub(super) role: String,
 }
 
@@ -131,12 +136,8 @@ impl Op for AllReduce {
     }
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
-        match self.among.map(World::of).transpose()?.or_else(World::current) {
-            Some(world) => {
-                reduce(&world, self.how, self.source, &inputs[0], &self.role).map(Several::from)
-            }
-            None => Ok(inputs[0].clone().into()),
-        }
+        let world = World::of(self.among)?;
+        reduce(&world, self.how, self.contribution, &inputs[0], &self.role).map(Several::from)
     }
 
     fn has_effects(&self) -> bool {
@@ -148,15 +149,17 @@ impl Op for AllReduce {
     }
 
     fn gradient(&self, _: &Backward, dy: Upstream) -> Result<Gradients> {
-        Ok(Some(apply(
+        Ok(Some(apply_opaque(
             Self { role: format!("the gradient of {}", self.role), ..*self },
             dy.first(),
         ))
         .into())
     }
+}
 
-    fn spell(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
-        if self.among.is_some() { refuse_export() } else { Ok(crate::identity(&inputs[0]).into()) }
+impl Primitive for AllReduce {
+    fn export(&self, _: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        refuse_export()
     }
 }
 
@@ -194,8 +197,10 @@ impl Op for AllGather {
         let total = strategy.all_reduce(dy.first(), Reduction::Sum);
         Ok(Some(crate::slice(total, &start[..], shape)).into())
     }
+}
 
-    fn spell(&self, _: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+impl Primitive for AllGather {
+    fn export(&self, _: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         refuse_export()
     }
 }

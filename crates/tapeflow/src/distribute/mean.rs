@@ -1,18 +1,21 @@
 //! The weighted mean of many tensors, in few messages.
 
-use super::borrowing::note_average;
+use std::rc::Rc;
+
 use super::collectives::refuse_export;
 use super::world::{World, fingerprint};
 use super::{Reduction, Strategy};
-use crate::error::ensure;
-use crate::graph::trace::isolated;
-use crate::nest::{rebuild, slots};
-use crate::op::{Backward, Gradients, Keep, Op, Several, Upstream, apply_many, try_compose};
-use crate::ops::sparse::RowSparse;
-use crate::tensor::owned_specs;
+use crate::engine::error::ensure;
+use crate::engine::graph::trace::isolated;
+use crate::engine::nest::{rebuild, slots};
+use crate::engine::op::{
+    Backward, Gradients, Keep, Op, Primitive, Several, Upstream, apply_opaque_many, try_compose,
+};
+use crate::engine::ops::sparse::RowSparse;
+use crate::engine::tensor::owned_specs;
 use crate::{DType, IntoTensor, Nest, Result, Tensor, TensorSpec, cast, concat, reshape, s};
 
-/// Tensors share a message until it has this many bytes, by when its latency no longer counts.
+/// Tensors share a message until it has this many bytes, at which size latency no longer matters.
 const MESSAGE: usize = 16 << 20;
 
 impl Strategy {
@@ -20,8 +23,8 @@ impl Strategy {
     /// collective, as [`all_reduce`](Self::all_reduce) is.
     ///
     /// If each value is a mean over a rank's rows and `weight` is their number, this is the mean
-    /// over the whole batch. What has a weight of 0 is left out, even a NaN. A value that is
-    /// row-sparse on every rank stays so.
+    /// over the whole batch. A rank whose weight is 0 is left out, even if its values are NaN. A
+    /// value that is row-sparse on every rank stays row-sparse.
     #[track_caller]
     pub fn weighted_mean<N: Nest>(
         self,
@@ -45,7 +48,8 @@ impl Strategy {
             }
             if self.size > 1 {
                 tensors.insert(0, cast(weight, DType::F64));
-                tensors = apply_many(WeightedMean { strategy: self, places }, tensors)?.to_vec();
+                tensors =
+                    apply_opaque_many(WeightedMean { strategy: self, places }, tensors)?.to_vec();
             }
             Ok(rebuild(&values, tensors))
         })
@@ -80,7 +84,7 @@ impl Op for WeightedMean {
         let purpose: Vec<_> = ["a weighted mean".to_owned()].into_iter().chain(lines).collect();
         let sparse: Vec<_> = values.iter().map(|value| value.as_sparse().is_some()).collect();
         let ranks = world.meet(&purpose, [weight.to_bits(), fingerprint(&sparse)])?;
-        note_average();
+        world.borrowing.note_average();
 
         let weights = || ranks.iter().map(|[weight, _]| f64::from_bits(*weight));
         let total: f64 = weights().sum();
@@ -129,8 +133,10 @@ impl Op for WeightedMean {
         let of_value = |dy: Tensor| Some(cast(&share, dy.dtype()) * sum(dy));
         Ok([None].into_iter().chain(dy.all().into_iter().map(of_value)).collect())
     }
+}
 
-    fn spell(&self, _: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+impl Primitive for WeightedMean {
+    fn export(&self, _: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         refuse_export()
     }
 }
@@ -157,7 +163,7 @@ fn messages(mut indices: Vec<usize>, specs: &[TensorSpec]) -> Vec<Vec<usize>> {
 }
 
 struct Averaging {
-    world: World,
+    world: Rc<World>,
     /// This rank's part of the whole weight.
     share: f64,
 }

@@ -15,8 +15,8 @@ use tapeflow_kernels::threads;
 
 use super::Strategy;
 use super::world::{Link, World, fingerprint};
-use crate::error::{ensure, error};
-use crate::scoped::Defer;
+use crate::engine::context::Defer;
+use crate::engine::error::{ensure, error};
 use crate::{DType, Result};
 
 /// How many ranks this process has found, once it has looked. MPI can be started only once.
@@ -41,7 +41,8 @@ impl Job {
         let ranks = self.0.world();
         // Leaving in the ordinary way would wait for ranks that are waiting for this one.
         let fail = |error: &dyn Display| -> ! {
-            // Written at once, the line is not cut by what the launcher and other ranks print.
+            // The line is written in one call, so that the launcher and other ranks cannot
+            // interleave their output with it.
             let line = format!("error on rank {}: {error:#}\n", ranks.rank());
             eprint!("{line}");
             ranks.abort(1)
@@ -52,7 +53,8 @@ impl Job {
             }
         });
         share_cores(&ranks);
-        let world = World(Rc::new(self.0.world()));
+        let world =
+            Rc::new(World { link: Box::new(self.0.world()), borrowing: Default::default() });
         let value = World::scope(Some(world.clone()), body).unwrap_or_else(|error| fail(&error));
         world
             .meet(&["the end of `distribute::run`".into()], [0; 2])
@@ -61,8 +63,8 @@ impl Job {
     }
 }
 
-/// Divides this rank's cores among the ranks that may run on the very same ones. A launcher may
-/// have given each its own.
+/// Divides this rank's cores among the ranks that may run on the very same cores. A launcher may
+/// instead have given each rank its own.
 fn share_cores(ranks: &SimpleCommunicator) {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let own = fingerprint(status.lines().find(|line| line.starts_with("Cpus_allowed_list")));

@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::Strategy;
-use crate::optimizers::{Optimizer, State};
+use crate::neural::module::SlotKeeper;
+use crate::neural::optimizers::{Optimizer, State};
 use crate::{IntoTensor, Module, Result, Tensor};
 
-/// What [`Strategy::optimizer`] gives. Its steps are collectives, in which a gradient may be `None`
-/// on all ranks or on none. A checkpoint does not tell it from the optimizer inside it.
+/// An optimizer that averages its gradients over the ranks, from [`Strategy::optimizer`]. Its steps
+/// are collectives, in which each gradient must be `None` on all ranks or on none. It is saved in a
+/// checkpoint just as the optimizer inside it would be.
 #[derive(Debug)]
 pub struct Distributed<O> {
     inner: O,
@@ -37,9 +39,9 @@ impl Strategy {
 }
 
 impl<O: Optimizer> Distributed<O> {
-    /// As [`apply`](Optimizer::apply), which counts all ranks alike, with this rank's gradients
-    /// counted `weight` times. Where the loss is a mean over rows, give their number.
-    /// A loss that has already been reduced over the ranks takes plain `apply`.
+    /// As [`apply`](Optimizer::apply), but this rank's gradients count `weight` times, where
+    /// `apply` counts all ranks alike. If the loss is a mean over rows, give their number. For a
+    /// loss that has already been reduced over the ranks, use plain `apply`.
     #[track_caller]
     pub fn apply_weighted<G: Clone + Into<Option<Tensor>>>(
         &self,
@@ -56,8 +58,8 @@ impl<O: Optimizer> Module for Distributed<O> {
         self.inner.children(visit);
     }
 
-    fn as_optimizer(&self) -> Option<&State> {
-        self.inner.as_optimizer()
+    fn as_slot_keeper(&self) -> Option<&dyn SlotKeeper> {
+        self.inner.as_slot_keeper()
     }
 }
 
@@ -66,7 +68,10 @@ impl<O: Optimizer> Optimizer for Distributed<O> {
         self.inner.state()
     }
 
-    fn strategy(&self) -> Option<Strategy> {
-        Some(self.strategy)
+    fn apply_options(&self, gradients: Vec<Option<Tensor>>) -> Result<()> {
+        match self.strategy.size() {
+            1 => self.state().apply(gradients),
+            _ => self.apply_weighted(&gradients, 1),
+        }
     }
 }

@@ -1,58 +1,13 @@
 //! What a variable means when each rank has a copy.
 
-use super::collectives::{AllReduce, Source, reduce};
+use super::collectives::{AllReduce, Contribution, reduce};
+use super::strategy::Strategy;
 use super::world::World;
-use super::{Change, Strategy};
-use crate::error::ensure;
-use crate::graph::trace::{is_tracing, isolated};
-use crate::op::{apply, compose, try_compose};
-use crate::{ErrorKind, Module, Result, Tensor, Variable};
-
-/// How the ranks' values for a variable become one, as TensorFlow's `VariableAggregation`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Aggregation {
-    /// They do not. Each rank keeps what it assigns, and rank 0's value is saved.
-    #[default]
-    None,
-    /// By their sum, as for a count.
-    Sum,
-    /// By their mean, as for a running statistic.
-    Mean,
-    /// By taking that of rank 0.
-    OnlyFirstReplica,
-}
-
-/// When a variable's [`Aggregation`] happens, as TensorFlow's `VariableSynchronization`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Synchronization {
-    /// As [`OnWrite`](Self::OnWrite).
-    #[default]
-    Auto,
-    /// Never.
-    None,
-    /// `assign`, `assign_add` and `assign_sub` are collectives that aggregate their argument, so
-    /// the ranks always hold one value. An optimizer's step is not affected.
-    OnWrite,
-    /// Each rank updates and reads its own copy. They are aggregated by [`Strategy::read`], and
-    /// when they are saved.
-    OnRead,
-}
-
-impl Variable {
-    fn aggregation_on_write(&self) -> Option<Aggregation> {
-        let is_on_write =
-            matches!(self.synchronization(), Synchronization::Auto | Synchronization::OnWrite);
-        Some(self.aggregation()).filter(|&how| is_on_write && how != Aggregation::None)
-    }
-
-    fn aggregation_on_read(&self) -> Option<Aggregation> {
-        Some(self.aggregation()).filter(|&how| {
-            self.synchronization() == Synchronization::OnRead && how != Aggregation::None
-        })
-    }
-}
+use crate::engine::error::ensure;
+use crate::engine::graph::trace::{is_tracing, isolated};
+use crate::engine::op::{apply_opaque, compose, try_compose};
+use crate::engine::variable::{Change, Replicas};
+use crate::{Aggregation, ErrorKind, Module, Result, Tensor, Variable};
 
 impl Strategy {
     /// Gives every rank the values that rank 0 has for the variables of `module`. A collective.
@@ -91,15 +46,15 @@ impl Strategy {
     }
 
     /// The value of `variable` for the job as a whole, as a constant. If it is synchronized
-    /// [on read](Synchronization::OnRead), this is a collective.
+    /// [on read](crate::Synchronization::OnRead), this is a collective.
     #[track_caller]
     pub fn read(self, variable: &Variable) -> Tensor {
         compose("ReadVariable", [variable.snapshot()], |[value]| {
             Ok(match variable.aggregation_on_read().filter(|_| self.size > 1) {
                 Some(how) => {
                     let role = format!("a read of {:?}", variable.name());
-                    let source = Source::Variable(variable.id());
-                    apply(AllReduce { how, among: Some(self), source, role }, value)
+                    let contribution = Contribution::Variable(variable.id());
+                    apply_opaque(AllReduce { how, among: self, contribution, role }, value)
                 }
                 None => value,
             })
@@ -107,31 +62,20 @@ impl Strategy {
     }
 }
 
-/// What a `change` of `variable` by `operand` is to use. A trace holds the op even for one rank,
-/// so that it is right wherever it is called.
-#[inline]
-#[track_caller]
-pub(crate) fn aggregated(variable: &Variable, change: Change, operand: Tensor) -> Tensor {
-    match variable.aggregation_on_write().filter(|_| is_tracing() || World::current().is_some()) {
-        Some(how) => {
-            let role = format!("an assignment to {:?}", variable.name());
-            let source = Source::Change(change);
-            apply(AllReduce { how, among: None, source, role }, crate::stop_gradient(operand))
-        }
-        None => operand,
+impl Replicas for World {
+    fn aggregate(
+        &self,
+        how: Aggregation,
+        change: Change,
+        x: &Tensor,
+        role: &str,
+    ) -> Result<Tensor> {
+        reduce(self, how, Contribution::Change(change), x, role)
     }
-}
 
-/// Fails if changing a part of `variable` would set the ranks apart.
-pub(crate) fn check_local_update(variable: &Variable) -> Result<()> {
-    let is_shared = variable.aggregation_on_write().is_some() && World::current().is_some();
-    ensure!(
-        !is_shared,
-        Unsupported,
-        "the variable {:?} is aggregated on write, so it can only be updated as a whole",
-        variable.name()
-    );
-    Ok(())
+    fn skips(&self, variable: &Variable, change: Change) -> bool {
+        self.borrowing.skips(variable, change)
+    }
 }
 
 /// The values of `variables` at one moment, for the job as a whole.
@@ -141,15 +85,15 @@ pub(crate) fn values_to_save(variables: &[&Variable]) -> Result<Vec<Tensor>> {
     let combined = |(variable, value): (&&Variable, Tensor)| match variable.aggregation_on_read() {
         Some(how) => {
             let role = format!("the saving of {:?}", variable.name());
-            reduce(&world, how, Source::Variable(variable.id()), &value, &role)
+            reduce(&world, how, Contribution::Variable(variable.id()), &value, &role)
         }
         None => Ok(value),
     };
     variables.iter().zip(values).map(combined).collect()
 }
 
-/// This rank's part of such a `value`. Rank 0 takes the whole of a sum, which is exact for any
-/// number of ranks.
+/// This rank's part of a saved `value` of `variable`. Rank 0 takes the whole of a sum and the
+/// others take zeros, which is exact for any number of ranks.
 pub(crate) fn localized(variable: &Variable, value: Tensor) -> Tensor {
     let is_elsewhere =
         variable.aggregation_on_read() == Some(Aggregation::Sum) && !Strategy::current().is_chief();

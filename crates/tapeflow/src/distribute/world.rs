@@ -1,26 +1,25 @@
 //! The ranks together, and how they pass tensors.
 
-use std::cell::Cell;
+use std::any::Any;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::rc::Rc;
 
-use super::Strategy;
-use crate::error::{bail, ensure, error};
-use crate::ops::convert;
-use crate::{DType, Error, ErrorKind, Result, Tensor, TensorSpec, scoped};
+use super::borrowing::Borrowing;
+use super::strategy::Strategy;
+use crate::engine::context;
+use crate::engine::error::{bail, ensure, error};
+use crate::engine::ops::convert;
+use crate::engine::variable::{Replicas, replicas};
+use crate::{DType, Error, ErrorKind, Result, Tensor, TensorSpec};
 
 /// MPI counts elements in an `i32`, so a long message is sent in pieces of this many bytes.
 const PIECE: usize = 1 << 30;
 
-thread_local! {
-    static WORLD: Cell<Option<World>> = const { Cell::new(None) };
-}
-
-/// The calls of MPI that everything is made of. One that fails ends the job.
+/// The MPI calls that every collective is made of. A call that fails ends the job.
 pub(super) trait Link {
     fn strategy(&self) -> Strategy;
 
-    /// Fills `all` with the bytes of each rank in turn, which has as many as `lens` says.
+    /// Fills `all` with the bytes of each rank in turn. `lens` says how many each rank has.
     fn gather(&self, own: &[u8], lens: &[i32], all: &mut [u8]);
 
     /// Adds numbers of `F32`, `F64` or `I64`.
@@ -31,26 +30,30 @@ pub(super) trait Link {
 }
 
 /// A job of several ranks.
-#[derive(Clone)]
-pub(super) struct World(pub(super) Rc<dyn Link>);
+pub(super) struct World {
+    pub(super) link: Box<dyn Link>,
+    pub(super) borrowing: Borrowing,
+}
 
-/// The same on every rank, since all run one program.
+/// A hash that is the same on every rank, since all run one program.
 pub(super) fn fingerprint(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }
 
 impl World {
-    pub(super) fn current() -> Option<Self> {
-        scoped::get(&WORLD)
+    pub(super) fn current() -> Option<Rc<Self>> {
+        (replicas()? as Rc<dyn Any>).downcast().ok()
     }
 
-    pub(super) fn scope<R>(world: Option<Self>, body: impl FnOnce() -> R) -> R {
-        let strategy = world.as_ref().map_or(Strategy::ALONE, Self::strategy);
-        scoped::with(&WORLD, world, || strategy.scope(body))
+    /// Runs `body` as a rank of `world`, or as a lone one.
+    pub(super) fn scope<R>(world: Option<Rc<Self>>, body: impl FnOnce() -> R) -> R {
+        let strategy = world.as_ref().map_or(Strategy::ALONE, |world| world.strategy());
+        let replicas = world.map(|world| world as Rc<dyn Replicas>);
+        context::holding(|stacks| &stacks.replicas, replicas, || strategy.scope(body))
     }
 
-    /// That of a collective of `strategy`, which has several ranks.
-    pub(super) fn of(strategy: Strategy) -> Result<Self> {
+    /// The world in which a collective of `strategy`, which has several ranks, is to run.
+    pub(super) fn of(strategy: Strategy) -> Result<Rc<Self>> {
         Self::current().filter(|world| world.strategy() == strategy).ok_or_else(|| {
             error!(
                 InvalidArgument,
@@ -61,11 +64,11 @@ impl World {
     }
 
     pub(super) fn strategy(&self) -> Strategy {
-        self.0.strategy()
+        self.link.strategy()
     }
 
-    /// Starts a collective: fails on all ranks unless all have the same `purpose`, line by line.
-    /// Gives the `words` of each.
+    /// Starts a collective. It fails on all ranks unless all have the same `purpose`, line by line.
+    /// Otherwise it returns each rank's `words`.
     ///
     /// This message always has one size, so ranks that are out of step still understand it.
     pub(super) fn meet(&self, purpose: &[String], words: [u64; 2]) -> Result<Vec<[u64; 2]>> {
@@ -89,11 +92,12 @@ impl World {
     fn exchange(&self, own: [u64; 3]) -> Vec<[u64; 3]> {
         let mut all = vec![[0; 3]; self.strategy().size];
         let lens = vec![size_of_val(&own) as i32; all.len()];
-        self.0.gather(bytemuck::bytes_of(&own), &lens, bytemuck::cast_slice_mut(&mut all));
+        self.link.gather(bytemuck::bytes_of(&own), &lens, bytemuck::cast_slice_mut(&mut all));
         all
     }
 
-    /// Each rank's `count`, and the length of its part of a message with `width` bytes to each.
+    /// Each rank's `count` of items, and the bytes of its part of a message with `width` bytes to
+    /// an item.
     fn lens(&self, count: usize, width: usize) -> Result<(Vec<usize>, Vec<i32>)> {
         let counts: Vec<_> =
             self.exchange([count as u64, 0, 0]).iter().map(|words| words[0] as usize).collect();
@@ -110,7 +114,7 @@ impl World {
     pub(super) fn gather_bytes(&self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
         let (counts, lens) = self.lens(own.len(), 1)?;
         let mut all = vec![0; counts.iter().sum()];
-        self.0.gather(own, &lens, &mut all);
+        self.link.gather(own, &lens, &mut all);
         let mut all = all.into_iter();
         Ok(counts.into_iter().map(|count| all.by_ref().take(count).collect()).collect())
     }
@@ -120,11 +124,11 @@ impl World {
         let dims = x.dims()?;
         let (counts, lens) =
             self.lens(dims[0], dims[1..].iter().product::<usize>() * x.dtype().width())?;
-        let mut all = Tensor::stale(&TensorSpec::of(
+        let mut all = Tensor::uninit(&TensorSpec::of(
             x.dtype(),
             x.shape()?.with_size(0, Some(counts.iter().sum())),
         ))?;
-        self.0.gather(x.bytes()?, &lens, all.bytes_mut()?);
+        self.link.gather(x.bytes()?, &lens, all.bytes_mut()?);
         Ok(all)
     }
 
@@ -132,9 +136,9 @@ impl World {
     pub(super) fn sum(&self, x: &Tensor) -> Result<Tensor> {
         let wide =
             convert(x, if x.dtype().is_integer() { DType::I64 } else { x.dtype().computed_as() })?;
-        let mut total = Tensor::stale(wide.spec()?)?;
+        let mut total = Tensor::uninit(wide.spec()?)?;
         for (own, total) in wide.bytes()?.chunks(PIECE).zip(total.bytes_mut()?.chunks_mut(PIECE)) {
-            self.0.sum(wide.dtype().real(), own, total);
+            self.link.sum(wide.dtype().real(), own, total);
         }
         convert(&total, x.dtype())
     }
@@ -149,12 +153,12 @@ impl World {
             return Tensor::from_vec(texts, x.dims()?);
         }
         let mut first = Tensor::from_bytes(x.spec()?.clone(), x.bytes()?)?;
-        first.bytes_mut()?.chunks_mut(PIECE).for_each(|piece| self.0.broadcast(piece));
+        first.bytes_mut()?.chunks_mut(PIECE).for_each(|piece| self.link.broadcast(piece));
         Ok(first)
     }
 }
 
-/// The purpose of a meeting about work that rank 0 does for all.
+/// The `purpose`, for [`World::meet`], of work that rank 0 does for all ranks.
 fn for_all(work_name: &str) -> [String; 1] {
     [format!("{work_name} (which every rank calls, or one inside `alone`)")]
 }
@@ -162,7 +166,8 @@ fn for_all(work_name: &str) -> [String; 1] {
 /// Has rank 0 alone do `work`, while the others wait to hear how it went.
 pub(crate) fn on_chief(work_name: &str, work: impl FnOnce() -> Result<()>) -> Result<()> {
     use ErrorKind::{InvalidArgument, Io, NotFound, TooLarge, Unsupported};
-    /// What a write can fail with. The others get the same, so that they act alike.
+    /// The kinds of error that a write can give. The other ranks get the same kind as rank 0, so
+    /// that they act alike.
     const KINDS: [ErrorKind; 5] = [Io, InvalidArgument, NotFound, TooLarge, Unsupported];
     let Some(world) = World::current() else { return work() };
     let purpose = for_all(work_name);

@@ -10,10 +10,11 @@ mod transform;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::{Output, Result};
-use crate::Number;
+use super::output::{Output, Result};
 use crate::buffer::{Buffer, Memo};
-use crate::gemm::{Matrix, Packed, Right, Store, gemm, sum_of_parts, tasks_for, threads_for};
+use crate::gemm::{
+    Matrix, Multiply, Packed, Right, Store, gemm, sum_of_parts, tasks_for, threads_for,
+};
 use crate::parallel::{Rows, part, runs, try_in_tasks};
 use crate::reduce::all_finite;
 use crate::simd::on_widest;
@@ -21,10 +22,10 @@ use crate::window::{Slide, Window};
 use transform::{PLANES, Planes, Runs, Square, transform};
 
 const TAPS: usize = 9;
-/// The widest vector.
-const LEAST_CHANNELS: usize = 16;
+/// The channels must fill the widest vector.
+const MIN_CHANNELS: usize = 16;
 /// Fewer tiles do not repay reading the transformed filters, which are larger.
-const LEAST_TILES: usize = 32;
+const MIN_TILES: usize = 32;
 
 /// One side of a convolution: its images, or its output.
 #[derive(Debug, Clone, Copy)]
@@ -54,9 +55,9 @@ impl Tiling {
             padding: [down.padding, across.padding],
             is_transposed: false,
         };
-        let pays = channels.min(features) >= LEAST_CHANNELS
+        let pays = channels.min(features) >= MIN_CHANNELS
             && down.output.min(across.output) >= 4
-            && tiling.count() >= LEAST_TILES
+            && tiling.count() >= MIN_TILES
             && window.image_len() > 0;
         (fits(down) && fits(across) && pays).then_some(tiling)
     }
@@ -67,7 +68,7 @@ impl Tiling {
         Self { input: self.output, output: self.input, padding, is_transposed: true, ..self }
     }
 
-    /// Tells whether the whole result was finite, before it was finished.
+    /// Convolves, and tells whether the whole result was finite before `finish` changed it.
     pub(super) fn convolve(
         &self,
         images: &[f32],
@@ -248,7 +249,8 @@ impl Tiling {
         ));
     }
 
-    /// Packing moves elements and the transform combines like ones, so either can come first.
+    /// Packs each tap and then transforms the taps. That order is valid because packing only moves
+    /// elements, and the transform combines those at the same place in each tap.
     fn transform_filters(&self, filters: &[f32], planes: &mut [f32]) -> Result {
         let (rows, cols) = (self.input.channels, self.output.channels);
         let len = Packed::<f32>::len(rows, cols);

@@ -7,9 +7,9 @@ pub(super) const PLANES: usize = 16;
 /// Where the runs of a square start.
 #[derive(Clone, Copy)]
 pub(super) struct Square {
-    /// That of the first, which wraps if it is before the data.
+    /// The start of the first run. It wraps around if that run lies in the padding before the data.
     pub(super) corner: usize,
-    /// Down, and across.
+    /// The distances to the next run down, and to the next across.
     pub(super) steps: [usize; 2],
     /// A bit for each row, and for each column, that is there. The rest read as zeros, and are not
     /// written.

@@ -1,0 +1,75 @@
+//! The kernels that compute each element by itself.
+
+use tapeflow_gpu::{Formula, Link};
+
+use super::super::arrays::element;
+use super::super::wgsl::{ARGUMENTS, formula_of};
+use super::{Attempt, Call, KernelResult, NotRun, on_host};
+use crate::engine::ops::cast::Cast;
+use crate::engine::ops::elementwise::chain::Chain;
+use crate::engine::ops::elementwise::{Row, arithmetic};
+use crate::engine::ops::select::Select;
+use crate::engine::ops::sparse::{AddN, join_rows};
+use crate::engine::random::sample::{Distribution, Sample};
+use crate::engine::random::stream::decode;
+use crate::engine::variable::update::{Arithmetic, Combine};
+use crate::{DType, Tensor};
+
+pub(super) fn row(op: &Row, Call { gpu, inputs, outputs }: Call) -> KernelResult {
+    Ok(gpu.apply(formula_of(op, inputs[0].dtype())?, inputs, &outputs[0])?.into())
+}
+
+pub(super) fn select(op: &Select, Call { gpu, inputs, outputs }: Call) -> KernelResult {
+    Ok(gpu.apply(formula_of(op, outputs[0].dtype)?, inputs, &outputs[0])?.into())
+}
+
+pub(super) fn chain(op: &Chain, Call { gpu, inputs, outputs }: Call) -> KernelResult {
+    let links = op.links.iter().zip(&op.ops).map(|(link, (op, dtype))| {
+        let (formula, is_output) = (formula_of(&**op, *dtype)?, link.slot < outputs.len());
+        Ok(Link { formula, inputs: &link.inputs, is_output })
+    });
+    let links = links.collect::<Attempt<Vec<_>>>()?;
+    let operands = gpu.operands(inputs, &outputs[0])?;
+    gpu.outputs(gpu.map(&links, &operands, outputs[0].count()?)?, outputs)
+}
+
+pub(super) fn cast(op: &Cast, call: Call) -> KernelResult {
+    let (from, spec) = (call.inputs[0].dtype(), &call.outputs[0]);
+    if from == spec.dtype {
+        return on_host(op, call);
+    }
+    let formula = Formula::cast(element(from)?, element(spec.dtype)?);
+    Ok(call.gpu.apply(formula, call.inputs, spec)?.into())
+}
+
+pub(super) fn add_n(_: &AddN, Call { gpu, inputs, outputs }: Call) -> KernelResult {
+    let (spec, add) = (&outputs[0], formula_of(&arithmetic::Add, outputs[0].dtype)?);
+    if inputs.iter().all(|term| term.as_sparse().is_some()) {
+        // The terms are cloned, so that the CPU finds them whole if it has to take over.
+        return join_rows(&mut inputs.to_vec(), spec, &|rows, spec, at| {
+            gpu.sum_rows(rows, spec, at)
+        });
+    }
+    let plus = |sum, term: &Tensor| gpu.apply(add, &[sum, term.clone()], spec);
+    Ok(inputs[1..].iter().try_fold(inputs[0].clone(), plus)?.into())
+}
+
+pub(super) fn combine(op: &Combine, Call { gpu, inputs, outputs }: Call) -> KernelResult {
+    let expression = match op.0 {
+        Arithmetic::Add => "x + y",
+        Arithmetic::Subtract => "x - y",
+        Arithmetic::Approach => "x - (x - y) * z",
+    };
+    let formula = Formula { arguments: ARGUMENTS, expression, result: element(outputs[0].dtype)? };
+    Ok(gpu.apply(formula, inputs, &outputs[0])?.into())
+}
+
+pub(super) fn sample(op: &Sample, Call { gpu, inputs, outputs }: Call) -> KernelResult {
+    let distribution = match (outputs[0].dtype, op.distribution) {
+        (DType::F32, Distribution::Uniform) => tapeflow_gpu::Distribution::Uniform,
+        (DType::F32, Distribution::Normal) => tapeflow_gpu::Distribution::Normal,
+        (DType::F32, Distribution::TruncatedNormal) => tapeflow_gpu::Distribution::TruncatedNormal,
+        _ => return Err(NotRun::NoKernel),
+    };
+    gpu.outputs([gpu.draw(distribution, decode(&inputs[0])?, outputs[0].count()?)?], outputs)
+}

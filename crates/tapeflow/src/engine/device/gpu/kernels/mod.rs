@@ -1,0 +1,45 @@
+//! The ops that a GPU has kernels for, with a function for each that calls its kernel.
+
+mod elementwise;
+mod layout;
+mod networks;
+mod reductions;
+
+use super::{Attempt, Gpu, NotRun};
+use crate::engine::op::{Op, Primitive, Several};
+use crate::{Tensor, TensorSpec};
+
+/// What a kernel is given besides its op.
+pub(super) struct Call<'a> {
+    pub(super) gpu: &'static Gpu,
+    pub(super) inputs: &'a mut [Tensor],
+    pub(super) outputs: &'a [TensorSpec],
+}
+
+type KernelResult = Attempt<Several<Tensor>>;
+
+/// Calls the kernel that takes the type of `op`.
+pub(super) fn run_kernel(op: &dyn Primitive, call: Call) -> KernelResult {
+    macro_rules! kernels {
+        ($($module:ident: $($kernel:ident)*;)*) => {$($(
+            if let Some(op) = op.downcast() {
+                return $module::$kernel(op, call);
+            }
+        )*)*};
+    }
+    kernels! {
+        elementwise: row chain select cast add_n combine sample;
+        layout: transpose broadcast_to slice slice_update concat split resize_rows;
+        layout: gather add_to_gathered scatter scatter_into_zeros;
+        reductions: reduce mean_square sum_to arg_best;
+        reductions: softmax softmax_gradient cross_entropy standardize standardize_gradient;
+        networks: matmul conv2d pool2d attention attention_gradient optimizer_step;
+    }
+    Err(NotRun::NoKernel)
+}
+
+/// Runs the op's CPU kernel, in a case where it computes nothing or belongs on the host. The
+/// profiler does not count this as a fallback.
+fn on_host(op: &impl Op, Call { inputs, outputs, .. }: Call) -> KernelResult {
+    Ok(op.run(inputs, outputs)?)
+}

@@ -1,0 +1,110 @@
+//! The kernels that a network spends its time in: products, windows, attention and the optimizer.
+
+use tapeflow_gpu::{Array, Matrices, Operand, Part};
+
+use super::{Attempt, Call, Gpu, KernelResult};
+use crate::Tensor;
+use crate::engine::ops::attention::{Attention, AttentionGrad};
+use crate::engine::ops::conv::Conv2d;
+use crate::engine::ops::descent::{Clipping, OptimizerStep};
+use crate::engine::ops::matmul::MatMul;
+use crate::engine::ops::pool::{Pass, Pool2d};
+
+pub(super) fn matmul(op: &MatMul, Call { gpu, inputs, outputs }: Call) -> KernelResult {
+    let (batch, _) = outputs[0].shape.dims()?.split_last_chunk::<2>().expect("a matrix has axes");
+    let (a, b) = if op.is_single(&inputs[0], &inputs[1]) {
+        let (&cols, rows) = inputs[0].dims()?.split_last().expect("a matrix has axes");
+        let [a] = gpu.floats(inputs)?;
+        (Matrices::new(a, 1, [rows.iter().product(), cols]), gpu.matrices(&inputs[1], &[])?)
+    } else {
+        (gpu.matrices(&inputs[0], batch)?, gpu.matrices(&inputs[1], batch)?)
+    };
+    let a = Matrices { is_transposed: op.0[0], ..a };
+    gpu.outputs([gpu.matmul(&a, &Matrices { is_transposed: op.0[1], ..b })?], outputs)
+}
+
+pub(super) fn conv2d(op: &Conv2d, Call { gpu, inputs, outputs }: Call) -> KernelResult {
+    let given = [inputs[0].dims()?, inputs[1].dims()?];
+    let [images, filters, _] = op.arrange(given, outputs[0].shape.dims()?);
+    let (window, arrays) = (op.sliding.window(images, filters)?, gpu.floats(inputs)?);
+    let part = [Part::Images, Part::Filters, Part::Output][op.open()];
+    let out = match op.is_depthwise {
+        true => gpu.depthwise(part, &arrays, &window),
+        false => gpu.convolve(part, &arrays, &window, filters[3]),
+    };
+    gpu.outputs([out?], outputs)
+}
+
+pub(super) fn pool2d(op: &Pool2d, Call { gpu, inputs, outputs }: Call) -> KernelResult {
+    let ([first], window) = (gpu.floats(inputs)?, op.window(inputs, outputs)?);
+    let out = match op.pass {
+        Pass::Max => gpu.pick_at_max(&first, &first, &window),
+        Pass::ToMax => gpu.max_gradient(&first, &gpu.array(&inputs[1])?, &window),
+        Pass::FromMax => gpu.pick_at_max(&first, &gpu.array(&inputs[1])?, &window),
+        Pass::Average => gpu.average(&first, &window),
+        Pass::Spread(_) => gpu.average_gradient(&first, &window),
+    };
+    gpu.outputs([out?], outputs)
+}
+
+/// The queries, keys and values of an attention whose result has `dims`, and its `mask`.
+fn heads(
+    gpu: &'static Gpu,
+    inputs: &[Tensor],
+    mask: Option<&Tensor>,
+    dims: &[usize],
+) -> Attempt<([Matrices; 3], Option<Operand>)> {
+    let part = |index| gpu.matrices(&inputs[index], &dims[..dims.len() - 2]);
+    let heads = [part(0)?, part(1)?, part(2)?];
+    let scores = [&dims[..dims.len() - 1], &heads[1].dims[..1]].concat();
+    Ok((heads, mask.map(|mask| gpu.operand(mask, &scores)).transpose()?))
+}
+
+pub(super) fn attention(op: &Attention, Call { gpu, inputs, outputs }: Call) -> KernelResult {
+    let (heads, mask) = heads(gpu, inputs, inputs.get(3), outputs[0].shape.dims()?)?;
+    gpu.outputs([gpu.attention(&heads, mask.as_ref(), op.is_causal)?], outputs)
+}
+
+pub(super) fn attention_gradient(op: &AttentionGrad, call: Call) -> KernelResult {
+    let Call { gpu, inputs, outputs } = call;
+    let dims = inputs[3].dims()?;
+    let (heads, mask) = heads(gpu, inputs, inputs.get(4), dims)?;
+    let dy = gpu.matrices(&inputs[3], &dims[..dims.len() - 2])?;
+    gpu.outputs(gpu.attention_gradient(&heads, &dy, mask.as_ref(), op.0.is_causal)?, outputs)
+}
+
+pub(super) fn optimizer_step(op: &OptimizerStep, Call { gpu, inputs, .. }: Call) -> KernelResult {
+    let (group, updated) = op.layout(inputs.len());
+    let (state, operands) = inputs.split_at_mut(updated);
+    let (rate, gradients) = operands.split_last().expect("the learning rate comes last");
+    let step = op.next(&state[0], rate)?;
+
+    // Whatever can run out of memory comes before the first write.
+    let gradients = gradients.iter().map(|x| gpu.array(x)).collect::<Attempt<Vec<_>>>()?;
+    let clippings = clippings(gpu, op.0.clipping, &gradients)?;
+    let unshared = |x: &mut Tensor| gpu.modify(x, |_| Ok(())).and_then(|()| gpu.array(x));
+    let arrays = state[1..].iter_mut().map(unshared).collect::<Attempt<Vec<_>>>()?;
+
+    for ((group, gradient), clipping) in arrays.chunks(group).zip(&gradients).zip(&clippings) {
+        gpu.descend(&step, clipping, gradient, group)?;
+    }
+    state[0] = crate::constant(step.number);
+    Ok(state.iter().cloned().collect())
+}
+
+/// How each gradient is clipped. The norms stay on the GPU.
+fn clippings(
+    gpu: &Gpu,
+    clipping: Clipping,
+    gradients: &[Array],
+) -> Attempt<Vec<tapeflow_gpu::Clipping>> {
+    let by_norm =
+        |arrays, limit| Ok(tapeflow_gpu::Clipping { norm: gpu.norm(arrays)?.into(), limit });
+    match clipping {
+        Clipping::None | Clipping::Value(_) => {
+            Ok(vec![tapeflow_gpu::Clipping::NONE; gradients.len()])
+        }
+        Clipping::Norm(limit) => gradients.chunks(1).map(|one| by_norm(one, limit)).collect(),
+        Clipping::GlobalNorm(limit) => Ok(vec![by_norm(gradients, limit)?; gradients.len()]),
+    }
+}

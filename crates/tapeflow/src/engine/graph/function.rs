@@ -1,0 +1,227 @@
+//! Traced functions.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::lru::LruCache;
+use super::trace::{is_tracing, within_graph_of};
+use super::{Body, Parameter, Traceable, flatten, layout, refill, with_effects};
+use crate::engine::autodiff::{any_tape_follows, is_overriding};
+use crate::engine::context::{self, Settings};
+use crate::engine::error::ensure;
+use crate::engine::op::Origin;
+use crate::engine::tensor::owned_specs;
+use crate::engine::variable::Aliases;
+use crate::{Result, Tensor, TensorSpec, Variable, identity};
+
+/// Whether ops run as they are called, as opposed to being added to a graph.
+pub fn executing_eagerly() -> bool {
+    !is_tracing()
+}
+
+/// Runs `body` with every [`Function`] on this thread calling its closure instead of its graph, so
+/// that values can be printed.
+pub fn run_functions_eagerly<R>(body: impl FnOnce() -> R) -> R {
+    context::with_settings(Settings { runs_eagerly: true, ..context::settings() }, body)
+}
+
+pub(crate) fn runs_eagerly() -> bool {
+    context::settings().runs_eagerly
+}
+
+/// Makes a function that traces `body` into a graph, and from then on runs the graph.
+///
+/// The closure runs once for each structure, dtype and shape of its argument, on symbolic tensors
+/// that have no values. Host values and tensors that it captures are frozen then; variables are
+/// read and updated at each call, in program order. Ops whose results go unused are dropped, errors
+/// and all. Variables in the argument share a trace with others of the same dtype, shape and
+/// trainability, unless one is passed twice, or is both passed and captured.
+///
+/// ```
+/// use tapeflow::{self as tf, GradientTape, Tensor, Variable};
+///
+/// let w = Variable::new(0.0f32)?;
+/// let step = tf::function(|goal: Tensor| {
+///     let tape = GradientTape::new();
+///     let loss = tf::square(&w - goal);
+///     w.assign_sub(tape.gradient(&loss, &w)? * 0.25)?;
+///     Ok(loss)
+/// });
+///
+/// assert_eq!(step.call(tf::constant(4.0f32))?.scalar::<f32>()?, 16.0);
+/// assert_eq!(step.call(tf::constant(4.0f32))?.scalar::<f32>()?, 4.0);
+/// assert_eq!(step.trace_count(), 1);
+/// # Ok::<(), tf::Error>(())
+/// ```
+pub fn function<'a, A: Traceable, R: Traceable>(
+    body: impl Fn(A) -> Result<R> + Send + Sync + 'a,
+) -> Function<'a, A, R> {
+    Function {
+        closure: Box::new(body),
+        signature: None,
+        traces: LruCache::default(),
+        trace_count: AtomicUsize::new(0),
+    }
+}
+
+/// What [`function`] makes. Threads may call one at once. It keeps the 64 traces that it used last.
+pub struct Function<'a, A, R: Traceable> {
+    closure: Box<dyn Fn(A) -> Result<R> + Send + Sync + 'a>,
+    signature: Option<Vec<TensorSpec>>,
+    /// All traces have the same key, so that two threads never trace the closure at once.
+    traces: LruCache<(), Traced<R::Values>>,
+    trace_count: AtomicUsize,
+}
+
+struct Traced<R> {
+    layout: String,
+    specs: Vec<TensorSpec>,
+    aliases: Aliases,
+    /// Takes the arguments, and then `symbolic_captures`.
+    body: Body,
+    /// Tensors of an enclosing trace.
+    symbolic_captures: Vec<Tensor>,
+    /// The constants and variables that a tape could be watching.
+    watchable_captures: Vec<Tensor>,
+    result: R,
+}
+
+impl<A: Traceable, R: Traceable> Function<'_, A, R> {
+    /// Has one trace serve all arguments that fit `specs`, and refuses others. There is a spec for
+    /// each tensor of the argument, in order; variables have none.
+    #[must_use]
+    pub fn input_signature(self, specs: impl IntoIterator<Item = TensorSpec>) -> Self {
+        Self { signature: Some(specs.into_iter().collect()), ..self }
+    }
+
+    /// How many times the closure has been traced.
+    pub fn trace_count(&self) -> usize {
+        self.trace_count.load(Ordering::Relaxed)
+    }
+
+    /// Calls the function. A variable in the result is returned as its value.
+    #[track_caller]
+    pub fn call(&self, argument: A) -> Result<R::Values> {
+        let origin = Origin::caller();
+        let tensors = flatten(&argument);
+        let symbolic = tensors.iter().find(|x| x.as_symbol().is_some()).cloned();
+        within_graph_of(symbolic.as_slice(), || self.dispatch(argument, tensors))
+            .map_err(|error| error.at("Function", [], origin))
+    }
+
+    /// The graph that `argument` would run, as text.
+    pub fn listing(&self, argument: A) -> Result<String> {
+        self.inspect(argument, Body::to_string)
+    }
+
+    pub(crate) fn inspect<T>(&self, argument: A, look: impl FnOnce(&Body) -> T) -> Result<T> {
+        let tensors = flatten(&argument);
+        Ok(look(&self.trace_for(&argument, &tensors, self.specs(&tensors)?)?.body))
+    }
+
+    fn dispatch(&self, argument: A, mut tensors: Vec<Tensor>) -> Result<R::Values> {
+        let specs = self.specs(&tensors)?;
+        // An override must reach the ops of this call, and not stay in a trace for later ones.
+        if runs_eagerly() || is_overriding() {
+            let mut structure = None;
+            let results = with_effects(|| {
+                // As in a trace, give each argument its own identity, so that tapes tell it from
+                // other uses of the same tensor.
+                let apart = |x: Tensor| if x.dtype().is_differentiable() { identity(x) } else { x };
+                let argument = refill(&argument, tensors.into_iter().map(apart));
+                Ok(flatten(structure.insert((self.closure)(argument)?.into_values())))
+            })?;
+            results.iter().try_for_each(Tensor::check)?;
+            return Ok(refill(&structure.expect("the closure has returned"), results));
+        }
+        let traced = self.trace_for(&argument, &tensors, specs)?;
+        drop(argument);
+        tensors.extend_from_slice(&traced.symbolic_captures);
+
+        let is_symbolic = is_tracing() || tensors.iter().any(|tensor| tensor.as_symbol().is_some());
+        if is_symbolic {
+            traced.aliases.tell_caller(&tensors);
+        }
+        let results = if is_symbolic
+            || any_tape_follows(&tensors)
+            || any_tape_follows(&traced.watchable_captures)
+        {
+            within_graph_of(&traced.symbolic_captures, || {
+                with_effects(|| traced.body.replay(tensors))
+            })?
+        } else {
+            traced.body.run(tensors)?
+        };
+        Ok(refill(&traced.result, results))
+    }
+
+    /// The specs to trace with: one for each of `tensors` that is not a variable's handle.
+    fn specs(&self, tensors: &[Tensor]) -> Result<Vec<TensorSpec>> {
+        let tensors = tensors.iter().filter(|tensor| Variable::of_handle(tensor).is_none());
+        let specs: Vec<_> = owned_specs(tensors)?;
+        let Some(signature) = &self.signature else { return Ok(specs) };
+        let (declared, given) = (signature.len(), specs.len());
+        ensure!(
+            declared == given,
+            InvalidArgument,
+            "the signature has {declared} tensors, and the argument {given}"
+        );
+        for (index, (declared, given)) in signature.iter().zip(&specs).enumerate() {
+            declared.check_fit(given, format_args!("tensor {index} of the argument"))?;
+        }
+        Ok(signature.clone())
+    }
+
+    fn trace_for(
+        &self,
+        argument: &A,
+        tensors: &[Tensor],
+        specs: Vec<TensorSpec>,
+    ) -> Result<Arc<Traced<R::Values>>> {
+        let layout = layout(argument);
+        let fits = |traced: &Traced<_>| {
+            traced.layout == layout && traced.specs == specs && traced.aliases.hold_for(tensors)
+        };
+        self.traces.get_where(&(), fits, || self.trace(argument, tensors, &specs))
+    }
+
+    fn trace(
+        &self,
+        argument: &A,
+        tensors: &[Tensor],
+        specs: &[TensorSpec],
+    ) -> Result<Traced<R::Values>> {
+        let mut remaining = specs.iter().cloned();
+        let parameter = |tensor| match Variable::of_handle(tensor) {
+            Some(variable) => variable
+                .stand_in()
+                .map(|stand_in| Some(Parameter::Variable(stand_in.handle())))
+                .transpose(),
+            None => remaining.next().map(|spec| Ok(Parameter::Tensor(spec))),
+        };
+        let parameters = tensors.iter().filter_map(parameter).collect::<Result<Vec<_>>>()?;
+        self.trace_count.fetch_add(1, Ordering::Relaxed);
+        let (body, (result, aliases)) = Body::trace(parameters, |tensors| {
+            let call = || Origin::scope(None, || (self.closure)(refill(argument, tensors.clone())));
+            let (result, aliases) = Aliases::find(&tensors, || call().map(R::into_values));
+            let result = result?;
+            Ok((flatten(&result), (result, aliases)))
+        })?;
+
+        let (symbolic_captures, mut watchable_captures): (Vec<_>, Vec<_>) =
+            body.captures().into_iter().partition(|capture| capture.as_symbol().is_some());
+        watchable_captures.retain(|capture| {
+            capture.dtype().is_differentiable() || Variable::of_handle(capture).is_some()
+        });
+        let body = body.with_extra_parameters(&symbolic_captures);
+        let (layout, specs) = (layout(argument), specs.to_vec());
+        Ok(Traced { layout, specs, aliases, body, symbolic_captures, watchable_captures, result })
+    }
+}
+
+impl<A: Traceable, R: Traceable> fmt::Debug for Function<'_, A, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Function").field("trace_count", &self.trace_count()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,36 @@
+//! Graphs: recording ops in place of running them, and running them later.
+//!
+//! A graph is the list of the ops that went through the door, in order, joined by their tensors'
+//! identities. Traced functions, the bodies of branches and loops, and sessions all use this one
+//! form.
+
+mod body;
+mod building;
+mod dependence;
+mod effects;
+mod function;
+mod listing;
+mod lru;
+mod passes;
+mod placeholder;
+mod program;
+mod raw;
+mod session;
+mod structure;
+pub(crate) mod trace;
+
+pub(crate) use body::{Body, Node, Parameter};
+pub(crate) use building::naming;
+pub use building::{Graph, name_scope, named};
+pub use effects::{Operation, control_dependencies, group};
+pub(crate) use effects::{apply_effect, gather, initializing, require_group, token, with_effects};
+pub(crate) use function::runs_eagerly;
+pub use function::{Function, executing_eagerly, function, run_functions_eagerly};
+pub(crate) use lru::LruCache;
+pub use passes::without_passes;
+pub use placeholder::{placeholder, placeholder_with_default};
+pub(crate) use raw::{Attribute, GradientFunction, Raw, Subgraph, WireType, with_gradient};
+pub(crate) use session::session_variable;
+pub use session::{Session, SessionOptions};
+pub use structure::Traceable;
+pub(crate) use structure::{flatten, layout, refill};

@@ -1,0 +1,50 @@
+//! Turns the `AddN` ops of a backward pass into plain additions, which the other passes recognise.
+
+use crate::Tensor;
+use crate::engine::graph::{Body, Node};
+use crate::engine::op::OpRef;
+use crate::engine::ops::AddN;
+use crate::engine::ops::elementwise::{Row, arithmetic};
+use crate::engine::tensor::IdSet;
+
+/// Replaces an `AddN` only if neither term can be row-sparse, since an addition would make it
+/// dense.
+pub(super) fn add_dense_terms(mut body: Body) -> Body {
+    let mut dense = IdSet::default();
+    for node in &mut body.nodes {
+        let is_dense = |x: &Tensor| dense.contains(&x.id()) || x.spec_unchecked().shape.rank() == 0;
+        let gives_dense = if node.op.downcast::<AddN>().is_some() {
+            if node.is_plain() && node.inputs.len() == 2 && node.inputs.iter().all(is_dense) {
+                node.op = OpRef::Static(&arithmetic::Add);
+            }
+            node.inputs.iter().any(is_dense)
+        } else {
+            !node.cuts().is_empty()
+        };
+        dense.extend(node.outputs.iter().filter(|_| gives_dense).map(Tensor::id));
+    }
+    body
+}
+
+/// Whether `node` adds two tensors that have its own shape.
+pub(super) fn adds_alike(node: &Node) -> bool {
+    node.op.downcast::<Row>().is_some_and(|row| std::ptr::eq(row, &arithmetic::Add))
+        && node.is_plain()
+        && node.inputs.iter().all(|x| x.spec_unchecked() == node.outputs[0].spec_unchecked())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::{after, names};
+    use super::*;
+    use crate as tf;
+
+    #[test]
+    fn only_terms_that_cannot_be_sparse_are_added_plainly() {
+        let nodes = after(add_dense_terms, [&[3], &[3]], |x| {
+            let mixed = tf::add_n([x[0].clone(), tf::sin(&x[1])]);
+            vec![tf::add_n([mixed, tf::cos(&x[1])]), tf::add_n(x)]
+        });
+        assert_eq!(names(&nodes), "Sin AddN Cos Add AddN");
+    }
+}

@@ -1,0 +1,8 @@
+//! What a network is built and trained with, written in the engine's ops.
+
+pub mod initializers;
+pub mod layers;
+pub mod losses;
+pub mod optimizers;
+
+pub(crate) mod module;

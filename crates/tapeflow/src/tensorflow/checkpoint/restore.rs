@@ -1,0 +1,45 @@
+//! Restoring a graph of objects from a checkpoint.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{CheckpointReader, OBJECT_GRAPH, ObjectGraph, paired, path_of, value_key};
+use crate::Result;
+use crate::engine::error::ensure;
+use crate::files::{RestoreReport, assign, by_name};
+
+/// Follows the same names through `graph` and through the checkpoint's objects. A checkpoint of
+/// TensorFlow 1 has no objects, so its variables are found by name.
+pub(super) fn from_checkpoint(
+    graph: &ObjectGraph,
+    reader: &CheckpointReader,
+    is_strict: bool,
+) -> Result<RestoreReport> {
+    let mut keys: BTreeSet<_> = reader.keys().filter(|key| *key != OBJECT_GRAPH).collect();
+    let read = |key: &str| reader.tensor(key);
+    let Some(theirs) = reader.objects()? else {
+        let plain = |path| path_of(path).collect::<Vec<_>>().join("/");
+        let variables: Vec<_> =
+            graph.variables().map(|(_, path, variable)| (plain(path), variable.clone())).collect();
+        return by_name(&variables, keys, &read, is_strict)
+            .map_err(|error| error.within(format_args!("{:?}", reader.prefix())));
+    };
+    let mut found = BTreeMap::new();
+    for (node, other) in paired(&graph.nodes, &theirs) {
+        match value_key(&theirs[other]) {
+            Some(key) if graph.is_setting(node) => _ = keys.remove(key),
+            Some(key) => {
+                let first = *found.entry(node).or_insert(key);
+                ensure!(
+                    first == key,
+                    InvalidArgument,
+                    "one variable is tracked where the checkpoint has two, {first:?} and {key:?}"
+                );
+            }
+            None => {}
+        }
+    }
+    let matches = graph.variables().map(|(node, path, variable)| {
+        (path.to_owned(), variable, found.get(&node).map(|&key| key.to_owned()))
+    });
+    assign(matches.collect(), keys, &read, is_strict)
+}

@@ -1,0 +1,111 @@
+//! Branches and loops over TensorFlow's values. When the condition's value is known, they run as
+//! Rust's own `if` and `while`. Otherwise they are added to the trace.
+
+use std::cell::{Cell, RefCell};
+
+use super::carry::Forms;
+use super::value::Value;
+use crate::engine::context::check_deadline;
+use crate::engine::control;
+use crate::engine::error::{ensure, error};
+use crate::engine::graph::trace::is_tracing;
+use crate::{DType, Result, Tensor, cond, not_equal, switch_case, while_loop};
+
+type Part<'a> = &'a dyn Fn(Vec<Value>) -> Result<Vec<Value>>;
+
+/// Whether `x` counts as true: a scalar if it is not zero, and anything else if it is not empty.
+pub(super) fn truth(x: Tensor) -> Result<Tensor> {
+    Ok(match x.rank()? {
+        0 if x.dtype() == DType::Bool => x,
+        0 => not_equal(&x, crate::zeros([], x.dtype())),
+        _ => not_equal(crate::size(x), 0),
+    })
+}
+
+/// Runs the one of `count` arms that `selector` names. True is the first.
+pub(super) fn branch(
+    selector: Tensor,
+    count: usize,
+    arm: &dyn Fn(usize) -> Result<Vec<Value>>,
+) -> Result<Vec<Value>> {
+    let is_selector =
+        selector.dtype().is_integer() && count > 0 || selector.dtype() == DType::Bool && count == 2;
+    ensure!(
+        selector.rank()? == 0 && is_selector,
+        InvalidArgument,
+        "{} does not choose among {count} branches",
+        selector.spec()?
+    );
+    if let Some(known) = selector.known_value() {
+        return arm(control::choose(known, count)?);
+    }
+    settled(None, |seen| {
+        let packed = |index| move || seen.pack(arm(index)?);
+        if selector.dtype() == DType::Bool {
+            return cond(&selector, packed(0), packed(1));
+        }
+        let arms: Vec<_> = (0..count).map(packed).collect();
+        switch_case(&selector, &arms.iter().map(|arm| arm as _).collect::<Vec<_>>())
+    })
+}
+
+/// Replaces `state` with `body(state)` for as long as `test` holds of it.
+pub(super) fn repeat(mut state: Vec<Value>, test: Part, body: Part) -> Result<Vec<Value>> {
+    let goes_on = |state| {
+        truth(
+            test(state)?
+                .first()
+                .ok_or_else(|| error!(Damaged, "a loop's condition gives nothing"))?
+                .tensor(),
+        )
+    };
+    if is_tracing() {
+        return settled(Some(&state), |seen| {
+            let start = seen.forms.borrow().pack(&state)?;
+            let unpacked = |tensors: Vec<Tensor>| seen.forms.borrow().unpack(tensors);
+            while_loop(
+                start,
+                |tensors| goes_on(unpacked(tensors.clone())),
+                |tensors| seen.pack(body(unpacked(tensors))?),
+            )
+        });
+    }
+    while goes_on(state.clone())?.scalar()? {
+        check_deadline()?;
+        state = body(state)?;
+    }
+    Ok(state)
+}
+
+/// The forms of what a branch or a loop gives, as far as they have been seen.
+struct Seen {
+    forms: RefCell<Forms>,
+    has_widened: Cell<bool>,
+}
+
+impl Seen {
+    /// The tensors of `values`. If they do not fit the forms, those are widened, and the tracing is
+    /// broken off.
+    fn pack(&self, values: Vec<Value>) -> Result<Vec<Tensor>> {
+        self.has_widened.set(self.forms.borrow_mut().widen(&values)?);
+        ensure!(!self.has_widened.get(), InvalidArgument, "the forms have changed");
+        self.forms.borrow().pack(&values)
+    }
+}
+
+/// Calls `trace` until the forms stop changing. That ends, since each form can widen only a few
+/// times.
+fn settled(
+    first: Option<&[Value]>,
+    trace: impl Fn(&Seen) -> Result<Vec<Tensor>>,
+) -> Result<Vec<Value>> {
+    let mut forms = Forms::default();
+    first.map(|values| forms.widen(values)).transpose()?;
+    let seen = Seen { forms: RefCell::new(forms), has_widened: Cell::new(false) };
+    loop {
+        let traced = trace(&seen);
+        if !seen.has_widened.replace(false) {
+            return Ok(seen.forms.borrow().unpack(traced?));
+        }
+    }
+}
