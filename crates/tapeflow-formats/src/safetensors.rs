@@ -3,13 +3,13 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Read, Seek, SeekFrom, Write};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
 
 use crate::array::checked_len;
 use crate::error::{at, ensure, error};
-use crate::files::Location;
+use crate::files::{Location, stays_inside};
 use crate::{Array, DataType, Elements, Result};
 
 /// Texts by their names.
@@ -139,12 +139,7 @@ pub fn read_index(file: &Location) -> Result<Vec<(Location, BTreeSet<String>)>> 
                 .map_err(wrong)?;
         let mut shards = BTreeMap::<_, BTreeSet<_>>::new();
         for (name, shard) in places {
-            let is_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-            ensure!(
-                shard.components().all(is_inside),
-                Io,
-                "the shard {shard:?} is outside its folder"
-            );
+            ensure!(stays_inside(&shard), Io, "the shard {shard:?} is outside its folder");
             shards.entry(file.folder().path().join(shard)).or_default().insert(name);
         }
         Ok(shards.into_iter().map(|(shard, names)| (file.with_path(shard), names)).collect())

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use crate::Result;
 use crate::error::{at, ensure, error};
@@ -53,6 +53,11 @@ pub fn suffixed(prefix: &Path, suffix: &str) -> PathBuf {
 pub fn names_folder(path: &Path) -> bool {
     let text = path.to_string_lossy();
     matches!(text.rsplit(std::path::is_separator).next(), Some("" | "." | ".."))
+}
+
+/// Whether `path`, joined to a folder, stays inside it. Links are not followed.
+pub fn stays_inside(path: &Path) -> bool {
+    path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }
 
 /// Where `path` leads once the links in it are followed, also to what does not exist yet.

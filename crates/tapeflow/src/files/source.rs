@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::path::{Component, Path};
+use std::path::Path;
 
-use tapeflow_formats::files::{Location, names_folder};
+use tapeflow_formats::files::{Location, names_folder, stays_inside};
 use tapeflow_formats::proto::Bytes;
 
 use crate::Result;
@@ -53,9 +53,8 @@ impl Source {
         for (path, bytes) in files {
             let path = path.as_ref();
             // A model's assets are saved under these paths, which may come from a stranger.
-            let descends = |part| matches!(part, Component::Normal(_) | Component::CurDir);
             ensure!(
-                path.components().all(descends) && !names_folder(path),
+                stays_inside(path) && !names_folder(path),
                 InvalidArgument,
                 "{path:?} is not the path of a file inside the folder {name:?}"
             );
