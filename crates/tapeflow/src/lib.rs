@@ -44,7 +44,7 @@ pub mod data;
 mod tensorflow;
 
 pub use engine::{config, debugging, op, profiler, random};
-pub use neural::{initializers, layers, losses, optimizers};
+pub use neural::{initializers, layers, losses, metrics, optimizers};
 
 pub use half::{bf16, f16};
 pub use num_complex::Complex;

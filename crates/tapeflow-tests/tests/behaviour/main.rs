@@ -10,7 +10,6 @@ mod datasets;
 mod errors;
 mod extremes;
 mod integers;
-mod keras;
 mod kinks;
 mod layers;
 mod life_cycle;

@@ -35,6 +35,15 @@ pub enum Scores {
     Probabilities,
 }
 
+/// Losses of which only some count, as where a class is ignored.
+#[derive(Debug, Clone)]
+pub struct Masked {
+    /// The losses, which are 0 where they do not count.
+    pub values: Tensor,
+    /// Flags of the same shape, true where they count.
+    pub mask: Tensor,
+}
+
 /// What a loss takes as its truth, or as its prediction.
 #[derive(Clone, Copy)]
 enum Domain {

@@ -3,6 +3,7 @@
 pub mod initializers;
 pub mod layers;
 pub mod losses;
+pub mod metrics;
 pub mod optimizers;
 
 pub(crate) mod module;

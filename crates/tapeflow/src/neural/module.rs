@@ -87,6 +87,12 @@ pub trait Module {
     fn trainable_variables(&self) -> Vec<Variable> {
         self.variables().into_iter().filter(Variable::trainable).collect()
     }
+
+    /// With `false`, freezes the trainable variables: tapes do not watch them, optimizers leave
+    /// them alone, and batch normalisation runs as in inference. With `true`, thaws them again.
+    fn set_trainable(&self, trainable: bool) {
+        self.variables().iter().for_each(|variable| variable.set_frozen(!trainable));
+    }
 }
 
 /// A module that keeps state for variables that are not its own, as an optimizer does.

@@ -4,7 +4,6 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use super::Settings;
-use crate::Session;
 use crate::engine::autodiff::{Override, Recorder};
 use crate::engine::device::Placement;
 use crate::engine::graph::trace::Frame;
@@ -12,6 +11,7 @@ use crate::engine::op::Origin;
 use crate::engine::profiler::{Cost, Profiler};
 use crate::engine::tensor::{Id, IdMap};
 use crate::engine::variable::Replicas;
+use crate::{Session, Tensor};
 
 /// The state that every op reads. It has no destructor, so reading it from a thread-local is one
 /// load.
@@ -53,6 +53,8 @@ pub(crate) struct Stacks {
     /// The sessions that are running or in scope.
     pub(crate) sessions: RefCell<Vec<Session>>,
     pub(crate) profiler: RefCell<Option<Profiler>>,
+    /// What layers have added to the loss, while a caller collects that.
+    pub(crate) penalties: RefCell<Option<Vec<Tensor>>>,
     /// The other ranks of the job. Only the thread that joined the job may talk to them.
     pub(crate) replicas: RefCell<Option<Rc<dyn Replicas>>>,
 }

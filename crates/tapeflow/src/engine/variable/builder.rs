@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::{Cell, Home, Role, Variable};
+use super::{Cell, Home, Role, Variable, WeightFunction};
 use crate::engine::device;
 use crate::engine::error::ensure;
 use crate::engine::graph::{initializing, naming, trace};
@@ -33,6 +33,8 @@ pub struct VariableBuilder {
     shape: Option<Shape>,
     validate_shape: bool,
     is_optional: bool,
+    regularizer: Option<WeightFunction>,
+    constraint: Option<WeightFunction>,
 }
 
 impl Variable {
@@ -73,6 +75,8 @@ impl Variable {
             shape: Some(shape.into()),
             validate_shape: true,
             is_optional: false,
+            regularizer: None,
+            constraint: None,
         }
     }
 }
@@ -121,6 +125,17 @@ impl VariableBuilder {
         Self { validate_shape, ..self }
     }
 
+    /// A scalar function of the value, which is added to the loss while the variable is trainable.
+    /// See [`with_penalties`](crate::layers::with_penalties).
+    pub fn regularizer(self, penalty: impl Fn(Tensor) -> Tensor + Send + Sync + 'static) -> Self {
+        Self { regularizer: Some(WeightFunction::new(penalty)), ..self }
+    }
+
+    /// A function that an optimizer applies to the value after each step.
+    pub fn constraint(self, project: impl Fn(Tensor) -> Tensor + Send + Sync + 'static) -> Self {
+        Self { constraint: Some(WeightFunction::new(project)), ..self }
+    }
+
     /// Lets a checkpoint lack the variable, which a restore then fills with zeros.
     pub(crate) fn optional(self) -> Self {
         Self { is_optional: true, ..self }
@@ -158,6 +173,9 @@ impl VariableBuilder {
                 id,
                 name: full_name,
                 role: Role { trainable, synchronization, aggregation, is_optional },
+                is_frozen: false.into(),
+                regularizer: self.regularizer,
+                constraint: self.constraint,
                 dtype,
                 shape,
                 rank,

@@ -5,11 +5,13 @@ mod builder;
 mod replicas;
 mod together;
 mod traced;
+mod training;
 pub(crate) mod update;
 
 use std::borrow::Cow;
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 pub(crate) use aliases::Aliases;
@@ -17,6 +19,7 @@ pub use builder::VariableBuilder;
 pub use replicas::{Aggregation, Synchronization};
 pub(crate) use replicas::{Change, Replicas, check_local_update, replicas};
 pub(crate) use traced::{read_by, tell_tapes};
+pub(crate) use training::WeightFunction;
 pub(crate) use update::{update, update_and_fetch};
 
 use crate::engine::autodiff::{is_overriding, note_alias, note_read};
@@ -53,6 +56,9 @@ struct Cell {
     id: Id,
     name: String,
     role: Role,
+    is_frozen: AtomicBool,
+    regularizer: Option<WeightFunction>,
+    constraint: Option<WeightFunction>,
     dtype: DType,
     /// `None` allows any shape.
     shape: Option<Shape>,
@@ -95,11 +101,6 @@ impl Variable {
     /// The name, which ends in `:0` as TensorFlow's do. Names need not be unique.
     pub fn name(&self) -> &str {
         &self.0.name
-    }
-
-    /// Whether tapes watch this variable automatically.
-    pub fn trainable(&self) -> bool {
-        self.0.role.trainable
     }
 
     /// When the copies that [several ranks](crate::distribute) hold are aggregated.
@@ -220,7 +221,20 @@ impl Variable {
     fn twin(&self, home: Home, shape: Option<Shape>) -> Self {
         let Cell { ref name, role, dtype, rank, device, .. } = *self.0;
         let (id, name, value) = (Id::in_order(), name.clone(), Mutex::new(None));
-        Self(Arc::new(Cell { id, name, role, dtype, shape, rank, device, home, value }))
+        Self(Arc::new(Cell {
+            id,
+            name,
+            role,
+            is_frozen: self.is_frozen().into(),
+            regularizer: self.0.regularizer.clone(),
+            constraint: self.0.constraint.clone(),
+            dtype,
+            shape,
+            rank,
+            device,
+            home,
+            value,
+        }))
     }
 
     /// The variable's identity. A trace that asks for it becomes dependent on which variables are

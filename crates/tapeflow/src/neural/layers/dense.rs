@@ -1,4 +1,4 @@
-use super::{affine, check_sizes, setters, weight};
+use super::{Layer, Mode, affine, check_sizes, setters, weight};
 use crate::engine::tensor::like;
 use crate::neural::initializers::Initializer;
 use crate::{DType, IntoTensor, Module, Result, Tensor, Variable, matmul};
@@ -51,6 +51,12 @@ impl Dense {
     /// The bias, `[units]`.
     pub fn bias(&self) -> Option<&Variable> {
         self.bias.as_ref()
+    }
+}
+
+impl Layer for Dense {
+    fn forward(&self, x: Tensor, _: Mode) -> Tensor {
+        self.call(x)
     }
 }
 

@@ -1,3 +1,4 @@
+use super::{Layer, Mode};
 use crate::engine::op::try_compose;
 use crate::engine::random::dropout::{check_rate, drop_out};
 use crate::engine::random::{Generator, Stream};
@@ -27,5 +28,11 @@ impl Dropout {
             if training { self.rate } else { 0.0 },
             Stream::Of(self.generator.state()),
         )
+    }
+}
+
+impl Layer for Dropout {
+    fn forward(&self, x: Tensor, mode: Mode) -> Tensor {
+        self.call(x, mode == Mode::Training)
     }
 }

@@ -10,7 +10,9 @@ mod conv;
 mod dense;
 mod dropout;
 mod embedding;
+mod layer;
 mod normalization;
+mod penalties;
 mod recurrent;
 
 pub use attention::{MultiHeadAttention, MultiHeadAttentionBuilder};
@@ -21,7 +23,9 @@ pub use conv::{
 pub use dense::{Dense, DenseBuilder};
 pub use dropout::Dropout;
 pub use embedding::{Embedding, EmbeddingBuilder};
+pub use layer::{Layer, Mode};
 pub use normalization::{BatchNorm, BatchNormBuilder, LayerNorm, LayerNormBuilder};
+pub use penalties::{add_loss, with_penalties};
 pub use recurrent::{GRU, GRUBuilder, LSTM, LSTMBuilder, Recurred, RecurrentOptions};
 
 use crate::engine::error::ensure;

@@ -35,7 +35,7 @@ mod state;
 pub use kinds::{Adagrad, Adam, AdamW, RmsProp, Sgd};
 pub(crate) use state::State;
 
-use crate::{IntoTensor, Module, Result, Tensor, Variable};
+use crate::{GradientTape, IntoTensor, Module, Result, Tensor, Variable, or_none};
 
 /// What every optimizer does. To choose one at run time, hold a `Box<dyn Optimizer>`, which is one
 /// too. An optimizer is a [`Module`], so a [`Checkpoint`](crate::Checkpoint) can track it.
@@ -60,6 +60,25 @@ pub trait Optimizer: Module + Send + Sync {
         Self: Sized,
     {
         self.apply_options(gradients.iter().cloned().map(Into::into).collect())
+    }
+
+    /// Takes one step down the gradient of `loss`, which `tape` has recorded. Variables that are
+    /// frozen, or that the loss does not depend on, are left alone.
+    #[track_caller]
+    fn minimize(&self, tape: GradientTape, loss: &Tensor) -> Result<()> {
+        let scaled = self.scale_loss(loss);
+        self.apply_options(tape.gradient(scaled, or_none(self.trained_variables()))?)
+    }
+
+    /// What to take the gradients of for [`apply`](Self::apply): `loss`, times the loss scale if
+    /// there is one.
+    fn scale_loss(&self, loss: &Tensor) -> Tensor {
+        loss.clone()
+    }
+
+    /// The variables that it was made for.
+    fn trained_variables(&self) -> &[Variable] {
+        self.state().variables()
     }
 
     /// Changes the learning rate for the steps to come. It is an error if a schedule sets it.

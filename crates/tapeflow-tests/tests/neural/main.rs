@@ -1,0 +1,9 @@
+//! Building and fitting models. Expected values are Keras's, or worked out on paper.
+
+mod answers;
+mod attention;
+mod layers;
+mod losses;
+mod schedules;
+
+use tapeflow_tests::prelude;

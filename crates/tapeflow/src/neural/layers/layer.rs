@@ -1,0 +1,68 @@
+//! What all layers have in common.
+
+use crate::engine::error::error;
+use crate::{DType, Module, Tensor};
+
+/// Whether a model is being trained. Dropout and batch normalisation depend on it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// With dropout, and with the statistics of the batch.
+    Training,
+    /// Without dropout, and with the running statistics.
+    Inference,
+}
+
+/// A module that maps an input to an output: a layer, a block of layers, or a whole model.
+///
+/// Both are one tensor unless the parameters say otherwise: `Layer<(Tensor, Tensor), Tensor>` has
+/// two inputs.
+///
+/// ```
+/// use tapeflow::layers::{Dense, Dropout, Layer, Mode};
+/// use tapeflow::{self as tf, Module, Tensor};
+///
+/// #[derive(Module)]
+/// struct Residual {
+///     dense: Dense,
+///     dropout: Dropout,
+/// }
+///
+/// impl Layer for Residual {
+///     fn forward(&self, x: Tensor, mode: Mode) -> Tensor {
+///         self.dropout.forward(self.dense.call(&x), mode) + x
+///     }
+/// }
+///
+/// let block = Residual { dense: Dense::new(4, 4)?, dropout: Dropout::new(0.1)? };
+/// let x = tf::ones([3, 4], tf::DType::F32);
+/// assert_eq!(block.forward(x, Mode::Training).dims()?, [3, 4]);
+/// # Ok::<(), tf::Error>(())
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a layer from `{Input}` to `{Output}`",
+    note = "derive `Module`, and write `forward` in an `impl Layer<Input, Output>`"
+)]
+pub trait Layer<Input = Tensor, Output = Tensor>: Module {
+    /// Applies the layer to a batch.
+    fn forward(&self, x: Input, mode: Mode) -> Output;
+
+    /// As [`forward`](Self::forward), for sequences that may be padded. A mask has the shape
+    /// `[batch, steps]`, and is true at the real steps. The result comes with its own mask, which
+    /// is `None` once the steps are gone.
+    ///
+    /// By default a mask is an error, since the layer might count the padding. A layer that treats
+    /// each step alone returns `(self.forward(x, mode), mask)`.
+    fn forward_masked(
+        &self,
+        x: Input,
+        mask: Option<Tensor>,
+        mode: Mode,
+    ) -> (Output, Option<Tensor>) {
+        let refusal = |_| {
+            let cause =
+                "the layer is given a mask, and has no `forward_masked` to say what it means";
+            Tensor::failed(DType::Bool, error!(Unsupported, "{cause}"))
+        };
+        (self.forward(x, mode), mask.map(refusal))
+    }
+}

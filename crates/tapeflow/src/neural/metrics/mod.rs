@@ -1,0 +1,5 @@
+//! Metrics, with Keras's names and formulas.
+
+mod metric;
+
+pub use metric::Metric;
