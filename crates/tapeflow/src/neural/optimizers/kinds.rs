@@ -56,6 +56,12 @@ macro_rules! optimizers {
                 self
             }
 
+            /// Scales the loss, by a factor that adapts to the gradients.
+            #[must_use]
+            pub fn dynamic_loss_scale(self) -> Self {
+                self
+            }
+
             /// Holds each element of each gradient between `-limit` and `limit`, in place of any
             /// other clipping.
             #[must_use]

@@ -76,6 +76,21 @@ pub trait Optimizer: Module + Send + Sync {
         loss.clone()
     }
 
+    /// Exchanges the weights and their moving averages, if it keeps any.
+    fn swap_averages(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Ends training: the weights become their moving averages, if it keeps any.
+    fn finalize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether a schedule sets the learning rate.
+    fn has_schedule(&self) -> bool {
+        self.state().schedule.is_some()
+    }
+
     /// The variables that it was made for.
     fn trained_variables(&self) -> &[Variable] {
         self.state().variables()
