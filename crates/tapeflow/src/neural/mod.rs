@@ -6,4 +6,5 @@ pub mod losses;
 pub mod metrics;
 pub mod optimizers;
 
+pub(crate) mod labels;
 pub(crate) mod module;
