@@ -147,3 +147,21 @@ fn no_input_makes_an_op_or_its_gradient_panic() {
     }
     assert!(differentiated > 3000, "{differentiated}");
 }
+
+#[test]
+fn an_io_error_is_passed_on_with_its_kind_and_cause() {
+    use std::error::Error as _;
+    use std::io;
+
+    let pass_on = |kind| -> tf::Result<()> { Err(io::Error::new(kind, "no labels"))? };
+    for (cause, kind) in [
+        (io::ErrorKind::NotFound, ErrorKind::NotFound),
+        (io::ErrorKind::PermissionDenied, ErrorKind::Io),
+        (io::ErrorKind::UnexpectedEof, ErrorKind::Damaged),
+    ] {
+        let error = pass_on(cause).unwrap_err();
+        assert_eq!((error.kind(), error.to_string().as_str()), (kind, "no labels"));
+        let source = error.source().and_then(|source| source.downcast_ref::<io::Error>());
+        assert_eq!(source.map(io::Error::kind), Some(cause));
+    }
+}

@@ -180,7 +180,7 @@ fn training_steps_are_exported_with_their_effects_in_order() -> Result<()> {
         Box::new(RmsProp::new(&weights, 0.01)?.momentum(0.5).centered(true)),
         Box::new(Adagrad::new(&weights, 0.1)?),
     ];
-    let step = |x: &Tensor| {
+    let step = |x: &Tensor| -> Result<_> {
         for optimizer in &optimizers {
             let tape = GradientTape::new();
             let y = net.2.call(net.1.call(net.0.call(x), true), true);

@@ -185,7 +185,7 @@ fn a_network_trains_to_the_same_bits_traced_for_any_batch_as_eagerly() -> Result
             let x = nn::gelu(batch_norm.call(conv.call(embedding.call(tokens)), true));
             let x = nn::max_pool2d(&x, [2, 2], [2, 2], Padding::Same)
                 + nn::avg_pool2d(x, [2, 2], [2, 2], Padding::Same);
-            let x = layer_norm.call(tf::reshape(&x, [x.dim(0), (-1).into(), 4.into()]));
+            let x = layer_norm.call(tf::reshape(&x, tf::dims![x.dim(0), -1, 4usize]));
             let x = nn::dropout(dropout.call(nn::attention(&x, &x, &x, Mask::Causal), true), 0.1);
             let loss = nn::sparse_softmax_cross_entropy_with_logits(
                 labels,

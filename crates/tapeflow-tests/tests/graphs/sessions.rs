@@ -227,7 +227,7 @@ fn an_effect_that_nothing_could_fetch_is_an_error_and_a_calls_effects_go_with_it
 #[test]
 fn layers_and_an_optimizer_train_in_a_session_as_they_do_eagerly() -> Result<()> {
     let x = c([[1, 2], [3, 5], [0, 7]]);
-    let model = || {
+    let model = || -> Result<_> {
         let dense = Dense::builder(2, 2)
             .kernel_initializer(tf::initializers::Initializer::Value(c([[1, 2], [3, -4]])));
         let model = (dense.build()?, BatchNorm::new(2)?);

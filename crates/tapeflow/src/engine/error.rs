@@ -1,7 +1,8 @@
 //! The one error type.
 
-use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use tapeflow_kernels::buffer::OutOfMemory;
 
@@ -72,6 +73,8 @@ struct Details {
     kind: ErrorKind,
     message: String,
     site: Option<Site>,
+    /// It is only ever read, so a panic cannot leave it half changed.
+    cause: Option<Arc<AssertUnwindSafe<io::Error>>>,
 }
 
 #[derive(Clone)]
@@ -85,7 +88,7 @@ impl Error {
     /// An error for an op or a gradient of your own to return.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), site: None }))
+        Self(Arc::new(Details { kind, message: message.into(), site: None, cause: None }))
     }
 
     /// What went wrong.
@@ -149,7 +152,27 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.0.cause.as_ref()?.0)
+    }
+}
+
+/// Lets `?` pass on the errors of a program's own reads and writes. The `io::Error` stays at hand
+/// as the [`source`](std::error::Error::source).
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        let kind = match error.kind() {
+            io::ErrorKind::NotFound => ErrorKind::NotFound,
+            io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => ErrorKind::Damaged,
+            io::ErrorKind::OutOfMemory => ErrorKind::TooLarge,
+            _ => ErrorKind::Io,
+        };
+        let message = error.to_string();
+        let cause = Some(Arc::new(AssertUnwindSafe(error)));
+        Self(Arc::new(Details { kind, message, site: None, cause }))
+    }
+}
 
 /// Converts the kernels' error. A `From` impl would make that type part of the public API.
 pub(crate) fn out_of_memory(error: OutOfMemory) -> Error {

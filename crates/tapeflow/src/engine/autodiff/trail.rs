@@ -221,7 +221,7 @@ impl Op for Retrace {
 
         let plan =
             BackwardPlan::new(&mut log, targets, sources.iter().flatten().copied().collect(), true);
-        let gradients = isolated(|| {
+        let gradients = isolated(|| -> Result<_> {
             let mut sums = recording(&mut log, self.leaves_trail, || plan.run(seeds))?.into_iter();
             let gradient = |(&input, source): (&usize, &Option<usize>)| {
                 source

@@ -102,6 +102,18 @@ impl From<Tensor> for Dim {
     }
 }
 
+impl From<&Tensor> for Dim {
+    fn from(size: &Tensor) -> Self {
+        size.clone().into()
+    }
+}
+
+impl From<&Self> for Dim {
+    fn from(size: &Self) -> Self {
+        size.clone()
+    }
+}
+
 impl<D: Into<Dim>> Add<D> for Dim {
     type Output = Self;
 
@@ -134,8 +146,28 @@ pub(crate) fn product<'a>(dims: impl IntoIterator<Item = &'a Dim>) -> Dim {
     dims.into_iter().cloned().reduce(Mul::mul).unwrap_or(1.into())
 }
 
-/// The shape that an op is asked for. Write it as integers (`[-1, 8]`), as [`Dim`]s
-/// (`[x.dim(0), 8.into()]`), or as a vector tensor (`tf::shape(&x)`).
+/// A shape argument that mixes [`Dim`]s, integers of any type and scalar integer tensors.
+///
+/// ```
+/// # use tapeflow::{self as tf, DType, dims};
+/// let (images, channels) = (tf::zeros([5, 4, 4, 3], DType::F32), 3usize);
+///
+/// let pixels = tf::reshape(&images, dims![images.dim(0), -1, channels]);
+///
+/// assert_eq!(pixels.dims()?, [5, 16, 3]);
+/// # Ok::<(), tf::Error>(())
+/// ```
+#[macro_export]
+macro_rules! dims {
+    ($($size:expr),* $(,)?) => {
+        <$crate::DynamicShape as ::core::iter::FromIterator<$crate::Dim>>::from_iter([
+            $(::core::convert::Into::<$crate::Dim>::into($size)),*
+        ])
+    };
+}
+
+/// The shape that an op is asked for. Write it as integers (`[-1, 8]`), with
+/// [`dims!`](crate::dims) (`dims![x.dim(0), 8]`), or as a vector tensor (`tf::shape(&x)`).
 #[derive(Debug, Clone)]
 pub struct DynamicShape(SmallVec<[Dim; 4]>);
 

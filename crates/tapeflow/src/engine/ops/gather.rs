@@ -149,7 +149,7 @@ impl Op for Gather {
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let mut out = Tensor::uninit(&outputs[0])?;
-        self.0.look_up(inputs[0].spec()?, &inputs[1], |lookup| {
+        self.0.look_up(inputs[0].spec()?, &inputs[1], |lookup| -> Result<_> {
             index::gather(inputs[0].bytes()?, lookup, out.bytes_mut()?);
             Ok(())
         })?;

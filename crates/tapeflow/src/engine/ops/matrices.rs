@@ -19,7 +19,7 @@ pub fn band_part(x: impl IntoTensor, lower: impl IntoTensor, upper: impl IntoTen
         |[x, lower, upper]| {
             let [rows, cols] = sides(&x)?;
             let below = expand_dims(iota(&rows), 1) - iota(&cols);
-            let within = |distance: Tensor, count: Tensor| {
+            let within = |distance: Tensor, count: Tensor| -> Result<_> {
                 count.dtype().require(DType::is_integer)?;
                 count.shape()?.of_rank::<0>("one count of diagonals")?;
                 let count = cast(count, DType::I64);

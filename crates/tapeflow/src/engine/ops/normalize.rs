@@ -323,7 +323,7 @@ pub(crate) fn raw_fused_batch_norm(
         let moments = Moments::new(x.clone(), others, epsilon);
         let count = count_per_channel(&x, axis)?.to_tensor(wide);
         let unbiased = &moments.variance * (&count / crate::maximum(&count - 1, 1));
-        let moved = |given: Tensor, seen: &Tensor| {
+        let moved = |given: Tensor, seen: &Tensor| -> Result<_> {
             let seen = reshape(seen, [x.dim(axis)]);
             if average_factor == 1.0 {
                 return Ok(seen);

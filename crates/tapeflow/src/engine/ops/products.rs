@@ -35,7 +35,7 @@ pub fn cross(a: impl IntoTensor, b: impl IntoTensor) -> Tensor {
 #[track_caller]
 pub fn tensordot(a: impl IntoTensor, b: impl IntoTensor, axes: [&[isize]; 2]) -> Tensor {
     compose("Tensordot", alike(a, b), |[a, b]| {
-        let split = |x: &Tensor, axes: &[isize]| {
+        let split = |x: &Tensor, axes: &[isize]| -> Result<_> {
             let rank = x.rank()?;
             let summed =
                 axes.iter().map(|&axis| resolve_axis(axis, rank)).collect::<Result<Vec<_>>>()?;

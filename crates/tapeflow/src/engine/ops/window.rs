@@ -85,7 +85,7 @@ impl Sliding {
         channels: Option<usize>,
     ) -> Result<Shape> {
         let [batch, height, width, _] = images.of_rank(IMAGES)?;
-        let size = |axis: usize, input: Option<usize>| {
+        let size = |axis: usize, input: Option<usize>| -> Result<_> {
             input
                 .zip(taps[axis])
                 .map(|(input, taps)| Ok(self.slide(axis, input, taps)?.output))

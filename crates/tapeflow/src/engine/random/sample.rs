@@ -131,7 +131,7 @@ impl Sample {
     }
 
     fn integers(&self, place: Philox, bounds: &[Tensor], shape: &Shape) -> Result<Tensor> {
-        let bound = |bound: &Tensor| {
+        let bound = |bound: &Tensor| -> Result<_> {
             Ok(bound.widened()?.find_map(|bound| bound.integer()).unwrap_or_default())
         };
         let (low, high) = match self.distribution {

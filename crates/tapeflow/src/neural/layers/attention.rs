@@ -169,7 +169,7 @@ impl MultiHeadAttentionBuilder {
             ],
         )?;
         // The fans are those of the matrix that a kernel stands for.
-        let projection = |dims: [usize; 3], inputs: usize| {
+        let projection = |dims: [usize; 3], inputs: usize| -> Result<_> {
             let (taken, given) = dims.split_at(inputs);
             let sides = [taken, given]
                 .map(|side| side.iter().fold(1usize, |len, &size| len.saturating_mul(size)));

@@ -337,7 +337,7 @@ pub(super) struct ListForm {
 
 impl ListForm {
     pub(super) fn of(list: &List) -> Result<Self> {
-        let spec = |shape: DynamicShape| {
+        let spec = |shape: DynamicShape| -> Result<_> {
             let sizes = shape.iter().map(|dim| dim.known()?.try_into().ok());
             Ok(TensorSpec::of(list.element_dtype()?, [None].into_iter().chain(sizes).collect()))
         };

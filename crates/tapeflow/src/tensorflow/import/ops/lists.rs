@@ -81,9 +81,9 @@ table! {
     };
     TensorArrayScatterV3 -> flow_out: |c| match c.value(0) {
         Value::Shared(_) => {
-            let [indices, rows] =
-                [1, 2].map(|input| Ok(crate::unstack(c.input(input), c.ints(1)?.len(), 0)));
-            add_to_gradient(c, indices?, rows?)?
+            let count = c.ints(1)?.len();
+            let [indices, rows] = [1, 2].map(|input| crate::unstack(c.input(input), count, 0));
+            add_to_gradient(c, indices, rows)?
         }
         _ => c
             .take_list(3)
