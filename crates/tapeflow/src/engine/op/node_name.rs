@@ -1,4 +1,4 @@
-//! The names of imported nodes, interned so that every op can afford to carry one.
+//! The names of imported nodes and of layers, interned so that every op can afford to carry one.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;

@@ -6,14 +6,18 @@ use super::NodeName;
 use crate::engine::{context, device};
 use crate::{DType, Device, Result, Tensor};
 
-/// Where an op comes from: the line that called it, and the composite op or imported node that it
-/// is a part of, if any.
+/// Where an op comes from: the line that called it, and the composite op, imported node or layer
+/// that it is a part of, if any.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Origin {
     location: &'static Location<'static>,
     whole: Option<&'static str>,
     is_backward: bool,
     node: Option<NodeName>,
+    /// How errors describe the layer of a model that the op is in.
+    layer: Option<NodeName>,
+    /// Whether the ops in this origin's scope keep their own lines.
+    keeps_lines: bool,
     /// The device of the scope around the call. If there is none, an op in a graph runs on the
     /// device of whoever runs the graph.
     device: Option<Device>,
@@ -25,8 +29,32 @@ impl Origin {
     #[track_caller]
     pub(crate) fn caller() -> Self {
         let location = Location::caller();
-        let own = Self { location, whole: None, is_backward: false, node: None, device: None };
-        Self { device: device::scope(), ..context::flag(|flags| &flags.origin).unwrap_or(own) }
+        let origin = match context::flag(|flags| &flags.origin) {
+            Some(scope) if scope.keeps_lines => Self { layer: scope.layer, ..Self::at(location) },
+            Some(scope) => scope,
+            None => Self::at(location),
+        };
+        Self { device: device::scope(), ..origin }
+    }
+
+    #[inline]
+    fn at(location: &'static Location<'static>) -> Self {
+        let (whole, node, layer, device) = (None, None, None, None);
+        Self { location, whole, is_backward: false, node, layer, keeps_lines: false, device }
+    }
+
+    /// The scope of the ops of `layer`, which was added to its model at `location`. They take that
+    /// line, unless they are to keep their own.
+    pub(crate) fn of_layer(
+        layer: NodeName,
+        location: &'static Location<'static>,
+        keeps_lines: bool,
+    ) -> Self {
+        let layer = match Self::caller().layer {
+            Some(outer) => NodeName::new(&format!("{} of {}", layer.text(), outer.text())),
+            None => layer,
+        };
+        Self { layer: Some(layer), keeps_lines, ..Self::at(location) }
     }
 
     /// The device that the op has been given.
@@ -63,7 +91,7 @@ impl Origin {
         device::within(device, || context::with_flag(|flags| &flags.origin, origin, body))
     }
 
-    /// Phrases for an error that name the composite op and the imported node that `op` belongs to.
+    /// Phrases for an error that name the composite op, imported node and layer that `op` is in.
     pub(crate) fn context(&self, op: &str) -> Vec<String> {
         let whole = match self.whole {
             Some(whole) if self.is_backward => Some(format!("in the gradient of {whole}")),
@@ -73,6 +101,7 @@ impl Origin {
         whole
             .into_iter()
             .chain(self.node.map(|node| format!("of the node {:?}", node.text())))
+            .chain(self.layer.map(|layer| format!("in {}", layer.text())))
             .collect()
     }
 

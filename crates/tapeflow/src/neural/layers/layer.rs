@@ -1,5 +1,8 @@
 //! What all layers have in common.
 
+use std::rc::Rc;
+use std::sync::Arc;
+
 use crate::engine::error::error;
 use crate::{DType, Module, Tensor};
 
@@ -59,10 +62,32 @@ pub trait Layer<Input = Tensor, Output = Tensor>: Module {
         mode: Mode,
     ) -> (Output, Option<Tensor>) {
         let refusal = |_| {
-            let cause =
-                "the layer is given a mask, and has no `forward_masked` to say what it means";
+            let cause = "the layer is given a mask, and might count the padding; drop the mask before \
+                         it, or give a layer of your own a `forward_masked`";
             Tensor::failed(DType::Bool, error!(Unsupported, "{cause}"))
         };
         (self.forward(x, mode), mask.map(refusal))
     }
 }
+
+macro_rules! pointers {
+    ($($type:ty),*) => {$(
+        impl<Input, Output, L: Layer<Input, Output> + ?Sized> Layer<Input, Output> for $type {
+            #[track_caller]
+            fn forward(&self, x: Input, mode: Mode) -> Output {
+                L::forward(self, x, mode)
+            }
+
+            #[track_caller]
+            fn forward_masked(
+                &self,
+                x: Input,
+                mask: Option<Tensor>,
+                mode: Mode,
+            ) -> (Output, Option<Tensor>) {
+                L::forward_masked(self, x, mask, mode)
+            }
+        }
+    )*};
+}
+pointers!(&L, Box<L>, Rc<L>, Arc<L>);

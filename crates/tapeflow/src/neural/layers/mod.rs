@@ -14,6 +14,7 @@ mod layer;
 mod normalization;
 mod penalties;
 mod recurrent;
+mod sequential;
 
 pub use attention::{MultiHeadAttention, MultiHeadAttentionBuilder};
 pub use conv::{
@@ -27,6 +28,7 @@ pub use layer::{Layer, Mode};
 pub use normalization::{BatchNorm, BatchNormBuilder, LayerNorm, LayerNormBuilder};
 pub use penalties::{add_loss, with_penalties};
 pub use recurrent::{GRU, GRUBuilder, LSTM, LSTMBuilder, Recurred, RecurrentOptions};
+pub use sequential::{Sequential, SequentialBuilder, Summary};
 
 use crate::engine::error::ensure;
 use crate::engine::op::{compose, try_compose};

@@ -1,0 +1,72 @@
+//! A layer in its place in a model.
+
+use std::any::Any;
+use std::panic::Location;
+
+use crate::engine::op::{NodeName, Origin};
+use crate::neural::layers::{Layer, Mode};
+use crate::{Module, Result, Shape, Tensor};
+
+/// A layer whose type can be recovered.
+pub(super) trait AnyLayer: Layer + Any + Send + Sync {}
+
+impl<L: Layer + Any + Send + Sync> AnyLayer for L {}
+
+pub(super) struct Step {
+    pub(super) name: String,
+    pub(super) kind: &'static str,
+    /// The index, the name and the kind, as errors give them.
+    pub(super) label: NodeName,
+    /// The line that added the layer.
+    pub(super) line: &'static Location<'static>,
+    pub(super) layer: Box<dyn AnyLayer>,
+    /// The shape of a batch of its results.
+    pub(super) output: Shape,
+}
+
+impl Step {
+    /// Runs `body` so that its errors name this layer, even those that a traced function meets
+    /// later.
+    pub(super) fn scope<R>(&self, body: impl FnOnce() -> Result<R>) -> Result<R> {
+        // The lines of a user's own layer say more than the one that added it.
+        let is_users = !self.layer.address().1.starts_with("tapeflow::");
+        let origin = Origin::of_layer(self.label, self.line, is_users);
+        Origin::scope(Some(origin), body).map_err(|error| error.at(self.kind, [], origin))
+    }
+}
+
+/// Applies `layer`, and fails if its result or the result's mask has.
+pub(super) fn apply(
+    layer: &dyn AnyLayer,
+    (x, mask): (Tensor, Option<Tensor>),
+    mode: Mode,
+) -> Result<(Tensor, Option<Tensor>)> {
+    let (y, mask) = layer.forward_masked(x, mask, mode);
+    y.check()?;
+    mask.iter().try_for_each(Tensor::check)?;
+    Ok((y, mask))
+}
+
+/// The name of the type of `module`, without pointers, path or parameters.
+pub(super) fn kind_of(module: &impl Module) -> &'static str {
+    bare_name(module.address().1)
+}
+
+pub(super) fn bare_name(type_name: &'static str) -> &'static str {
+    let path = type_name.split_once('<').map_or(type_name, |(path, _)| path);
+    path.rsplit_once("::").map_or(path, |(_, name)| name)
+}
+
+/// `DepthwiseConv2D` as `depthwise_conv2d`, and `SimpleRNN` as `simple_rnn`.
+pub(super) fn snake_case(kind: &str) -> String {
+    let letters: Vec<_> = kind.chars().collect();
+    let is_lower = |at: usize| letters.get(at).is_some_and(|letter| letter.is_lowercase());
+    let mut name = String::new();
+    for (at, letter) in letters.iter().enumerate() {
+        if at > 0 && letter.is_uppercase() && (is_lower(at - 1) || is_lower(at + 1)) {
+            name.push('_');
+        }
+        name.extend(letter.to_lowercase());
+    }
+    name
+}
