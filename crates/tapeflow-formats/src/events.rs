@@ -7,7 +7,8 @@ use std::time::{Duration, SystemTime};
 
 use crate::error::{at, error};
 use crate::proto::{
-    Event, GraphDef, Message, PluginData, Summary, SummaryMetadata, SummaryValue, TensorProto,
+    Event, GraphDef, Message, PluginData, SessionLog, Summary, SummaryMetadata, SummaryValue,
+    TensorProto,
 };
 use crate::{Array, DataType, Elements, Result, records};
 
@@ -79,6 +80,16 @@ impl Log {
     /// Adds a graph, of which TensorBoard shows the last.
     pub fn graph(&mut self, graph: GraphDef) -> Result<()> {
         self.append(Event { graph: Some(graph), ..Event::default() })
+    }
+
+    /// Says that the run starts again at `step`, so that TensorBoard drops what came from there on.
+    pub fn restart(&mut self, step: i64) -> Result<()> {
+        const START: i32 = 1;
+        // TensorBoard takes a folder's first start for no restart, and earlier files may have none.
+        (0..2).try_for_each(|_| {
+            let session_log = Some(SessionLog { status: START });
+            self.append(Event { step, session_log, ..Event::default() })
+        })
     }
 
     fn tensor(&mut self, plugin: &str, tag: &str, step: i64, array: Array) -> Result<()> {

@@ -43,6 +43,8 @@ pub mod data;
 #[cfg(feature = "files")]
 mod tensorflow;
 
+pub mod train;
+
 pub use engine::{config, debugging, op, profiler, random};
 pub use neural::{initializers, layers, losses, metrics, optimizers};
 

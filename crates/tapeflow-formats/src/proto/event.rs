@@ -10,6 +10,12 @@ messages! {
         3 file_version: [Option<String>] as (string, optional),
         4 graph: [Option<GraphDef>] as (message, optional),
         5 summary: [Option<Summary>] as (message, optional),
+        7 session_log: [Option<SessionLog>] as (message, optional),
+    }
+
+    /// A change in the state of the program that writes the events.
+    SessionLog {
+        1 status: [i32] as (int32),
     }
 
     /// What was seen at a step.

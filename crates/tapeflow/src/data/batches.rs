@@ -81,6 +81,11 @@ impl<N: Nest> Batches<N> {
 
     /// The batches of epoch number `epoch`, each with the structure of the data.
     pub fn epoch(&self, epoch: usize) -> impl ExactSizeIterator<Item = N::Of<Tensor>> {
+        let Self { ref data, rows, batch_size, seed, drop_remainder } = *self;
+        Batches { data, rows, batch_size, seed, drop_remainder }.into_epoch(epoch)
+    }
+
+    pub(crate) fn into_epoch(self, epoch: usize) -> impl ExactSizeIterator<Item = N::Of<Tensor>> {
         let order = self.order(epoch);
         (0..self.len()).map(move |batch| {
             let rows = order.as_ref().map(|order| &order[batch * self.batch_size..]);

@@ -48,6 +48,20 @@ impl Strategy {
         self,
         batches: impl IntoIterator<Item = Result<N>>,
     ) -> impl Iterator<Item = Result<(N, Tensor)>> {
+        self.in_step_with(
+            batches,
+            |batch| leaves(batch).into_iter().map(Leaf::peek).collect(),
+            N::clone,
+        )
+    }
+
+    /// As [`in_step`](Self::in_step), given how to list a batch's tensors and how to copy it.
+    pub(crate) fn in_step_with<B>(
+        self,
+        batches: impl IntoIterator<Item = Result<B>>,
+        tensors: impl Fn(&B) -> Vec<Tensor>,
+        copy: impl Fn(&B) -> B,
+    ) -> impl Iterator<Item = Result<(B, Tensor)>> {
         let (mut batches, mut last) = (batches.into_iter().fuse(), None);
         let mut next = move || {
             let own = batches.next().transpose()?;
@@ -70,9 +84,10 @@ impl Strategy {
             } else if own.is_none() {
                 return Ok(None);
             }
-            let rows = own.as_ref().map_or(Ok(0.into()), rows_of)?.into_tensor();
+            let rows =
+                own.as_ref().map_or(Ok(0.into()), |own| rows_of(&tensors(own)))?.into_tensor();
             last = own.or(last.take());
-            Ok(last.clone().map(|batch| (batch, rows)))
+            Ok(last.as_ref().map(|batch| (copy(batch), rows)))
         };
         std::iter::from_fn(move || next().transpose())
     }

@@ -47,5 +47,5 @@ pub use collectives::Reduction;
 pub use job::run;
 pub use optimizer::Distributed;
 pub use strategy::Strategy;
-pub(crate) use variables::{localized, values_to_save};
+pub(crate) use variables::{average_statistics, localized, values_to_save};
 pub(crate) use world::{agree_on, chiefs_number, on_chief};

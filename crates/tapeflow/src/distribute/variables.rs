@@ -92,6 +92,17 @@ pub(crate) fn values_to_save(variables: &[&Variable]) -> Result<Vec<Tensor>> {
     variables.iter().zip(values).map(combined).collect()
 }
 
+/// Gives every rank the mean of the variables that each updates alone, such as batch statistics.
+pub(crate) fn average_statistics(module: &impl Module) -> Result<()> {
+    if World::current().is_none() {
+        return Ok(());
+    }
+    let mut statistics = module.variables();
+    statistics.retain(|variable| variable.aggregation_on_read() == Some(Aggregation::Mean));
+    let means = values_to_save(&Vec::from_iter(&statistics))?;
+    Variable::store_together(&Vec::from_iter(statistics.into_iter().zip(means)))
+}
+
 /// This rank's part of a saved `value` of `variable`. Rank 0 takes the whole of a sum and the
 /// others take zeros, which is exact for any number of ranks.
 pub(crate) fn localized(variable: &Variable, value: Tensor) -> Tensor {

@@ -24,7 +24,12 @@ thread_local! {
 
 /// Restarts the calling thread's generator, which random ops, initializers and layers draw from.
 pub fn set_seed(seed: u64) {
-    PLACE.set(Philox::scrambled([seed, 0]));
+    set_stream(seed, 0);
+}
+
+/// As [`set_seed`], with one of that seed's many streams.
+pub(crate) fn set_stream(seed: u64, stream: u64) {
+    PLACE.set(Philox::scrambled([seed, stream]));
 }
 
 /// A seed for another thread's generator, from this one's.

@@ -83,6 +83,12 @@ impl Writer {
         self.0.append(|log| log.graph(drawing::of_nodes(&graph.nodes())))
     }
 
+    /// Has TensorBoard forget the summaries that the folder holds for `step` and later ones. Call
+    /// it when a run goes on from a checkpoint, so that the steps which were lost are not shown.
+    pub fn forget_from(&self, step: u64) -> Result<()> {
+        self.0.append(|log| log.restart(step.try_into().unwrap_or(i64::MAX)))
+    }
+
     #[track_caller]
     fn write(
         &self,

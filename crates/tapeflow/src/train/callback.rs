@@ -1,0 +1,124 @@
+//! What a fit calls as it goes.
+
+use super::run::Run;
+use crate::{Result, Variable};
+
+/// Code that a fit calls at its start, after each step, around each epoch and at its end. Callbacks
+/// are called in the order in which they were added, on every rank. An error ends the fit.
+///
+/// ```
+/// use tapeflow::train::{Callback, Run};
+///
+/// struct GoodEnough(f64);
+///
+/// impl Callback for GoodEnough {
+///     fn on_epoch_end(&mut self, run: &mut Run) -> tapeflow::Result<()> {
+///         if run.measures().get("val_accuracy")? >= self.0 {
+///             run.stop();
+///         }
+///         Ok(())
+///     }
+/// }
+/// ```
+#[allow(unused_variables, reason = "the names document the hooks")]
+#[diagnostic::on_unimplemented(note = "write `impl Callback for {Self}`, with the hooks it needs")]
+pub trait Callback {
+    /// The variables that a checkpoint must keep for this callback. It is asked first, and they
+    /// are restored before [`on_start`](Self::on_start).
+    fn state(&mut self, run: &Run) -> Result<Vec<Variable>> {
+        Ok(Vec::new())
+    }
+
+    /// Before the first step, and after a checkpoint has been restored.
+    fn on_start(&mut self, run: &mut Run) -> Result<()> {
+        Ok(())
+    }
+
+    /// Before an epoch, or before the rest of one that a checkpoint had begun.
+    fn on_epoch_start(&mut self, run: &mut Run) -> Result<()> {
+        Ok(())
+    }
+
+    /// After each step.
+    fn on_step_end(&mut self, run: &mut Run) -> Result<()> {
+        Ok(())
+    }
+
+    /// Before validation.
+    fn on_validation_start(&mut self, run: &mut Run) -> Result<()> {
+        Ok(())
+    }
+
+    /// After validation, even one that has failed.
+    fn on_validation_end(&mut self, run: &mut Run) -> Result<()> {
+        Ok(())
+    }
+
+    /// After an epoch and its validation, and before its checkpoint.
+    fn on_epoch_end(&mut self, run: &mut Run) -> Result<()> {
+        Ok(())
+    }
+
+    /// After the last checkpoint, even if the run has failed.
+    fn on_end(&mut self, run: &mut Run) -> Result<()> {
+        Ok(())
+    }
+
+    /// Puts the run where a checkpoint left it.
+    #[doc(hidden)]
+    fn restore(
+        &mut self,
+        run: &mut Run,
+        batches: &dyn Fn() -> Result<Option<usize>>,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// Called when all callbacks have seen a step or an epoch, so that the run could go on from
+    /// here. With `is_due`, an epoch or the run has ended.
+    #[doc(hidden)]
+    fn save(&mut self, run: &Run, is_due: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// What is to draw the training step.
+    #[cfg(feature = "files")]
+    #[doc(hidden)]
+    fn draw(&mut self, draw: &dyn Fn(&crate::summary::Writer) -> Result<()>) {}
+}
+
+/// Forwards each hook.
+macro_rules! forward {
+    ($($hook:ident),*) => {$(
+        fn $hook(&mut self, run: &mut Run) -> Result<()> {
+            C::$hook(self, run)
+        }
+    )*};
+}
+
+/// A callback that is lent can be read after the fit.
+impl<C: Callback + ?Sized> Callback for &mut C {
+    forward!(on_start, on_epoch_start, on_step_end, on_epoch_end, on_end);
+    forward!(on_validation_start, on_validation_end);
+
+    fn state(&mut self, run: &Run) -> Result<Vec<Variable>> {
+        C::state(self, run)
+    }
+
+    fn restore(
+        &mut self,
+        run: &mut Run,
+        batches: &dyn Fn() -> Result<Option<usize>>,
+    ) -> Result<()> {
+        C::restore(self, run, batches)
+    }
+
+    fn save(&mut self, run: &Run, is_due: bool) -> Result<()> {
+        C::save(self, run, is_due)
+    }
+
+    #[cfg(feature = "files")]
+    fn draw(&mut self, draw: &dyn Fn(&crate::summary::Writer) -> Result<()>) {
+        C::draw(self, draw);
+    }
+}

@@ -1,0 +1,244 @@
+//! The loop over epochs and batches.
+
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::time::{Duration, Instant};
+
+use super::callback::Callback;
+use super::measures::{History, Measures, VALIDATION};
+use super::parts::{Feed, Part, Parts};
+use super::run::{Run, on_any_rank};
+use super::trainer::Stepper;
+use crate::distribute::{Strategy, average_statistics};
+use crate::engine::context::{Settings, check_deadline, settings, with_settings};
+use crate::engine::error::{ensure, error};
+use crate::engine::random::{set_seed, set_stream};
+use crate::neural::layers::Mode;
+use crate::{Error, ErrorKind, Module, Result, Tensor, Traceable, Variable};
+
+pub(super) struct Epochs<'f, B> {
+    stepper: &'f dyn Stepper<B>,
+    data: &'f dyn Feed<B>,
+    validation: Option<&'f dyn Feed<B>>,
+    callbacks: Vec<Box<dyn Callback + 'f>>,
+    run: Run<'f>,
+    /// It is `None` until a step has been taken.
+    longest_step: Option<Duration>,
+}
+
+/// A run that has ended early but can go on from where it is, with the error that ended it.
+type Halt = Option<Error>;
+
+impl<'f, B: Traceable> Epochs<'f, B> {
+    pub(super) fn new(
+        stepper: &'f dyn Stepper<B>,
+        data: &'f dyn Feed<B>,
+        validation: Option<&'f dyn Feed<B>>,
+        callbacks: Vec<Box<dyn Callback + 'f>>,
+        run: Run<'f>,
+    ) -> Self {
+        Self { stepper, data, validation, callbacks, run, longest_step: None }
+    }
+
+    pub(super) fn run(mut self) -> Result<History> {
+        self.start()?;
+        let trained = self.train();
+        let ended = self.tell(|callback, run| callback.on_end(run));
+        trained.and(ended).map(|()| self.run.progress.history)
+    }
+
+    fn tell(&mut self, hook: impl Fn(&mut dyn Callback, &mut Run) -> Result<()>) -> Result<()> {
+        self.callbacks.iter_mut().try_for_each(|callback| hook(&mut **callback, &mut self.run))
+    }
+
+    fn start(&mut self) -> Result<()> {
+        for callback in &mut self.callbacks {
+            let state = callback.state(&self.run)?;
+            self.run.callback_state.extend(state);
+        }
+        let (data, strategy) = (self.data, Strategy::current());
+        let batches = || data.parts(0, None).map(|parts| known_len(&parts));
+        self.tell(|callback, run| callback.restore(run, &batches))?;
+        for optimizer in self.run.optimizers {
+            strategy.optimizer(&self.run.model, &**optimizer)?;
+        }
+        self.tell(|callback, run| callback.on_start(run))
+    }
+
+    fn train(&mut self) -> Result<()> {
+        while self.run.progress.epoch < self.run.epochs {
+            if let Break(halt) = self.epoch()? {
+                self.settle()?;
+                halt.map_or(Ok(()), Err)?;
+                break;
+            }
+        }
+        self.run.check_weights()?;
+        self.run.optimizers.iter().try_for_each(|optimizer| optimizer.finalize())
+    }
+
+    /// Takes the steps that are left of an epoch, and validates it.
+    fn epoch(&mut self) -> Result<ControlFlow<Halt>> {
+        if let Break(halt) = self.go_on()? {
+            return Ok(Break(halt));
+        }
+        let (data, epoch) = (self.data, self.run.progress.epoch);
+        self.seed_data(0);
+        let mut parts = match data.parts(epoch, Some(self.run.progress.seed)) {
+            Ok(parts) => parts,
+            Err(error) => return Ok(Break(Some(error))),
+        };
+        self.run.batches = known_len(&parts);
+        self.tell(|callback, run| callback.on_epoch_start(run))?;
+
+        for batch in 1.. {
+            self.seed_data(batch);
+            let flow = match parts.next() {
+                None => {
+                    self.check_length(batch - 1)?;
+                    break;
+                }
+                // A checkpoint has taken this one.
+                Some(Ok(_)) if batch <= self.run.progress.batch => continue,
+                Some(Ok(part)) => self.step(part)?,
+                // One rank alone cannot save.
+                Some(Err(error)) if Strategy::current().size() > 1 => return Err(error),
+                Some(Err(error)) => Break(Some(error)),
+            };
+            if flow.is_break() {
+                return Ok(flow);
+            }
+        }
+        self.end_epoch()
+    }
+
+    fn check_length(&self, batches: usize) -> Result<()> {
+        let (epoch, taken) = (self.run.progress.epoch + 1, self.run.progress.batch);
+        ensure!(batches > 0, InvalidArgument, "the data has no batches in epoch {epoch}");
+        ensure!(
+            batches >= taken,
+            InvalidArgument,
+            "the checkpoint is {taken} steps into epoch {epoch}, and this data has only {batches}"
+        );
+        Ok(())
+    }
+
+    /// The random numbers of the data depend only on the place in the run. So they are the same on
+    /// all ranks, and in a run that goes on from a checkpoint.
+    fn seed_data(&self, batch: usize) {
+        let place = (self.run.progress.epoch as u64 + 1) << 40 | batch as u64;
+        set_stream(self.run.progress.seed, place);
+    }
+
+    /// Breaks if any rank wants to stop, or has run out of time.
+    fn go_on(&mut self) -> Result<ControlFlow<Halt>> {
+        Ok(match on_any_rank([self.run.wants_to_stop, check_deadline().is_err()])? {
+            [true, _] => Break(None),
+            [_, true] => Break(Some(error!(DeadlineExceeded, "the run has passed its timeout"))),
+            _ => Continue(()),
+        })
+    }
+
+    fn step(&mut self, part: Part<B>) -> Result<ControlFlow<Halt>> {
+        if let Break(halt) = self.go_on()? {
+            return Ok(Break(halt));
+        }
+        #[cfg(feature = "files")]
+        if self.longest_step.is_none() {
+            let draw = |writer: &_| self.stepper.draw(&part, writer);
+            self.callbacks.iter_mut().for_each(|callback| callback.draw(&draw));
+        }
+        let (strategy, progress) = (Strategy::current(), &self.run.progress);
+        let place = progress.steps * strategy.size() + strategy.rank();
+        set_seed(progress.seed.rotate_left(32) ^ place as u64);
+
+        let (start, undo) = (Instant::now(), self.snapshot_near_deadline()?);
+        let sums = match (in_time(|| self.stepper.step(part, Mode::Training)), undo) {
+            (Err(error), Some(undo)) if error.kind() == ErrorKind::DeadlineExceeded => {
+                Variable::store_together(&undo)?;
+                return Ok(Break(Some(error)));
+            }
+            (sums, _) => sums?,
+        };
+        self.longest_step = self.longest_step.max(Some(start.elapsed()));
+
+        let progress = &mut self.run.progress;
+        (progress.steps, progress.batch) = (progress.steps + 1, progress.batch + 1);
+        if let Some((name, value)) = sums.broken_loss() {
+            let (steps, epoch, epochs) = (progress.steps, progress.epoch + 1, self.run.epochs);
+            return Err(error!(
+                NotFinite,
+                "the {name} is {value} in step {steps} (epoch {epoch}/{epochs})"
+            ));
+        }
+        progress.sums.add(&sums)?;
+        self.run.last_step = sums;
+        self.tell(|callback, run| callback.on_step_end(run))?;
+        self.tell(|callback, run| callback.save(run, false)).map(Continue)
+    }
+
+    /// The values that undo the next step, if the timeout may break it off. Holding them keeps the
+    /// step from working in place, so it is not done while the deadline is far.
+    fn snapshot_near_deadline(&self) -> Result<Option<Vec<(Variable, Tensor)>>> {
+        const MARGIN: Duration = Duration::from_secs(10);
+        let is_near = |deadline: Instant| {
+            let left = deadline.saturating_duration_since(Instant::now());
+            self.longest_step.is_none_or(|longest| left < longest * 10 + MARGIN)
+        };
+        if !settings().deadline.is_some_and(is_near) {
+            return Ok(None);
+        }
+        let mut variables = (self.run.model, self.run.optimizers).variables();
+        variables.retain(Variable::is_initialized);
+        let values = Variable::read_together(&variables)?;
+        Ok(Some(variables.into_iter().zip(values).collect()))
+    }
+
+    fn end_epoch(&mut self) -> Result<ControlFlow<Halt>> {
+        average_statistics(&self.run.model)?;
+        let mut measures = self.run.progress.sums.measures();
+        if let Some(data) = self.validation {
+            match self.validate(data)? {
+                Ok(held_out) => held_out
+                    .iter()
+                    .for_each(|(name, value)| measures.set(&format!("{VALIDATION}{name}"), value)),
+                Err(error) if Strategy::current().size() > 1 => return Err(error),
+                Err(error) => return Ok(Break(Some(error))),
+            }
+        }
+        let progress = &mut self.run.progress;
+        (progress.epoch, progress.batch, progress.sums) =
+            (progress.epoch + 1, 0, Default::default());
+        progress.history.0.push(measures);
+        self.tell(|callback, run| callback.on_epoch_end(run))?;
+        self.tell(|callback, run| callback.save(run, true))?;
+        self.run.settled_epochs = self.run.progress.epoch;
+        Ok(Continue(()))
+    }
+
+    /// The inner error is the evaluation's own, which leaves the training whole.
+    fn validate(&mut self, data: &dyn Feed<B>) -> Result<Result<Measures>> {
+        self.tell(|callback, run| callback.on_validation_start(run))?;
+        let measures = in_time(|| self.stepper.evaluate(data));
+        self.tell(|callback, run| callback.on_validation_end(run)).map(|()| measures)
+    }
+
+    /// Saves a run that has halted.
+    fn settle(&mut self) -> Result<()> {
+        average_statistics(&self.run.model)?;
+        self.tell(|callback, run| callback.save(run, true))
+    }
+}
+
+fn known_len<B>(parts: &Parts<B>) -> Option<usize> {
+    let (least, most) = parts.size_hint();
+    most.filter(|&most| most == least)
+}
+
+/// Runs `body`, which the timeout may break off. One of several ranks cannot leave the others
+/// waiting, so there it runs to its end.
+fn in_time<R>(body: impl FnOnce() -> R) -> R {
+    match Strategy::current().size() {
+        1 => body(),
+        _ => with_settings(Settings { deadline: None, ..settings() }, body),
+    }
+}
