@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::callback::Callback;
 use super::measures::{History, Measures, VALIDATION};
 use super::parts::{Feed, Part, Parts};
-use super::run::{Run, on_any_rank};
+use super::run::{Progress, Run, on_any_rank};
 use super::trainer::Stepper;
 use crate::distribute::{Strategy, average_statistics};
 use crate::engine::context::{Settings, check_deadline, settings, with_settings};
@@ -61,7 +61,15 @@ impl<'f, B: Traceable> Epochs<'f, B> {
         for optimizer in self.run.optimizers {
             strategy.optimizer(&self.run.model, &**optimizer)?;
         }
-        self.tell(|callback, run| callback.on_start(run))
+        self.tell(|callback, run| callback.on_start(run))?;
+        let Run { epochs, progress: Progress { epoch, batch, .. }, .. } = self.run;
+        let reached = epoch + usize::from(batch > 0);
+        ensure!(
+            reached <= epochs,
+            InvalidArgument,
+            "the checkpoint has reached epoch {reached}, and the fit has only {epochs}"
+        );
+        Ok(())
     }
 
     fn train(&mut self) -> Result<()> {

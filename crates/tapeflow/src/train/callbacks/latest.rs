@@ -125,7 +125,9 @@ impl Callback for LatestCheckpoint {
         // An unbroken run then goes on from the same statistics as one that is restored.
         average_statistics(&run.model)?;
         let progress = Checkpoint::of(Stored::of(&run.progress, &self.settings)?);
-        self.manager().save(&with_variables(progress, run))?;
+        self.manager()
+            .save(&with_variables(progress, run))
+            .map_err(|cause| error!(Io, "no checkpoint can be written: {cause:#}"))?;
         self.note_saved(run);
         Ok(())
     }

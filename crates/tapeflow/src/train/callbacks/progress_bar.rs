@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanDuration, ProgressStyle};
+use indicatif::ProgressStyle;
 
 use crate::Result;
 use crate::distribute::Strategy;
@@ -68,13 +68,10 @@ impl Callback for ProgressBar {
 
     fn on_epoch_end(&mut self, run: &mut Run) -> Result<()> {
         if let Some(time) = self.clear().filter(|_| self.writes_lines) {
-            let (epoch, epochs, time) = (run.epochs_done(), run.epochs(), HumanDuration(time));
+            let (epoch, epochs) = (run.epochs_done(), run.epochs());
+            let line = format!("epoch {epoch}/{epochs} ({time:.1?}): {}\n", run.measures());
             // A closed terminal or a full disk is no reason to lose the training.
-            let _ = writeln!(
-                std::io::stderr(),
-                "epoch {epoch}/{epochs} ({time:#}): {}",
-                run.measures()
-            );
+            let _ = std::io::stderr().write_all(line.as_bytes());
         }
         Ok(())
     }
