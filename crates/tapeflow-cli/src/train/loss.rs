@@ -1,16 +1,14 @@
-//! The losses, with Keras's formulas, each as a mean over the batch.
+//! Which of the library's losses the flags ask for, and whether it suits the model and the labels.
 
 use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
-use tapeflow::math::{log1p, multiply_no_nan};
+use tapeflow::losses::{self, Scores};
+use tapeflow::metrics::{Accuracy, Metric};
 use tapeflow::saved_model::{LastLayer, Prediction};
-use tapeflow::{self as tf, DType, Tensor, nn};
+use tapeflow::{self as tf, DType, Tensor, s};
 
 use crate::arrays::place_of_false;
 use crate::devices::on_host;
-
-/// What a probability of 0 counts as.
-const EPSILON: f64 = 1e-7;
 
 /// The loss of a batch, and for a classifier its accuracy.
 pub(super) type Measures = (Tensor, Option<Tensor>);
@@ -32,15 +30,6 @@ pub(super) struct Loss {
     kind: Kind,
     from_logits: bool,
     last_layer: LastLayer,
-}
-
-/// What a classifier says, in the most exact form that can be had.
-enum Scores {
-    /// The logits of a softmax.
-    Softmax(Tensor),
-    /// The logits of a sigmoid.
-    Sigmoid(Tensor),
-    Probabilities(Tensor),
 }
 
 const NOT_PROBABILITIES: &str =
@@ -153,90 +142,44 @@ impl Loss {
         tf::logical_or(is_outside, tf::reduce_any(is_off, ..))
     }
 
-    fn scores(self, output: &Tensor, logits: Option<Tensor>) -> tf::Result<Scores> {
-        let output = output.clone();
-        Ok(match (logits, self.last_layer) {
-            _ if self.from_logits && self.is_categorical() => Scores::Softmax(output),
-            _ if self.from_logits => Scores::Sigmoid(output),
-            (Some(logits), LastLayer::Softmax) => Scores::Softmax(logits),
-            (Some(logits), LastLayer::Sigmoid) => Scores::Sigmoid(logits),
-            (None, LastLayer::Softmax | LastLayer::Sigmoid) => Scores::Probabilities(output),
-            // The graph does not say whether the outputs are probabilities, so each batch is
-            // checked.
-            _ => {
-                let are_probable = tf::logical_not(self.is_improbable(&output));
-                tf::debugging::assert(are_probable, NOT_PROBABILITIES)?;
-                Scores::Probabilities(output)
+    /// Where the graph does not say that the outputs are probabilities, each batch is checked.
+    fn check_batch(self, output: &Tensor) -> tf::Result<()> {
+        let is_activated = matches!(self.last_layer, LastLayer::Softmax | LastLayer::Sigmoid);
+        if self.kind == Kind::Mse || self.from_logits || is_activated {
+            return Ok(());
+        }
+        tf::debugging::assert(tf::logical_not(self.is_improbable(output)), NOT_PROBABILITIES)
+    }
+
+    fn accuracy(self) -> Option<Accuracy> {
+        match self.kind {
+            Kind::Mse => None,
+            Kind::SparseCrossEntropy | Kind::CrossEntropy => Some(Accuracy::new()),
+            Kind::BinaryCrossEntropy => {
+                Some(Accuracy::new().threshold(if self.from_logits { 0.0 } else { 0.5 }))
             }
-        })
+        }
     }
 
     /// The loss with the model's own penalties, and for a classifier the share that it gets right.
     pub(super) fn measure(self, labels: &Tensor, prediction: Prediction) -> tf::Result<Measures> {
         let dtype = if prediction.output.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-        let x = tf::cast(prediction.output, dtype);
-        let scores = || self.scores(&x, prediction.logits.map(|logits| tf::cast(logits, dtype)));
-        let labels_as = |dtype| on_host(|| tf::cast(labels, dtype));
-        let like_x = || tf::reshape(labels_as(dtype), x.dynamic_shape());
-        let (losses, is_right) = match self.kind {
-            Kind::Mse => (tf::square(&x - like_x()), None),
-            Kind::SparseCrossEntropy => {
-                let guesses = tf::argmax(&x, -1);
-                let classes = tf::reshape(labels_as(DType::I64), guesses.dynamic_shape());
-                let losses =
-                    nn::sparse_softmax_cross_entropy_with_logits(&classes, scores()?.of_classes());
-                (losses, Some(tf::equal(guesses, classes)))
-            }
-            Kind::CrossEntropy => {
-                let (y, logs) = (like_x(), nn::log_softmax(scores()?.of_classes(), -1));
-                let is_right = tf::equal(tf::argmax(&x, -1), tf::argmax(&y, -1));
-                (-tf::reduce_sum(multiply_no_nan(logs, y), -1), Some(is_right))
-            }
-            Kind::BinaryCrossEntropy => {
-                let (y, threshold) = (like_x(), if self.from_logits { 0.0 } else { 0.5 });
-                let is_right = tf::equal(tf::greater(&x, threshold), tf::greater(&y, 0.5));
-                (scores()?.binary_cross_entropy(&y), Some(is_right))
-            }
+        let output = tf::cast(&prediction.output, dtype);
+        self.check_batch(&output)?;
+        let scores = if self.from_logits { Scores::Logits } else { Scores::Probabilities };
+        let each = match self.kind {
+            Kind::Mse => losses::mean_squared_error(on_host(|| tf::cast(labels, dtype)), &output),
+            Kind::SparseCrossEntropy => prediction.sparse_categorical_crossentropy(labels, scores),
+            Kind::CrossEntropy => prediction.categorical_crossentropy(labels, scores),
+            Kind::BinaryCrossEntropy => prediction.binary_crossentropy(labels, scores),
         };
+        let sums = self.accuracy().map(|accuracy| accuracy.sums(labels.clone(), output, None));
         let penalties = prediction.penalties.into_iter().map(|penalty| tf::cast(penalty, dtype));
         Ok((
-            penalties.fold(tf::reduce_mean(losses, ..), tf::add),
-            is_right.map(|is_right| tf::reduce_mean(tf::cast(is_right, dtype), ..)),
+            penalties.fold(tf::reduce_mean(each, ..), tf::add),
+            sums.map(|sums| sums.slice(s![0]) / sums.slice(s![1])),
         ))
     }
-}
-
-impl Scores {
-    /// Logits whose softmax is each class's share of the probabilities.
-    fn of_classes(self) -> Tensor {
-        match self {
-            Self::Softmax(logits) => logits,
-            Self::Sigmoid(logits) => -nn::softplus(-logits),
-            Self::Probabilities(p) => log(p),
-        }
-    }
-
-    fn binary_cross_entropy(self, y: &Tensor) -> Tensor {
-        let (log_yes, log_no) = match self {
-            Self::Sigmoid(logits) => return nn::sigmoid_cross_entropy_with_logits(y, logits),
-            Self::Probabilities(p) => (log(p.clone()), log(1 - p)),
-            Self::Softmax(logits) => {
-                // `1 - p` loses its digits only for the one class that has most of the probability.
-                // There it is the sum of the others.
-                let logs = nn::log_softmax(logits, -1);
-                let has_most = tf::greater(&logs, -0.5);
-                let others = tf::select(&has_most, f32::MIN, &logs);
-                let rest = tf::reduce_logsumexp(&others, tf::keep_dims(-1));
-                (logs, tf::select(has_most, rest, log1p(-tf::exp(others))))
-            }
-        };
-        -(multiply_no_nan(log_yes, y) + multiply_no_nan(log_no, 1 - y))
-    }
-}
-
-/// Only 0 is replaced, since clipping a small probability would stop the gradient that corrects it.
-fn log(p: Tensor) -> Tensor {
-    tf::log(tf::select(tf::less_equal(&p, 0), EPSILON, p))
 }
 
 fn is_out_of_range(x: &Tensor) -> Tensor {

@@ -4,6 +4,7 @@ mod answers;
 mod attention;
 mod layers;
 mod losses;
+mod metrics;
 mod schedules;
 
 use tapeflow_tests::prelude;

@@ -5,6 +5,7 @@ use std::path::Path;
 use tapeflow::data::Dataset;
 use tapeflow::distribute::{Reduction, Strategy};
 use tapeflow::layers::{BatchNorm, Dropout};
+use tapeflow::metrics::{Accumulator, MeanAbsoluteError};
 use tapeflow::optimizers::{Optimizer, Sgd};
 use tapeflow::saved_model::{Exporter, SavedModel};
 use tapeflow::{Aggregation, Checkpoint, CheckpointReader, Module, Synchronization, TensorSpec};
@@ -28,7 +29,19 @@ pub(crate) fn all(strategy: Strategy, folder: &Path) -> Result<()> {
     assigning(strategy)?;
     saving(strategy, folder)?;
     borrowing(strategy)?;
+    measuring(strategy)?;
     streaming(strategy)
+}
+
+fn measuring(strategy: Strategy) -> Result<()> {
+    let mut error = Accumulator::new(MeanAbsoluteError::new());
+    // Rank 0 has only a borrowed row of the short batch, and so at first no sums at all.
+    for (batch, mean) in [(c([1, 5]), 3.0), (c([2, 4, 8, 10]), 5.0), (c([12]), 6.0)] {
+        let (part, _) = strategy.split(&batch)?;
+        error.update(tf::zeros_like(&part), part)?;
+        assert_eq!(error.result()?, mean);
+    }
+    Ok(())
 }
 
 fn reducing_and_gathering(strategy: Strategy) -> Result<()> {

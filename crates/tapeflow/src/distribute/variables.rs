@@ -76,6 +76,15 @@ impl Replicas for World {
     fn skips(&self, variable: &Variable, change: Change) -> bool {
         self.borrowing.skips(variable, change)
     }
+
+    fn is_borrowing(&self) -> bool {
+        self.borrowing.is_borrowed(Change::Update)
+    }
+
+    fn total(&self, part: &Tensor, role: &str) -> Result<Tensor> {
+        self.borrowing.note_batch(false);
+        reduce(self, Aggregation::Sum, Contribution::Program, part, role)
+    }
 }
 
 /// The values of `variables` at one moment, for the job as a whole.

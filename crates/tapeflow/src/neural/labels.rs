@@ -8,6 +8,7 @@ use crate::engine::error::ensure;
 use crate::engine::ops::cast::cast_if_needed;
 use crate::engine::ops::require::{require, require_shape};
 use crate::{DType, Dim, Result, Tensor, cast, equal, expand_dims, reshape};
+use crate::{greater_equal, less, logical_and, not_equal};
 
 /// The labels as `dtype`.
 pub(crate) fn converted(labels: Tensor, dtype: DType) -> Tensor {
@@ -49,4 +50,22 @@ pub(crate) fn class_numbers(labels: Tensor) -> Result<Tensor> {
     }
     let is_whole = on_host(|| equal(cast(&numbers, dtype), labels));
     Ok(require(numbers, is_whole, "a label is the number of a class, but one is not whole"))
+}
+
+/// Which of the `i64` `numbers` are in `0..count`.
+pub(crate) fn are_below(count: Dim, numbers: &Tensor) -> Tensor {
+    on_host(|| logical_and(greater_equal(numbers, 0), less(numbers, count)))
+}
+
+/// As [`class_numbers`], of which there are `count`.
+pub(crate) fn classes_below(count: Dim, labels: Tensor) -> Result<Tensor> {
+    let numbers = class_numbers(labels)?;
+    let is_class = are_below(count, &numbers);
+    let complaint = "a label is not the number of a class; to leave it out, set `ignore_class`";
+    Ok(require(numbers, is_class, complaint))
+}
+
+/// Which labels are not `class`, which their own dtype need not be able to hold.
+pub(crate) fn other_than(class: i64, labels: &Tensor) -> Tensor {
+    on_host(|| not_equal(cast(labels, DType::F64), class as f64))
 }

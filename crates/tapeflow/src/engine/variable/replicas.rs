@@ -65,7 +65,7 @@ pub(crate) enum Change {
     Update,
 }
 
-/// What a variable asks of the other ranks. `distribute` implements this, and puts it in the
+/// What a variable or a metric asks of the other ranks. `distribute` implements this, and puts it in the
 /// context.
 pub(crate) trait Replicas: Any {
     /// Combines each rank's `x` into the argument that all ranks use for `change`. `role` describes
@@ -75,6 +75,12 @@ pub(crate) trait Replicas: Any {
 
     /// Whether this rank is to leave its own copy of `variable` as it is.
     fn skips(&self, variable: &Variable, change: Change) -> bool;
+
+    /// Whether this rank's batch is borrowed from another, and so must stay out of a total.
+    fn is_borrowing(&self) -> bool;
+
+    /// The sum of the ranks' parts of a total, which ends any borrowing as reading a variable does.
+    fn total(&self, part: &Tensor, role: &str) -> Result<Tensor>;
 }
 
 pub(crate) fn replicas() -> Option<Rc<dyn Replicas>> {

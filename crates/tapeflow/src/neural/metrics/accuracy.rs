@@ -1,12 +1,10 @@
 //! The share of predictions that are right.
 
 use super::Metric;
-use super::classes::{Choice, Rows};
+use super::classes::{Choice, Rows, ranked};
 use super::weights::{mean, sums};
-use crate::engine::error::ensure;
-use crate::engine::ops::require::require_at_least;
 use crate::math::in_top_k;
-use crate::{ErrorKind, Tensor, equal};
+use crate::{Tensor, equal};
 
 /// The share of predictions that are right, named `accuracy`. The shapes tell which kind is meant:
 ///
@@ -84,12 +82,9 @@ impl Metric for TopKCategoricalAccuracy {
 
     fn sums(&self, y_true: Tensor, y_pred: Tensor, weights: Option<Tensor>) -> Tensor {
         sums("TopKCategoricalAccuracy", (y_true, y_pred, weights), |y_true, y_pred, weights| {
-            ensure!(self.k > 0, InvalidArgument, "k must be above 0");
             let rows = Rows::new(y_true, y_pred)?;
             let (classes, weights) = rows.classes(self.ignored, weights)?;
-            let (count, complaint) = (rows.scores.dim(-1), "there must be two classes or more");
-            let scores = require_at_least(rows.scores, &count, 2, ErrorKind::Shape, complaint)?;
-            weights.total_and_count(in_top_k(classes, scores, self.k))
+            weights.total_and_count(in_top_k(classes, ranked(rows.scores, self.k)?, self.k))
         })
     }
 

@@ -4,10 +4,14 @@ use super::weights::Weights;
 use crate::engine::device::on_host;
 use crate::engine::error::ensure;
 use crate::engine::ops::cast::cast_if_needed;
-use crate::engine::ops::require::{require, require_probabilities, require_shape};
-use crate::neural::labels::{class_numbers, converted, fitted, paired, rows_of};
-use crate::{DType, Dim, Result, Tensor, argmax, cast, cond, equal, expand_dims, greater};
-use crate::{greater_equal, less, logical_and, not_equal, one_hot, reshape};
+use crate::engine::ops::require::{require_at_least, require_probabilities, require_shape};
+use crate::neural::labels::{
+    class_numbers, classes_below, converted, fitted, other_than, paired, rows_of,
+};
+use crate::{
+    DType, Dim, ErrorKind, Result, Tensor, argmax, cast, cond, equal, expand_dims, greater,
+};
+use crate::{one_hot, reshape};
 
 /// How far rounding may take a probability out of its range, in half precision too.
 const SLACK: f64 = 1e-2;
@@ -44,6 +48,13 @@ pub(super) fn above(scores: Tensor, threshold: Option<f64>, weights: &Weights) -
     Ok(greater(cast_if_needed(scores, weights.dtype), threshold))
 }
 
+/// The scores, if it makes sense to take the `k` top ones.
+pub(super) fn ranked(scores: Tensor, k: usize) -> Result<Tensor> {
+    ensure!(k > 0, InvalidArgument, "the k of the top scores must be above 0");
+    let (classes, complaint) = (scores.dim(-1), "top scores need two classes or more");
+    require_at_least(scores, &classes, 2, ErrorKind::Shape, complaint)
+}
+
 /// Which labels say yes. A soft one goes with the nearer of 0 and 1.
 fn positive(labels: Tensor, weights: &Weights) -> Result<Tensor> {
     on_host(|| Ok(greater(probabilities(labels, weights, "the labels")?, 0.5)))
@@ -51,19 +62,13 @@ fn positive(labels: Tensor, weights: &Weights) -> Result<Tensor> {
 
 /// The labels as `i64`, which must be the numbers of `count` classes wherever they count.
 pub(super) fn numbers_below(count: Dim, labels: Tensor, weights: &Weights) -> Result<Tensor> {
-    on_host(|| {
-        let numbers = class_numbers(weights.hide(labels)?)?;
-        let is_class = logical_and(greater_equal(&numbers, 0), less(&numbers, count));
-        let complaint = "a label is not the number of a class; to leave it out, give it a weight \
-                         of 0 or set `ignore_class`";
-        Ok(require(numbers, is_class, complaint))
-    })
+    classes_below(count, on_host(|| weights.hide(labels))?)
 }
 
 /// The weights, with 0 wherever a label is the `ignored` class.
 fn ignoring(ignored: Option<i64>, labels: &Tensor, weights: Weights) -> Result<Weights> {
     let Some(ignored) = ignored else { return Ok(weights) };
-    on_host(|| weights.masked(not_equal(cast(labels, DType::F64), ignored as f64)))
+    on_host(|| weights.masked(other_than(ignored, labels)))
 }
 
 /// Scores with a last axis of classes, and labels with the same rows. The last axis of the labels
@@ -78,7 +83,7 @@ impl Rows {
         let scores = if scores.rank()? == 1 { expand_dims(scores, -1) } else { scores };
         let mut shape = rows_of(&scores)?;
         let labels = if labels.rank()? <= shape.len() {
-            expand_dims(require_shape(labels, &shape, "the truth")?, -1)
+            expand_dims(fitted(labels, &shape, "the truth")?, -1)
         } else {
             shape.push(labels.dim(shape.len() as isize));
             fitted(labels, &shape, "the truth")?
@@ -109,9 +114,10 @@ impl Rows {
         weights: Weights,
     ) -> Result<(Tensor, Weights)> {
         let (rows, classes) = (rows_of(&self.scores)?, self.scores.dim(-1));
+        let wide = if self.labels.dtype().is_floating() { DType::F64 } else { DType::I64 };
         let labels = on_host(|| {
-            let numbered = || Ok(cast(reshape(&self.labels, &rows[..]), DType::F64));
-            let hottest = || Ok(cast(argmax(self.flag_for_each_class()?, -1), DType::F64));
+            let numbered = || Ok(converted(reshape(&self.labels, &rows[..]), wide));
+            let hottest = || Ok(converted(argmax(self.flag_for_each_class()?, -1), wide));
             by_size(self.labels.dim(-1), numbered, hottest)
         })?;
         let weights = ignoring(ignored, &labels, weights)?;

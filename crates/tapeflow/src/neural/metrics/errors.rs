@@ -4,7 +4,8 @@ use super::Metric;
 use super::weights::{mean, sums};
 use crate::engine::ops::cast::cast_if_needed;
 use crate::neural::labels::{converted, paired};
-use crate::{Tensor, abs, maximum, square};
+use crate::neural::losses::percentage_errors;
+use crate::{Tensor, abs, square};
 
 macro_rules! mean_errors {
     ($(
@@ -54,7 +55,8 @@ mean_errors! {
     /// The root of the mean of the squares of the errors.
     RootMeanSquaredError "root_mean_squared_error": |truth, error| square(error), then f64::sqrt;
 
-    /// The mean of each absolute error as a percentage of its truth, which counts as at least 10⁻⁷.
+    /// The mean of each absolute error as a percentage of its truth, whose size counts as at least
+    /// 10⁻⁷.
     MeanAbsolutePercentageError "mean_absolute_percentage_error":
-        |truth, error| abs(error) / maximum(abs(truth), 1e-7) * 100;
+        |truth, error| percentage_errors(truth, error);
 }

@@ -4,12 +4,14 @@ mod constraints;
 mod logits;
 mod model_call;
 mod numbering;
+mod prediction;
 
 use std::fmt;
 
 use tapeflow_formats::keras_metadata::Constraint;
 
 pub use logits::LastLayer;
+pub use prediction::Prediction;
 
 use super::{SavedModel, Signature, keras};
 use crate::engine::context::check_deadline;
@@ -45,19 +47,6 @@ pub struct Predictor<'a> {
     model_call: Option<(ModelCall, Wiring)>,
     constraints: Vec<(Variable, Constraint)>,
     has_masks: Option<bool>,
-}
-
-/// What a [`Predictor`] makes of a batch.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Prediction {
-    /// The output.
-    pub output: Tensor,
-    /// What the [`LastLayer`] was given, if that is a softmax or a sigmoid. They are found in the
-    /// graph, so only inside a traced [`function`](crate::function).
-    pub logits: Option<Tensor>,
-    /// The scalars that the model adds to its loss, as its regularisers do.
-    pub penalties: Vec<Tensor>,
 }
 
 impl<'a> Predictor<'a> {
@@ -155,7 +144,8 @@ impl<'a> Predictor<'a> {
             Some((call, wiring)) => call.run(wiring, inputs, is_training)?,
             None => (self.served(inputs)?, Vec::new()),
         };
-        Ok(Prediction { logits: self.last_layer.logits(&output)?, output, penalties })
+        let last_layer = self.last_layer;
+        Ok(Prediction { logits: last_layer.logits(&output)?, output, penalties, last_layer })
     }
 
     #[track_caller]
