@@ -4,7 +4,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use peak_alloc::PeakAlloc;
-use tapeflow::layers::{Conv2D, Dense, Dropout, Embedding};
+use tapeflow::layers::{Conv2D, Dense, Dropout, Embedding, KeyValueCache};
+use tapeflow::layers::{Layer, Mode, MultiHeadAttention};
+use tapeflow::nn::{self, Mask};
 use tapeflow::optimizers::{Adam, Optimizer, Sgd};
 use tapeflow::saved_model::SavedModel;
 use tapeflow::{self as tf, DType, GradientTape, Module, Result, Tensor, Variable};
@@ -260,6 +262,74 @@ fn asking_a_stopped_tape_about_a_loop_again_takes_no_more_memory() {
     let grown =
         growth(prepare, |(w, tape, y)| (0..10).try_for_each(|_| tape.gradient(y, w).map(drop)));
     assert!(grown < 5 * MB, "{grown}");
+}
+
+/// How far memory rises for `attend` and its gradient on a padded sequence: eagerly, in a trace
+/// that knows no size, and with that trace replayed under a tape.
+fn growth_of_attention(
+    steps: usize,
+    attend: impl Fn(Tensor, Tensor) -> Tensor + Sync,
+) -> [usize; 3] {
+    type Padded = (Tensor, Tensor);
+    let specs = [(DType::F32, vec![-1; 3]), (DType::Bool, vec![-1; 2])];
+    let specs = specs.map(|(dtype, shape)| tf::TensorSpec::new(dtype, shape));
+    let forward = |(x, is_real): Padded| Ok(attend(x, is_real));
+    let slope = |given: Padded, forward: &dyn Fn(Padded) -> Result<Tensor>| {
+        let tape = GradientTape::new();
+        tape.watch(&given.0);
+        tape.gradient(forward(given.clone())?, &given.0)
+    };
+    let traced = tf::function(|given| slope(given, &forward)).input_signature(specs.clone());
+    let inner = tf::function(forward).input_signature(specs);
+    let ways: [&(dyn Fn(Padded) -> Result<Tensor> + Sync); 3] =
+        [&|given| slope(given, &forward), &|given| traced.call(given), &|given| {
+            slope(given, &|given| inner.call(given))
+        }];
+    let prepare = || {
+        let is_real = tf::less(tf::expand_dims(tf::range(0, steps, 1), 0), steps - 9);
+        Ok((tf::ones([1, steps, 4], DType::F32), is_real))
+    };
+    ways.map(|way| growth(prepare, |given| way(given.clone()).map(drop)))
+}
+
+#[test]
+fn padded_attention_holds_nothing_for_each_pair_of_steps() {
+    const STEPS: usize = 1536;
+    // This is one byte for each pair, and one head's weights would take four.
+    let is_linear =
+        |grown: [usize; 3]| assert!(grown.iter().all(|&own| own < STEPS * STEPS), "{grown:?}");
+    for mask in [Mask::Keep, Mask::CausalKeep, Mask::CausalAtEndKeep] {
+        is_linear(growth_of_attention(STEPS, |x, is_real| {
+            nn::attention(&x, &x, &x, mask(tf::expand_dims(is_real, 1)))
+        }));
+    }
+    take_turn();
+    let layer = MultiHeadAttention::builder(4, 1, 4).causal(true).build().unwrap();
+    is_linear(growth_of_attention(STEPS, |x, is_real| {
+        layer.forward_masked(x, Some(is_real), Mode::Training).0
+    }));
+}
+
+#[test]
+fn a_step_of_generation_copies_no_part_of_its_cache() {
+    for is_traced in [false, true] {
+        let prepare = || {
+            let cache = KeyValueCache::new([2, 8, 1024, 64], DType::F32)?;
+            let prompt = tf::ones([2, 8, 100, 64], DType::F32);
+            cache.attend(&prompt, &prompt, &prompt, None).check()?;
+            tf::config::release_cached_memory();
+            Ok(cache)
+        };
+        let grown = growth(prepare, |cache| {
+            let eager = |x: Tensor| Ok(cache.attend(tf::tile(&x, [1, 2, 1, 1]), &x, &x, None));
+            let (traced, x) = (tf::function(eager), tf::ones([2, 8, 1, 64], DType::F32));
+            let step =
+                |_| if is_traced { traced.call(x.clone()) } else { eager(x.clone()) }?.check();
+            (0..200).try_for_each(step)
+        });
+        // The keys alone take 4 MB. A program for each position would not fit either.
+        assert!(grown < MB, "{grown}");
+    }
 }
 
 #[test]

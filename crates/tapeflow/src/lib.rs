@@ -211,7 +211,7 @@ pub mod image {
 
 /// The ops of neural networks.
 pub mod nn {
-    pub use crate::engine::ops::attention::{Mask, attention};
+    pub use crate::engine::ops::attention::{Mask, attention, rotary_embedding};
     pub use crate::engine::ops::blocks::{depth_to_space, space_to_depth};
     pub use crate::engine::ops::conv::ConvOptions;
     pub use crate::engine::ops::conv::{

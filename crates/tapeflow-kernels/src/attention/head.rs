@@ -15,8 +15,9 @@ pub struct Attention {
     pub depth: usize,
     /// The length of a value.
     pub features: usize,
-    /// Whether a query sees only the keys up to its own position.
-    pub is_causal: bool,
+    /// Under a causal mask, the position of the first query among the keys. A query sees only the
+    /// keys up to its own position.
+    pub causal_offset: Option<isize>,
 }
 
 impl Attention {
@@ -26,7 +27,7 @@ impl Attention {
 
     /// How many keys the queries before number `end` could see, if there were no mask.
     pub(super) fn keys_within_reach(&self, end: usize) -> usize {
-        if self.is_causal { self.keys.min(end) } else { self.keys }
+        self.causal_offset.map_or(self.keys, |by| end.saturating_add_signed(by).min(self.keys))
     }
 }
 

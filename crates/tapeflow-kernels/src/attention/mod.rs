@@ -7,6 +7,7 @@
 
 mod careful;
 mod head;
+mod single;
 
 use std::ops::Range;
 
@@ -30,21 +31,35 @@ pub type Heads<'a, T> = dyn Fn(usize) -> Head<'a, T> + Sync + 'a;
 impl Attention {
     /// Writes `softmax(q · kᵀ / √depth) · v` for each head.
     pub fn forward<T: Real + Multiply>(&self, heads: &Heads<T>, out: &mut [T]) -> Result {
-        let features = self.features;
-        self.for_heads(out, &|head, work, out| {
+        let lanes = if self.queries == 1 { 1 } else { BLOCK };
+        self.for_heads(out, lanes, &|head, work, out| {
             let head = heads(head);
-            for rows in runs(self.queries, BLOCK) {
-                let (seen, shares) = self.weigh(&head, rows.clone(), work)?;
-                let out = &mut out[rows.start * features..rows.end * features];
-                let weights = by_key(work.weights, seen, rows.len()).transposed();
-                gemm(weights, Matrix::new(head.values, seen, features), out, Store::Overwrite)?;
-                scale_rows(out, features, &shares);
+            match lanes {
+                1 => self.forward_single(&head, work.weights, out)?,
+                _ => self.forward_in_blocks(&head, work, out)?,
             }
             if !all_finite(out) {
                 self.forward_carefully(&head, out);
             }
             Ok(())
         })
+    }
+
+    fn forward_in_blocks<T: Real + Multiply>(
+        &self,
+        head: &Head<T>,
+        work: &mut Workspace<T>,
+        out: &mut [T],
+    ) -> Result {
+        let features = self.features;
+        for rows in runs(self.queries, BLOCK) {
+            let (seen, shares) = self.weigh(head, rows.clone(), work)?;
+            let out = &mut out[rows.start * features..rows.end * features];
+            let weights = by_key(work.weights, seen, rows.len()).transposed();
+            gemm(weights, Matrix::new(head.values, seen, features), out, Store::Overwrite)?;
+            scale_rows(out, features, &shares);
+        }
+        Ok(())
     }
 
     /// Writes the gradients of each head's queries, keys and values, given that of its output.
@@ -55,7 +70,7 @@ impl Attention {
         [dq, dk, dv]: [&mut [T]; 3],
     ) -> Result {
         let Self { queries, depth, features, .. } = *self;
-        self.for_heads((dq, (dk, dv)), &|head, work, (dq, (dk, dv))| {
+        self.for_heads((dq, (dk, dv)), BLOCK, &|head, work, (dq, (dk, dv))| {
             let (head, dy) = (heads(head), &dy[head * queries * features..]);
             let Head { queries: q, keys: k, values: v, .. } = head;
             dk.fill(T::ZERO);
@@ -100,36 +115,33 @@ impl Attention {
         let scores = &mut work.weights[..seen * BLOCK];
         gemm(Matrix::new(k, seen, self.depth), queries, scores, Store::Overwrite)?;
         let scores = scores.as_chunks_mut::<BLOCK>().0;
-        if self.is_causal {
-            for (earlier, scores) in scores.iter_mut().skip(rows.start).enumerate() {
-                scores[..earlier].fill(T::LOWEST);
-            }
-        }
-        let sees_any = match head.mask {
-            Some(mask) => self.hide(mask, rows, scores),
-            None => [seen > 0; BLOCK],
-        };
+        let sees_any = self.hide(head.mask, rows, scores);
         let totals = exponentiate(scores, self.scale());
         Ok((seen, std::array::from_fn(|i| if sees_any[i] { totals[i].recip() } else { T::ZERO })))
     }
 
-    /// Lowers the `scores` that `mask` hides from the queries `rows`, and tells which of those see
-    /// any key. The others get equal scores, so that their weights are finite.
+    /// Lowers the `scores` of the keys that are hidden from the queries `rows`, and tells which of
+    /// those see any key. The others get equal scores, so that their weights are finite.
     fn hide<T: Real>(
         &self,
-        mask: Mask,
+        mask: Option<Mask>,
         rows: Range<usize>,
         scores: &mut [[T; BLOCK]],
     ) -> [bool; BLOCK] {
+        if let Some(offset) = self.causal_offset {
+            let seen_by_all = self.keys_within_reach(rows.start + 1);
+            for (key, scores) in scores.iter_mut().enumerate().skip(seen_by_all) {
+                let first_query = key.saturating_add_signed(-offset);
+                scores[..first_query - rows.start].fill(T::LOWEST);
+            }
+        }
+        if let Some(mask) = mask {
+            lower_hidden(mask, rows.clone(), scores);
+        }
         let mut sees_any = [false; BLOCK];
         for (lane, query) in rows.enumerate() {
-            for (key, scores) in scores[..self.keys_within_reach(query + 1)].iter_mut().enumerate()
-            {
-                match mask.shows(query, key) {
-                    true => sees_any[lane] = true,
-                    false => scores[lane] = T::LOWEST,
-                }
-            }
+            sees_any[lane] = (0..self.keys_within_reach(query + 1))
+                .any(|key| mask.is_none_or(|mask| mask.shows(query, key)));
             if !sees_any[lane] {
                 scores.iter_mut().for_each(|scores| scores[lane] = T::ZERO);
             }
@@ -137,13 +149,15 @@ impl Attention {
         sees_any
     }
 
-    fn for_heads<T: Real, R: Rows>(&self, out: R, body: &HeadTask<T, R>) -> Result {
-        let (block, width) = (BLOCK.saturating_mul(self.keys), self.depth + self.features);
+    /// Calls `body` for each head, with room to weigh `lanes` queries at a time.
+    fn for_heads<T: Real, R: Rows>(&self, out: R, lanes: usize, body: &HeadTask<T, R>) -> Result {
+        let keys = self.keys_within_reach(self.queries);
+        let (block, width) = (lanes.saturating_mul(keys), self.depth + self.features);
         let work =
-            [self.heads, self.queries, self.keys, width].into_iter().fold(1, usize::saturating_mul);
+            [self.heads, self.queries, keys, width].into_iter().fold(1, usize::saturating_mul);
         // With only one head there is one task, and the threads share each of its products.
         try_in_tasks(out, self.heads, tasks_for(threads_for(work)), &|heads, mut rest| {
-            let mut buffer = Buffer::of::<T>(2 * block + BLOCK * width)?;
+            let mut buffer = Buffer::of::<T>(2 * block + lanes * width)?;
             let (blocks, staged) = buffer.typed().split_at_mut(2 * block);
             let (weights, slopes) = blocks.split_at_mut(block);
             let mut workspace = Workspace { staged, weights, slopes };
@@ -164,6 +178,20 @@ struct Workspace<'a, T> {
     staged: &'a mut [T],
     weights: &'a mut [T],
     slopes: &'a mut [T],
+}
+
+/// Lowers the `scores` that `mask` hides from the queries `rows`.
+fn lower_hidden<T: Real>(mask: Mask, rows: Range<usize>, scores: &mut [[T; BLOCK]]) {
+    let is_same_for_all = mask.strides[0] == 0;
+    for (key, scores) in scores.iter_mut().enumerate() {
+        if !is_same_for_all {
+            for (score, query) in scores.iter_mut().zip(rows.clone()) {
+                *score = if mask.shows(query, key) { *score } else { T::LOWEST };
+            }
+        } else if !mask.shows(0, key) {
+            scores.fill(T::LOWEST);
+        }
+    }
 }
 
 /// The lanes of the first `queries` of a block, for `keys` keys.

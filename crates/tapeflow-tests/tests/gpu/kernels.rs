@@ -116,7 +116,7 @@ fn softmax_and_normalisation_of_short_and_long_rows() {
 #[test]
 fn attention_with_shared_keys_and_with_none() {
     for (queries, keys) in [(19, 19), (5, 70), (70, 5), (3, 0)] {
-        for mask in [Mask::None, Mask::Causal] {
+        for mask in [Mask::None, Mask::Causal, Mask::CausalAtEnd] {
             let inputs = [noise(&[2, 3, queries, 9]), noise(&[3, keys, 9]), noise(&[keys, 4])];
             agrees(inputs, |x| nn::attention(&x[0], &x[1], &x[2], mask.clone()));
         }
@@ -195,9 +195,9 @@ fn more_workgroups_than_one_axis_may_have_are_all_run() -> Result<()> {
 fn masked_attention_never_reads_its_padding() {
     let is_real = tf::constant([[[true, false, true, true, false]], [[false; 5]]]);
     let padded = tf::select(tf::transpose(&is_real, [0, 2, 1]), noise(&[2, 5, 3]), f32::NAN);
-    for mask in [Mask::Keep(is_real.clone()), Mask::CausalKeep(is_real)] {
+    for mask in [Mask::Keep, Mask::CausalKeep, Mask::CausalAtEndKeep] {
         agrees([noise(&[2, 4, 3]), padded.clone()], |x| {
-            nn::attention(&x[0], &x[1], &x[1], mask.clone())
+            nn::attention(&x[0], &x[1], &x[1], mask(is_real.clone()))
         });
     }
 }

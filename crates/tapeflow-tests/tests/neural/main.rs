@@ -2,7 +2,9 @@
 
 mod answers;
 mod attention;
+mod generation;
 mod layers;
+mod lora;
 mod losses;
 mod metrics;
 mod schedules;

@@ -1,6 +1,7 @@
 //! Ops that change a tensor's identity and not its value.
 
 use super::specs;
+use crate::engine::error::bail;
 use crate::engine::graph::Raw;
 use crate::engine::op::{
     Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in, apply_static,
@@ -63,6 +64,52 @@ impl Primitive for EnsureShape {
 
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         Raw::of("EnsureShape", inputs).attr("shape", &self.0).gives(outputs)
+    }
+}
+
+/// `x`, through which a gradient is an error that gives the `reason`. So is a gradient of `x` with
+/// respect to the tensors that it came from `unseen` by the tapes.
+#[track_caller]
+pub(crate) fn prevent_gradient(x: Tensor, unseen: &[Tensor], reason: &str) -> Tensor {
+    apply_built_in(PreventGradient(reason.to_owned()), [&[x], unseen].concat())
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct PreventGradient(String);
+
+impl Op for PreventGradient {
+    fn name(&self) -> &'static str {
+        "PreventGradient"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        specs(inputs).map(|[x]| x.clone().into())
+    }
+
+    fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(inputs[0].clone().into())
+    }
+
+    fn keeps(&self, _: usize) -> Keep {
+        Keep::NOTHING
+    }
+
+    fn gradient(&self, _: &Backward, _: Upstream) -> Result<Gradients> {
+        bail!(NoGradient, "{}", self.0.escape_debug())
+    }
+}
+
+impl Primitive for PreventGradient {
+    fn runs_on_host(&self) -> bool {
+        true
+    }
+
+    fn may_be_identity(&self) -> bool {
+        true
+    }
+
+    fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Raw::of(self.name(), &inputs[..1]).attr("message", self.0.as_str()).gives(outputs)
     }
 }
 

@@ -164,8 +164,9 @@ impl Primitive for RequireProbabilities {
     }
 }
 
-/// Takes a tensor, and one of the shape that it must fit. The check is the shape rule, so the
-/// compiler drops the op, and the second tensor with it, once it knows both shapes.
+/// Takes a tensor, and one of the shape that it must fit followed by a 0, which takes no memory.
+/// The check is the shape rule, so the compiler drops the op, and the second tensor with it, once
+/// it knows both shapes.
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct RequireShape {
     what: &'static str,
@@ -183,7 +184,7 @@ impl RequireShape {
         if x.shape()?.iter().rev().zip(expected.iter().rev()).all(is_settled) {
             return Ok(x);
         }
-        Ok(apply_built_in(self, [x, zeros(shape, DType::Bool)]))
+        Ok(apply_built_in(self, [x, zeros(&[shape, &[0.into()]].concat()[..], DType::Bool)]))
     }
 
     fn check(&self, found: &TensorSpec, expected: &Shape) -> Result<()> {
@@ -210,7 +211,8 @@ impl Op for RequireShape {
 
     fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
         let [x, model] = specs(inputs)?;
-        self.check(x, &model.shape).map(|()| x.clone().into())
+        let expected = model.shape.iter().take(model.shape.rank() - 1).collect();
+        self.check(x, &expected).map(|()| x.clone().into())
     }
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
@@ -241,7 +243,7 @@ impl Primitive for RequireShape {
             let is_same = equal(own.clone(), expected.clone());
             if self.may_broadcast { logical_or(is_same, equal(own.clone(), 1)) } else { is_same }
         };
-        let flags = stack(own.iter().rev().zip(expected.iter().rev()).map(fits), 0);
+        let flags = stack(own.iter().rev().zip(expected.iter().rev().skip(1)).map(fits), 0);
         assert(flags, &format!("the shape of {} does not fit", self.what))?;
         Ok(inputs[0].clone().into())
     }

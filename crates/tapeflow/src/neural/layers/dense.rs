@@ -1,4 +1,6 @@
+use super::lora::{Adapter, lora_for};
 use super::{Layer, Mode, affine, check_sizes, setters, weight};
+use crate::engine::ops::cast::widen;
 use crate::engine::tensor::like;
 use crate::neural::initializers::Initializer;
 use crate::{DType, IntoTensor, Module, Result, Tensor, Variable, matmul};
@@ -16,6 +18,7 @@ use crate::{DType, IntoTensor, Module, Result, Tensor, Variable, matmul};
 pub struct Dense {
     kernel: Variable,
     bias: Option<Variable>,
+    lora: Option<Adapter>,
 }
 
 impl Dense {
@@ -40,7 +43,14 @@ impl Dense {
     #[track_caller]
     pub fn call(&self, x: impl IntoTensor) -> Tensor {
         let x = like(x, self.kernel.dtype());
-        affine("Dense", x, &self.kernel, self.bias(), |x, kernel| Ok(matmul(x, kernel)))
+        let linear = |x, kernel| Ok(matmul(x, kernel));
+        match &self.lora {
+            None => affine("Dense", x, &self.kernel, self.bias(), linear),
+            Some(lora) => {
+                let y = affine("Dense", x.clone(), &self.kernel, self.bias(), linear);
+                lora.adapted(y, |a| matmul(widen(x), a))
+            }
+        }
     }
 
     /// The weights, `[inputs, units]`.
@@ -59,6 +69,8 @@ impl Layer for Dense {
         self.call(x)
     }
 }
+
+lora_for!(Dense, kernel);
 
 /// The options of a [`Dense`] layer.
 #[derive(Debug, Clone)]
@@ -93,6 +105,6 @@ impl DenseBuilder {
         } else {
             None
         };
-        Ok(Dense { kernel, bias })
+        Ok(Dense { kernel, bias, lora: None })
     }
 }

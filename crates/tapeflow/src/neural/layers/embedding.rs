@@ -1,3 +1,4 @@
+use super::lora::{Adapter, lora_for};
 use super::{check_sizes, setters, weight};
 use crate::neural::initializers::Initializer;
 use crate::{DType, IntoTensor, Module, Result, Tensor, Variable, gather};
@@ -6,6 +7,7 @@ use crate::{DType, IntoTensor, Module, Result, Tensor, Variable, gather};
 #[derive(Debug, Module)]
 pub struct Embedding {
     embeddings: Variable,
+    lora: Option<Adapter>,
 }
 
 impl Embedding {
@@ -24,7 +26,12 @@ impl Embedding {
     /// Replaces each index with its vector. An index out of range is an error.
     #[track_caller]
     pub fn call(&self, indices: impl IntoTensor) -> Tensor {
-        gather(&self.embeddings, indices, 0)
+        let indices = indices.into_tensor();
+        let vectors = gather(&self.embeddings, &indices, 0);
+        match &self.lora {
+            None => vectors,
+            Some(lora) => lora.adapted(vectors, |a| gather(a, indices, 0)),
+        }
     }
 
     /// The table, `[count, width]`.
@@ -32,6 +39,8 @@ impl Embedding {
         &self.embeddings
     }
 }
+
+lora_for!(Embedding, embeddings);
 
 /// The options of an [`Embedding`] layer.
 #[derive(Debug, Clone)]
@@ -56,6 +65,7 @@ impl EmbeddingBuilder {
         check_sizes("Embedding", ["count", "width"].into_iter().zip(self.dims))?;
         Ok(Embedding {
             embeddings: weight("embeddings", &self.embeddings_initializer, &self.dims, self.dtype)?,
+            lora: None,
         })
     }
 }

@@ -11,12 +11,13 @@ mod dense;
 mod dropout;
 mod embedding;
 mod layer;
+mod lora;
 mod normalization;
 mod penalties;
 mod recurrent;
 mod sequential;
 
-pub use attention::{MultiHeadAttention, MultiHeadAttentionBuilder};
+pub use attention::{KeyValueCache, MultiHeadAttention, MultiHeadAttentionBuilder};
 pub use conv::{
     Conv1D, Conv1DBuilder, Conv2D, Conv2DBuilder, Conv2DTranspose, Conv2DTransposeBuilder,
     DepthwiseConv2D, DepthwiseConv2DBuilder,
@@ -25,6 +26,7 @@ pub use dense::{Dense, DenseBuilder};
 pub use dropout::Dropout;
 pub use embedding::{Embedding, EmbeddingBuilder};
 pub use layer::{Layer, Mode};
+pub use lora::{Lora, lora_adapters};
 pub use normalization::{BatchNorm, BatchNormBuilder, LayerNorm, LayerNormBuilder};
 pub use penalties::{add_loss, with_penalties};
 pub use recurrent::{GRU, GRUBuilder, LSTM, LSTMBuilder, Recurred, RecurrentOptions};

@@ -18,7 +18,7 @@ use crate::engine::random::stateless_uniform;
 use crate::{DType, GradientTape, Result, Tensor, TensorSpec, complex, or_zeros};
 
 /// Primitives that no function of tensors reaches, and why.
-const EXEMPT: [(&str, &str); 22] = [
+const EXEMPT: [(&str, &str); 23] = [
     ("AllReduce", "needs several ranks"),
     ("Aggregate", "needs several ranks"),
     ("AllGather", "needs several ranks"),
@@ -39,6 +39,7 @@ const EXEMPT: [(&str, &str); 22] = [
     ("CountRows", "passes an integer on"),
     ("WriteSummary", "computes nothing"),
     ("NoOp", "computes nothing"),
+    ("PreventGradient", "refuses a gradient"),
     ("Placeholder", "exists only where no tape can reach"),
     ("ToDefault", "is the gradient of a placeholder"),
 ];

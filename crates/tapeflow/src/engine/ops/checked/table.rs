@@ -234,6 +234,8 @@ pub(super) fn entries() -> impl Iterator<Item = Entry> {
             attention(q, k, k, Mask::Keep(constant([[false, false], [true, true]])));
 
         (q: ANY, k: ANY) => attention(q, k, k, Mask::CausalKeep(constant([false, true])));
+        (q: ANY, k: of(&[4, 3])) =>
+            attention(q, k, k, Mask::CausalAtEndKeep(constant([true, false, true, true])));
         (x: POSITIVE) => polygamma(2, x + 0.5) + zeta(2.5, x + 0.5) + betainc(1.5, 2.5, x / 2.5);
         (x: POSITIVE) => igamma(1.5, x) * igammac(2.5, x) + igamma_slope(1.5, x);
         (x: ROW, y: POSITIVE) => xlogy(x, y) + xlog1py(x, y) + xdivy(x, y);

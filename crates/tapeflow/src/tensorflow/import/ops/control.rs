@@ -6,6 +6,7 @@ use super::super::value::Value;
 use super::entry::table;
 use crate::engine::debugging::{assert_showing, check_numerics};
 use crate::engine::error::{ensure, error};
+use crate::engine::ops::identity::prevent_gradient;
 use crate::{DType, Result, Shape, Tensor, constant, ensure_shape, stop_gradient};
 
 table! {
@@ -18,7 +19,8 @@ table! {
     IdentityN -> output: |c| c.take_values(0);
     NoOp | ControlTrigger | DisableCopyOnRead -> (): |_| ();
     StopGradient -> output: |c| c.unary(stop_gradient);
-    PreventGradient -> output: |c| prevent_gradient(c)?;
+    PreventGradient -> output: |c|
+        prevent_gradient(c.input(0), &[], &c.attr_or::<String>("message", "")?);
     // Printing is left out.
     Print -> output: |c| c.value(0);
     PrintV2 -> (): |_| ();
@@ -105,15 +107,4 @@ fn assert(c: &Call) -> Result<()> {
     let texts = texts.iter().flat_map(|text| text.to_vec::<String>().unwrap_or_default());
     let words: Vec<_> = texts.map(|text| text.escape_debug().to_string()).collect();
     assert_showing(c.input(0), shown, &words.join(" "))
-}
-
-fn prevent_gradient(c: &Call) -> Result<Tensor> {
-    let refusal = error!(NoGradient, "{}", c.attr_or::<String>("message", "")?.escape_debug());
-    let groups = [vec![c.input(0)], vec![c.input(0)], Vec::new(), Vec::new()];
-    Ok(crate::engine::autodiff::Reroute::apply(
-        "PreventGradient",
-        groups,
-        Box::new(move |_, _| Err(refusal.clone())),
-    )?[0]
-        .clone())
 }
