@@ -46,6 +46,7 @@ mod tensorflow;
 pub mod train;
 
 pub use engine::{config, debugging, op, profiler, random};
+pub use neural::{constraints, regularizers};
 pub use neural::{initializers, layers, losses, metrics, optimizers};
 
 pub use half::{bf16, f16};

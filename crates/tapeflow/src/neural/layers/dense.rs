@@ -1,5 +1,8 @@
 use super::lora::{Adapter, lora_for};
-use super::{Layer, Mode, affine, check_sizes, setters, weight};
+use super::weights::sizes_of;
+use super::{Layer, WeightOptions, affine, check_sizes};
+use super::{forward_is_call, passes_masks_on, setters, weight_setters};
+use crate::engine::op::try_compose;
 use crate::engine::ops::cast::widen;
 use crate::engine::tensor::like;
 use crate::neural::initializers::Initializer;
@@ -33,10 +36,24 @@ impl Dense {
         DenseBuilder {
             dims: [inputs, units],
             use_bias: true,
-            kernel_initializer: Initializer::GlorotUniform,
-            bias_initializer: Initializer::Zeros,
+            kernel: WeightOptions::new(Initializer::GlorotUniform),
+            bias: WeightOptions::new(Initializer::Zeros),
             dtype: DType::F32,
         }
+    }
+
+    /// A layer that starts from this `[inputs, units]` kernel, and from a bias or `None`.
+    #[track_caller]
+    pub fn from_weights(kernel: Tensor, bias: impl Into<Option<Tensor>>) -> Result<Self> {
+        try_compose("Dense", [kernel], |[kernel]| {
+            let [inputs, units] = sizes_of(&kernel, "a kernel of shape [inputs, units]")?;
+            let builder = Self::builder(inputs, units).dtype(kernel.dtype());
+            let builder = match bias.into() {
+                Some(bias) => builder.bias_initializer(Initializer::Value(bias)),
+                None => builder.use_bias(false),
+            };
+            builder.kernel_initializer(Initializer::Value(kernel)).build()
+        })
     }
 
     /// Maps `[batch, ..., inputs]` to `[batch, ..., units]`.
@@ -65,9 +82,8 @@ impl Dense {
 }
 
 impl Layer for Dense {
-    fn forward(&self, x: Tensor, _: Mode) -> Tensor {
-        self.call(x)
-    }
+    forward_is_call!();
+    passes_masks_on!();
 }
 
 lora_for!(Dense, kernel);
@@ -78,8 +94,8 @@ lora_for!(Dense, kernel);
 pub struct DenseBuilder {
     dims: [usize; 2],
     use_bias: bool,
-    kernel_initializer: Initializer,
-    bias_initializer: Initializer,
+    kernel: WeightOptions,
+    bias: WeightOptions,
     dtype: DType,
 }
 
@@ -87,24 +103,23 @@ impl DenseBuilder {
     setters! {
         /// Whether there is a bias, as there is by default.
         use_bias: bool;
-        /// By default, Glorot uniform.
-        kernel_initializer: Initializer;
-        /// By default, zeros.
-        bias_initializer: Initializer;
         /// By default, `f32`.
         dtype: DType;
+    }
+
+    weight_setters! {
+        /// By default, Glorot uniform.
+        kernel: kernel_initializer, kernel_regularizer, kernel_constraint;
+        /// By default, zeros.
+        bias: bias_initializer, bias_regularizer, bias_constraint;
     }
 
     /// Makes the layer.
     #[track_caller]
     pub fn build(self) -> Result<Dense> {
         check_sizes("Dense", ["inputs", "units"].into_iter().zip(self.dims))?;
-        let kernel = weight("kernel", &self.kernel_initializer, &self.dims, self.dtype)?;
-        let bias = if self.use_bias {
-            Some(weight("bias", &self.bias_initializer, &self.dims[1..], self.dtype)?)
-        } else {
-            None
-        };
+        let kernel = self.kernel.build("kernel", &self.dims, self.dtype)?;
+        let bias = self.bias.build_if(self.use_bias, "bias", &self.dims[1..], self.dtype)?;
         Ok(Dense { kernel, bias, lora: None })
     }
 }

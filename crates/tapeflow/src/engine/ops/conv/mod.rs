@@ -189,7 +189,7 @@ impl<const N: usize> ConvOptions<N> {
     }
 
     /// The options for the last two axes. A convolution over one axis takes it as the width.
-    pub(super) fn plane(self) -> Conv2dOptions {
+    pub(crate) fn plane(self) -> Conv2dOptions {
         let last_two =
             |all: [usize; N]| [2, 1].map(|back| N.checked_sub(back).map_or(1, |axis| all[axis]));
         ConvOptions {

@@ -13,7 +13,7 @@ use crate::engine::autodiff::without_recording;
 use crate::engine::error::{bail, ensure, error};
 use crate::engine::graph::trace::Trace;
 use crate::engine::op::{NodeName, Origin, try_compose};
-use crate::neural::layers::{Layer, Mode, with_penalties};
+use crate::neural::layers::{Embedding, Layer, Mode, with_penalties};
 use crate::{DType, Error, Result, Shape, Tensor, TensorSpec};
 
 impl Sequential {
@@ -66,7 +66,7 @@ struct Flow {
 
 impl SequentialBuilder {
     /// The dtype of the examples, which is set before the first layer. By default, `f32`, or `i32`
-    /// for a model that starts with [`embedding`](Self::embedding).
+    /// for a model that starts with an [`Embedding`].
     pub fn input_dtype(mut self, dtype: DType) -> Self {
         self.input.dtype = dtype;
         let is_first = self.entries.is_empty();
@@ -144,12 +144,6 @@ impl SequentialBuilder {
         })
     }
 
-    /// Takes the examples to be indices, if no layer has been added and no other dtype was chosen.
-    pub(super) fn expecting_indices(self) -> Self {
-        let is_default = self.entries.is_empty() && self.input.dtype == DType::F32;
-        if is_default { self.input_dtype(DType::I32) } else { self }
-    }
-
     /// As [`with`](Self::with), for a layer whose weights take the dtype of its input.
     #[track_caller]
     pub(super) fn sized<L: AnyLayer>(self, make: impl FnOnce(usize, DType) -> Result<L>) -> Self {
@@ -174,6 +168,10 @@ impl SequentialBuilder {
         kind: &'static str,
         make: impl FnOnce(&TensorSpec) -> Result<Box<dyn AnyLayer>>,
     ) -> Self {
+        let takes_indices = self.entries.is_empty() && kind == bare_name(type_name::<Embedding>());
+        if takes_indices && self.input.dtype == DType::F32 {
+            self.input.dtype = DType::I32;
+        }
         self.entries.push(Entry { name: None, kind, line: Location::caller() });
         if self.failure.is_none() {
             let first = || Flow { values: self.input.clone(), mask: None };
