@@ -51,7 +51,7 @@ pub use neural::{initializers, layers, losses, metrics, optimizers};
 
 pub use half::{bf16, f16};
 pub use num_complex::Complex;
-pub use tapeflow_derive::Module;
+pub use tapeflow_derive::{Module, Nest, Traceable};
 
 pub use engine::autodiff::{ForwardAccumulator, gradients, hessian, hessian_vector_product};
 pub use engine::autodiff::{GradientTape, OrNone, OrZeros, Paused, Persistent, Plain, Sources};
@@ -243,6 +243,16 @@ pub mod nn {
     };
     pub use crate::engine::ops::window::Padding;
     pub use crate::engine::random::dropout::{dropout, stateless_dropout};
+}
+
+/// What the derive macros write their code in. It is no part of the API.
+#[doc(hidden)]
+pub mod derived {
+    pub use crate::engine::autodiff::Answers;
+    pub use crate::engine::graph::{Argument, Takes};
+    pub use crate::engine::nest::{Filling, Leaf};
+    pub use crate::neural::copying::{Copied, Copier, NotClone, Skipped};
+    pub use crate::neural::module::copy_part;
 }
 
 /// Has the tests compile and run the snippets of the manual.

@@ -2,6 +2,7 @@
 
 mod answers;
 mod attention;
+mod copies;
 mod generation;
 mod layers;
 mod lora;

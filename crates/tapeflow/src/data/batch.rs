@@ -8,6 +8,11 @@ use crate::engine::graph::{flatten, layout, refill};
 use crate::{Error, Result, Tensor, Traceable, stack};
 
 /// What can be batched: a tensor or a structure of them, or a [`Result`] of one.
+#[diagnostic::on_unimplemented(
+    message = "items of `{Self}` cannot be stacked into batches",
+    note = "`map` each item to a tensor or a tuple of tensors, or to a `tf::Result` of one",
+    note = "for a struct of tensors, write `#[derive(tapeflow::Traceable)]`"
+)]
 pub trait Sample {
     /// The structure, which a batch has too.
     type Tensors: Traceable;
@@ -16,6 +21,7 @@ pub trait Sample {
     fn into_tensors(self) -> Result<Self::Tensors>;
 }
 
+#[diagnostic::do_not_recommend]
 impl<T: Traceable> Sample for T {
     type Tensors = T::Values;
 
@@ -24,6 +30,7 @@ impl<T: Traceable> Sample for T {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<T: Traceable> Sample for Result<T> {
     type Tensors = T::Values;
 

@@ -5,6 +5,7 @@ use tapeflow_kernels::{buffer, threads};
 use crate::engine::device::{self, Backend};
 pub use crate::engine::device::{DeviceInfo, GpuUsage, gpu_usage, list_devices};
 pub use crate::engine::device::{set_gpu_memory_limit, with_strict_placement};
+pub use crate::engine::graph::set_retracing_notes;
 
 /// How many threads share the work of one op. By default, one for each core.
 pub fn num_threads() -> usize {

@@ -6,24 +6,92 @@ use std::fmt;
 use crate::engine::tensor::Id;
 use crate::{DType, Tensor, Variable};
 
-/// A tensor or a variable, or references, tuples, arrays, slices, vectors, options and `BTreeMap`s
-/// of those, nested to any depth.
+/// A tensor or a variable, or references, tuples, arrays, slices, vectors, options, `BTreeMap`s and
+/// structs of those, nested to any depth.
+///
+/// A struct derives it, and can then be cut into batches, watched, fetched, and be the
+/// [sources](crate::Sources) of a gradient. A field that may hold a variable has a type parameter,
+/// since a tensor takes its place in the answer.
+///
+/// ```
+/// use tapeflow::{self as tf, GradientTape, Nest, Tensor, Variable};
+///
+/// #[derive(Nest)]
+/// struct Line<W> {
+///     slope: W,
+///     offset: W,
+/// }
+///
+/// let line = Line { slope: Variable::new(2.0)?, offset: Variable::new(1.0)? };
+///
+/// let tape = GradientTape::new();
+/// let gradients: Line<Tensor> = tape.gradient(&line.slope * 5 + &line.offset, &line)?;
+///
+/// assert_eq!(gradients.slope.scalar::<f64>()?, 5.0);
+/// # Ok::<(), tf::Error>(())
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a structure of tensors",
+    label = "expected tensors or variables, alone or in a tuple, a `Vec` or a struct",
+    note = "for a struct of your own, write `#[derive(tapeflow::Nest)]`",
+    note = "make host values a tensor with `tf::constant`, and open a `Result` with `?`"
+)]
 pub trait Nest {
-    /// The same structure, owned, with a `T` in place of each tensor and variable.
-    type Of<T>;
+    /// The same structure, owned, with a `T` in place of each tensor and variable. `T` is `Tensor`
+    /// or `Option<Tensor>`. A struct has no place for `None`, so its options come as one vector.
+    type Of<T: Filling>;
 
     #[doc(hidden)]
-    fn map_leaves<T>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> Self::Of<T>;
+    fn map_leaves<T: Filling>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> Self::Of<T>;
 
     /// Visits the leaves in the order of `map_leaves`, with `None` for each empty option.
     #[doc(hidden)]
     fn visit_leaves<'a>(&'a self, visit: &mut dyn FnMut(Option<Leaf<'a>>));
 }
 
+/// What can take the place of the leaves of a [`Nest`].
+pub trait Filling: Sized {
+    /// What stands for a struct that is an `S` when it holds tensors.
+    type Struct<S>;
+
+    /// Maps the leaves of the struct `nest`, which `with_tensors` does if they become tensors.
+    fn fill<S>(
+        nest: &impl Nest,
+        convert: &mut dyn FnMut(Leaf<'_>) -> Self,
+        with_tensors: impl FnOnce(&mut dyn FnMut(Leaf<'_>) -> Tensor) -> S,
+    ) -> Self::Struct<S>;
+}
+
+impl Filling for Tensor {
+    type Struct<S> = S;
+
+    fn fill<S>(
+        _: &impl Nest,
+        convert: &mut dyn FnMut(Leaf<'_>) -> Self,
+        with_tensors: impl FnOnce(&mut dyn FnMut(Leaf<'_>) -> Self) -> S,
+    ) -> S {
+        with_tensors(convert)
+    }
+}
+
+impl Filling for Option<Tensor> {
+    type Struct<S> = Vec<Self>;
+
+    fn fill<S>(
+        nest: &impl Nest,
+        convert: &mut dyn FnMut(Leaf<'_>) -> Self,
+        _: impl FnOnce(&mut dyn FnMut(Leaf<'_>) -> Tensor) -> S,
+    ) -> Vec<Self> {
+        leaves(nest).into_iter().map(convert).collect()
+    }
+}
+
 /// A tensor or a variable in a [`Nest`].
 #[derive(Clone, Copy)]
 pub enum Leaf<'a> {
+    /// It stands for itself.
     Tensor(&'a Tensor),
+    /// It stands for its value.
     Variable(&'a Variable),
 }
 
@@ -88,7 +156,7 @@ pub(crate) fn leaves<N: Nest + ?Sized>(nest: &N) -> Vec<Leaf<'_>> {
 }
 
 /// Puts `values`, one for each leaf, into the structure of `nest`.
-pub(crate) fn rebuild<N: Nest + ?Sized, T>(
+pub(crate) fn rebuild<N: Nest + ?Sized, T: Filling>(
     nest: &N,
     values: impl IntoIterator<Item = T>,
 ) -> N::Of<T> {
@@ -99,9 +167,9 @@ pub(crate) fn rebuild<N: Nest + ?Sized, T>(
 macro_rules! leaves {
     ($($type:ident)*) => {$(
         impl Nest for $type {
-            type Of<T> = T;
+            type Of<T: Filling> = T;
 
-            fn map_leaves<T>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> T {
+            fn map_leaves<T: Filling>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> T {
                 convert(Leaf::$type(self))
             }
 
@@ -114,9 +182,9 @@ macro_rules! leaves {
 leaves!(Tensor Variable);
 
 impl<N: Nest + ?Sized> Nest for &N {
-    type Of<T> = N::Of<T>;
+    type Of<T: Filling> = N::Of<T>;
 
-    fn map_leaves<T>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> N::Of<T> {
+    fn map_leaves<T: Filling>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> N::Of<T> {
         N::map_leaves(self, convert)
     }
 
@@ -126,9 +194,9 @@ impl<N: Nest + ?Sized> Nest for &N {
 }
 
 impl<N: Nest> Nest for Option<N> {
-    type Of<T> = Option<N::Of<T>>;
+    type Of<T: Filling> = Option<N::Of<T>>;
 
-    fn map_leaves<T>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> Self::Of<T> {
+    fn map_leaves<T: Filling>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> Self::Of<T> {
         self.as_ref().map(|nest| nest.map_leaves(convert))
     }
 
@@ -143,9 +211,9 @@ impl<N: Nest> Nest for Option<N> {
 macro_rules! lists {
     ($($type:ty),*) => {$(
         impl<N: Nest> Nest for $type {
-            type Of<T> = Vec<N::Of<T>>;
+            type Of<T: Filling> = Vec<N::Of<T>>;
 
-            fn map_leaves<T>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> Self::Of<T> {
+            fn map_leaves<T: Filling>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> Self::Of<T> {
                 self.iter().map(|nest| nest.map_leaves(convert)).collect()
             }
 
@@ -158,9 +226,9 @@ macro_rules! lists {
 lists!([N], Vec<N>);
 
 impl<N: Nest, const LEN: usize> Nest for [N; LEN] {
-    type Of<T> = [N::Of<T>; LEN];
+    type Of<T: Filling> = [N::Of<T>; LEN];
 
-    fn map_leaves<T>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> Self::Of<T> {
+    fn map_leaves<T: Filling>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> Self::Of<T> {
         self.each_ref().map(|nest| nest.map_leaves(convert))
     }
 
@@ -170,9 +238,9 @@ impl<N: Nest, const LEN: usize> Nest for [N; LEN] {
 }
 
 impl<K: Ord + Clone, N: Nest> Nest for BTreeMap<K, N> {
-    type Of<T> = BTreeMap<K, N::Of<T>>;
+    type Of<T: Filling> = BTreeMap<K, N::Of<T>>;
 
-    fn map_leaves<T>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> Self::Of<T> {
+    fn map_leaves<T: Filling>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> Self::Of<T> {
         self.iter().map(|(key, nest)| (key.clone(), nest.map_leaves(convert))).collect()
     }
 
@@ -199,9 +267,9 @@ pub(crate) use for_tuples;
 macro_rules! tuple {
     ($($part:ident $field:tt),*) => {
         impl<$($part: Nest),*> Nest for ($($part,)*) {
-            type Of<T> = ($($part::Of<T>,)*);
+            type Of<T: Filling> = ($($part::Of<T>,)*);
 
-            fn map_leaves<T>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> Self::Of<T> {
+            fn map_leaves<T: Filling>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> Self::Of<T> {
                 ($(self.$field.map_leaves(convert),)*)
             }
 
@@ -214,9 +282,9 @@ macro_rules! tuple {
 for_tuples!(tuple);
 
 impl Nest for () {
-    type Of<T> = ();
+    type Of<T: Filling> = ();
 
-    fn map_leaves<T>(&self, _: &mut dyn FnMut(Leaf<'_>) -> T) {}
+    fn map_leaves<T: Filling>(&self, _: &mut dyn FnMut(Leaf<'_>) -> T) {}
 
     fn visit_leaves<'a>(&'a self, _: &mut dyn FnMut(Option<Leaf<'a>>)) {}
 }

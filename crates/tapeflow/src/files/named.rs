@@ -6,7 +6,8 @@ use std::ops::Index;
 
 use super::{RestoreReport, by_name};
 use crate::engine::error::{ensure, error, some_of};
-use crate::engine::nest::Leaf;
+use crate::engine::graph::by_value;
+use crate::engine::nest::{Filling, Leaf};
 use crate::{IntoTensor, Module, Nest, Result, Tensor, Traceable, Variable};
 
 /// Tensors in the order of their names: the arrays of a file, or what a signature takes or gives.
@@ -132,9 +133,9 @@ impl<'a> IntoIterator for &'a NamedTensors {
 }
 
 impl Nest for NamedTensors {
-    type Of<T> = BTreeMap<String, T>;
+    type Of<T: Filling> = BTreeMap<String, T>;
 
-    fn map_leaves<T>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> Self::Of<T> {
+    fn map_leaves<T: Filling>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> Self::Of<T> {
         self.0.map_leaves(convert)
     }
 
@@ -142,6 +143,8 @@ impl Nest for NamedTensors {
         self.0.visit_leaves(visit);
     }
 }
+
+by_value!([] NamedTensors);
 
 impl Traceable for NamedTensors {
     type Values = Self;

@@ -67,6 +67,10 @@ impl Source {
 }
 
 /// What a loader takes: a path of any type, or a [`Source`].
+#[diagnostic::on_unimplemented(
+    message = "nothing can be loaded from `{Self}`",
+    label = "expected a path, or a `tf::io::Source` for bytes in memory"
+)]
 pub trait ToSource {
     /// The source that this names.
     // It borrows, so that a temporary folder which is passed by value outlives the reading.

@@ -8,5 +8,7 @@ pub mod metrics;
 pub mod optimizers;
 pub mod regularizers;
 
+mod containers;
+pub(crate) mod copying;
 pub(crate) mod labels;
 pub(crate) mod module;

@@ -1,13 +1,13 @@
-//! Finding the variables of a model.
+//! Finding, copying and assigning the variables of a model.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::HashSet;
 use std::fmt::Display;
-use std::rc::Rc;
-use std::sync::Arc;
 
-use crate::engine::nest::for_tuples;
+use super::copying::{Copied, Copier};
+use crate::engine::error::{bail, ensure};
+use crate::engine::op::try_compose;
 use crate::engine::random::Generator;
-use crate::{DType, Variable};
+use crate::{Result, Tensor, Variable};
 
 /// Something that holds variables. Derive it.
 ///
@@ -43,6 +43,9 @@ use crate::{DType, Variable};
 /// }
 /// ```
 #[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a module",
+    label = "expected a layer, a variable, a number, or a struct or a collection of those",
+    note = "for a struct of your own, write `#[derive(tapeflow::Module)]`",
     note = "a checkpoint keeps only variables: hold a tensor that is to be saved in a `Variable`, \
             or mark the field `#[module(skip)]`"
 )]
@@ -68,6 +71,15 @@ pub trait Module {
         (std::ptr::from_ref(self).addr(), std::any::type_name::<Self>())
     }
 
+    /// This module's part of a [`copy`](Self::copy).
+    #[doc(hidden)]
+    fn copy_with(&self, copier: &mut Copier) -> Result<Copied>
+    where
+        Self: 'static,
+    {
+        Err(copier.refusal::<Self>("it does not derive `Module`, or only borrows one"))
+    }
+
     /// Every variable with its path, depth first. A shared variable is listed once, at its first
     /// path.
     fn named_variables(&self) -> Vec<(String, Variable)> {
@@ -90,8 +102,64 @@ pub trait Module {
 
     /// With `false`, freezes the trainable variables: tapes do not watch them, optimizers leave
     /// them alone, and batch normalisation runs as in inference. With `true`, thaws them again.
+    ///
+    /// A traced function follows this, by tracing again. The ops that are already in a
+    /// [`Graph`](crate::Graph) do not, and a checkpoint does not keep it.
     fn set_trainable(&self, trainable: bool) {
         self.variables().iter().for_each(|variable| variable.set_frozen(!trainable));
+    }
+
+    /// A module like this one, with variables of its own that start from the same values. They have
+    /// the same names, devices, regularisers and constraints, and are frozen and tied alike.
+    ///
+    /// Skipped fields are cloned, so a variable in one is shared with the original. It is an error
+    /// if one is not `Clone`, if a part is a trait object, or if its `Module` is written by hand.
+    ///
+    /// ```
+    /// use tapeflow::{self as tf, Module, layers::Dense};
+    ///
+    /// let online = Dense::new(1, 1)?;
+    /// let target = online.copy()?;
+    ///
+    /// online.kernel().assign([[7.0]])?;
+    /// assert_ne!(target.kernel().value().to_vec::<f32>()?, [7.0]);
+    ///
+    /// target.assign_from(&online)?;
+    /// assert_eq!(target.kernel().value().to_vec::<f32>()?, [7.0]);
+    /// # Ok::<(), tf::Error>(())
+    /// ```
+    #[track_caller]
+    fn copy(&self) -> Result<Self>
+    where
+        Self: Sized + 'static,
+    {
+        try_compose("Copy", [], |[]| Copier::run(|copier| Ok(*copy_boxed(self, copier)?)))
+    }
+
+    /// The values of the [`variables`](Self::variables) at one moment. No gradient flows through
+    /// them.
+    #[track_caller]
+    fn get_weights(&self) -> Result<Vec<Tensor>> {
+        try_compose("GetWeights", [], |[]| Variable::snapshots(&self.variables()))
+    }
+
+    /// Gives the [`variables`](Self::variables) these values, in order, or else fails and changes
+    /// none.
+    #[track_caller]
+    fn set_weights(&self, weights: &[Tensor]) -> Result<()> {
+        try_compose("SetWeights", [], |[]| assign(self.named_variables(), weights))
+    }
+
+    /// Gives each variable the value that it has in `other`, or else fails and changes none. Both
+    /// must have the same [paths](Self::named_variables).
+    #[track_caller]
+    fn assign_from(&self, other: &dyn Module) -> Result<()> {
+        try_compose("AssignFrom", [], |[]| {
+            let own = self.named_variables();
+            let (paths, theirs): (Vec<_>, Vec<_>) = other.named_variables().into_iter().unzip();
+            check_paths(&own, &paths)?;
+            assign(own, &Variable::snapshots(&theirs)?)
+        })
     }
 }
 
@@ -138,11 +206,56 @@ fn collect<M: Module + ?Sized>(
     }
 }
 
+fn check_paths(own: &[(String, Variable)], theirs: &[String]) -> Result<()> {
+    let shown = |path: Option<&String>| path.map_or("no more".into(), |path| format!("{path:?}"));
+    for index in 0..own.len().max(theirs.len()) {
+        let (own, theirs) = (own.get(index).map(|(path, _)| path), theirs.get(index));
+        if own != theirs {
+            let (own, theirs) = (shown(own), shown(theirs));
+            bail!(InvalidArgument, "this module has {own} where the other has {theirs}");
+        }
+    }
+    Ok(())
+}
+
+fn assign(variables: Vec<(String, Variable)>, values: &[Tensor]) -> Result<()> {
+    let (count, given) = (variables.len(), values.len());
+    ensure!(count == given, InvalidArgument, "there are {given} values for {count} variables");
+    let mut assignments = Vec::new();
+    for ((path, variable), value) in variables.into_iter().zip(values) {
+        let fits = variable.check_fit(value.spec()?, "a value of the variable");
+        fits.map_err(|error| error.within(format_args!("{path:?}")))?;
+        assignments.push((variable, value.clone()));
+    }
+    Variable::assign_together(&assignments)
+}
+
+/// A copy of `module`, which may be a slice.
+pub(super) fn copy_boxed<M: Module + ?Sized + 'static>(
+    module: &M,
+    copier: &mut Copier,
+) -> Result<Box<M>> {
+    module.copy_with(copier)?.open().ok_or_else(|| copier.refusal::<M>("it is a trait object"))
+}
+
+/// A copy of `part`, which its parent calls `name`.
+pub fn copy_part<M: Module + 'static>(
+    name: impl Display,
+    part: &M,
+    copier: &mut Copier,
+) -> Result<M> {
+    copier.within(name, |copier| Ok(*copy_boxed(part, copier)?))
+}
+
 impl Module for Variable {
     fn children(&self, _: &mut dyn FnMut(&str, &dyn Module)) {}
 
     fn as_variable(&self) -> Option<&Variable> {
         Some(self)
+    }
+
+    fn copy_with(&self, copier: &mut Copier) -> Result<Copied> {
+        Ok(Copied::new(copier.twin(self)))
     }
 }
 
@@ -150,113 +263,8 @@ impl Module for Generator {
     fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
         visit("state", self.state());
     }
-}
 
-macro_rules! without_variables {
-    ($($type:ty),*) => {$(
-        impl Module for $type {
-            fn children(&self, _: &mut dyn FnMut(&str, &dyn Module)) {}
-        }
-    )*};
-}
-without_variables!(
-    (),
-    bool,
-    i8,
-    i16,
-    i32,
-    i64,
-    isize,
-    u8,
-    u16,
-    u32,
-    u64,
-    usize,
-    f32,
-    f64,
-    str,
-    String,
-    DType
-);
-
-macro_rules! pointers {
-    ($($type:ty),*) => {$(
-        impl<M: Module + ?Sized> Module for $type {
-            fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
-                M::children(self, visit);
-            }
-
-            fn as_variable(&self) -> Option<&Variable> {
-                M::as_variable(self)
-            }
-
-            fn as_slot_keeper(&self) -> Option<&dyn SlotKeeper> {
-                M::as_slot_keeper(self)
-            }
-
-            fn address(&self) -> Address {
-                M::address(self)
-            }
-
-            fn named_variables(&self) -> Vec<(String, Variable)> {
-                M::named_variables(self)
-            }
-        }
-    )*};
-}
-pointers!(&M, Box<M>, Rc<M>, Arc<M>);
-
-impl<M: Module> Module for Option<M> {
-    fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
-        self.iter().for_each(|module| module.children(visit));
-    }
-
-    fn as_variable(&self) -> Option<&Variable> {
-        self.as_ref()?.as_variable()
-    }
-
-    fn as_slot_keeper(&self) -> Option<&dyn SlotKeeper> {
-        self.as_ref()?.as_slot_keeper()
-    }
-
-    fn address(&self) -> Address {
-        self.as_ref().map_or((0, "None"), M::address)
+    fn copy_with(&self, copier: &mut Copier) -> Result<Copied> {
+        Ok(Copied::new(Self::with_state(copier.twin(self.state()))))
     }
 }
-
-macro_rules! lists {
-    ($([$($generics:tt)*] $type:ty),*) => {$(
-        impl<M: Module, $($generics)*> Module for $type {
-            fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
-                for (index, module) in self.iter().enumerate() {
-                    visit(&index.to_string(), module);
-                }
-            }
-        }
-    )*};
-}
-lists!([] [M], [] Vec<M>, [const N: usize] [M; N]);
-
-impl<K: Display, M: Module> Module for BTreeMap<K, M> {
-    fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
-        self.iter().for_each(|(key, module)| visit(&key.to_string(), module));
-    }
-}
-
-/// Visits its entries in the order of their keys.
-impl<K: Display + Ord, M: Module, S> Module for HashMap<K, M, S> {
-    fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
-        self.iter().collect::<BTreeMap<_, _>>().children(visit);
-    }
-}
-
-macro_rules! tuple {
-    ($($part:ident $field:tt),*) => {
-        impl<$($part: Module),*> Module for ($($part,)*) {
-            fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
-                $(visit(stringify!($field), &self.$field);)*
-            }
-        }
-    };
-}
-for_tuples!(tuple);

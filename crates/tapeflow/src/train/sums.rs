@@ -6,6 +6,7 @@ use super::measures::Measures;
 use crate::distribute::{Reduction, Strategy};
 use crate::engine::device::on_host;
 use crate::engine::error::ensure;
+use crate::engine::graph::by_value;
 use crate::engine::ops::convert;
 use crate::neural::metrics::Metric;
 use crate::{DType, Result, Tensor, Traceable};
@@ -23,6 +24,8 @@ pub(super) struct Measured {
     pub(super) quantities: Arc<[Quantity]>,
     pub(super) values: Vec<Tensor>,
 }
+
+by_value!([] Measured);
 
 impl Traceable for Measured {
     type Values = Self;

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use super::data::Data;
 use super::losses::{Losses, without_unit_axis};
 use super::step::Step;
-use super::trainer::{Task, Trainer};
+use super::trainer::{PAD_BATCHES, Task, Trainer};
 use crate::distribute::Strategy;
 use crate::engine::error::{ensure, error};
 use crate::engine::graph::{flatten, refill};
@@ -39,6 +39,7 @@ struct OutputMetric<'a, Y, P> {
 }
 
 /// A batch of inputs and labels, perhaps with weights.
+#[derive(Traceable)]
 pub struct Labelled<X, Y>(X, Y, Option<Tensor>);
 
 impl<X, Y> From<(X, Y)> for Labelled<X, Y> {
@@ -50,30 +51,6 @@ impl<X, Y> From<(X, Y)> for Labelled<X, Y> {
 impl<X, Y> From<(X, Y, Tensor)> for Labelled<X, Y> {
     fn from((x, y, weights): (X, Y, Tensor)) -> Self {
         Self(x, y, Some(weights))
-    }
-}
-
-impl<X: Traceable, Y: Traceable> Traceable for Labelled<X, Y> {
-    type Values = Labelled<X::Values, Y::Values>;
-
-    fn into_values(self) -> Self::Values {
-        Labelled(self.0.into_values(), self.1.into_values(), self.2)
-    }
-
-    fn flatten(&self, tensors: &mut Vec<Tensor>) {
-        self.0.flatten(tensors);
-        self.1.flatten(tensors);
-        self.2.flatten(tensors);
-    }
-
-    fn refill(&self, next: &mut dyn FnMut() -> Tensor) -> Self {
-        Self(self.0.refill(next), self.1.refill(next), self.2.refill(next))
-    }
-
-    fn describe(&self, layout: &mut String) {
-        self.0.describe(layout);
-        self.1.describe(layout);
-        self.2.describe(layout);
     }
 }
 
@@ -151,7 +128,10 @@ where
     pub fn predict(&self, data: impl Data<Batch: HasInput<X>>) -> Result<P> {
         let (setup, model) = (self.setup(), self.setup().task.model);
         let forward = move |x| Ok(model.forward(x, Mode::Inference));
-        let traced = setup.task.predict.get_or_init(|| function(forward));
+        let traced = setup
+            .task
+            .predict
+            .get_or_init(|| function(forward).noted_as("`Trainer::predict`", PAD_BATCHES));
         let predict = |x| if setup.is_traced() { traced.call(x) } else { forward(x) };
 
         let outputs: Vec<P> = Strategy::current().alone(|| {

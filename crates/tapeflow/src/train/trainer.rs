@@ -25,6 +25,9 @@ pub struct Trainer<'a, T: Task> {
     steps: [OnceLock<StepFunction<'a, T::Batch>>; 2],
 }
 
+/// The advice for a trainer that keeps being traced again. Its user cannot give it a signature.
+pub(super) const PAD_BATCHES: &str = "Pad the batches to a few shapes";
+
 /// It takes a batch and, among several ranks, the number of rows that count.
 pub(super) type StepFunction<'a, B> = Function<'a, (B, Option<Tensor>), Measured>;
 
@@ -142,6 +145,7 @@ impl<'a, T: Task + 'a> Trainer<'a, T> {
         self.steps[usize::from(mode == Mode::Training)].get_or_init(|| {
             let setup = Arc::clone(&self.setup);
             function(move |argument| setup.step(argument, mode))
+                .noted_as("a `Trainer`'s step", PAD_BATCHES)
         })
     }
 }

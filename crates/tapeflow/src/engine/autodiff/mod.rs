@@ -31,7 +31,7 @@ pub(crate) use recorder::{
     shutting_out_tapes, without_recording,
 };
 pub(crate) use reroute::{Reroute, Rule};
-pub use sources::{OrNone, OrZeros, Sources, or_none, or_zeros};
+pub use sources::{Answers, OrNone, OrZeros, Sources, or_none, or_zeros};
 pub use symbolic::gradients;
 pub use tape::{GradientTape, Paused, Persistent, Plain};
 pub(crate) use tape::{pull_back, transposed};

@@ -3,12 +3,18 @@
 use std::collections::BTreeMap;
 
 use crate::engine::error::error;
-use crate::engine::nest::{Leaf, for_tuples};
+use crate::engine::nest::{Filling, Leaf, for_tuples, leaves, rebuild};
 use crate::{DynamicShape, Nest, Result, Tensor, Variable};
 
 /// What a gradient is taken with respect to: a tensor or a variable, or references, tuples, arrays,
-/// slices, vectors and `BTreeMap`s of those. Any part may be wrapped in [`or_none`] or
-/// [`or_zeros`].
+/// slices, vectors and `BTreeMap`s of those, or a struct that derives [`Nest`](trait@Nest). Any part
+/// may be wrapped in [`or_none`] or [`or_zeros`].
+#[diagnostic::on_unimplemented(
+    message = "a gradient cannot be taken with respect to `{Self}`",
+    label = "expected tensors or variables, alone or in a tuple, a `Vec` or a struct",
+    note = "for a model, pass `&model.trainable_variables()`",
+    note = "for a struct of tensors, write `#[derive(tapeflow::Nest)]`"
+)]
 pub trait Sources: Nest {
     /// The same structure, holding the gradients.
     type Gradients;
@@ -32,6 +38,7 @@ pub(crate) enum Unconnected {
     NotDifferentiable,
     NotWatched,
     NotTrainable,
+    Frozen,
     NotRead,
     OffThePath,
     /// In forward mode: the target depends on no primal.
@@ -58,6 +65,12 @@ impl Answers {
         self.answers.next().expect("an answer for each source")
     }
 
+    /// The gradients of all the leaves of `sources`, which must each have one.
+    pub fn all_required<N: Nest>(&mut self, sources: &N) -> Result<N::Of<Tensor>> {
+        let gradients = leaves(sources).into_iter().map(|source| self.required(source));
+        Ok(rebuild(sources, gradients.collect::<Result<Vec<_>>>()?))
+    }
+
     fn required(&mut self, source: Leaf) -> Result<Tensor> {
         let position = self.position;
         self.next().map_err(|reason| {
@@ -70,6 +83,9 @@ impl Answers {
                 }
                 Unconnected::NotTrainable => {
                     "it is not trainable; call `watch` on it before it is used"
+                }
+                Unconnected::Frozen => {
+                    "it is frozen; list the `trainable_variables` again after `set_trainable`"
                 }
                 Unconnected::NotRead => {
                     "it was not read on this thread while the tape was recording"
@@ -107,9 +123,9 @@ macro_rules! policies {
         pub struct $name<N>(N);
 
         impl<N: Nest> Nest for $name<N> {
-            type Of<T> = N::Of<T>;
+            type Of<T: Filling> = N::Of<T>;
 
-            fn map_leaves<T>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> N::Of<T> {
+            fn map_leaves<T: Filling>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) -> N::Of<T> {
                 self.0.map_leaves(convert)
             }
 

@@ -299,6 +299,7 @@ fn locate(log: &Log, source: Leaf, watches_variables: bool) -> Result<Node, Unco
     match (log.node(source.id()), source) {
         _ if !source.dtype().is_differentiable() => Err(Unconnected::NotDifferentiable),
         (Some(node), _) => Ok(node),
+        (None, Leaf::Variable(variable)) if variable.is_frozen() => Err(Unconnected::Frozen),
         (None, Leaf::Variable(variable)) if !variable.trainable() => Err(Unconnected::NotTrainable),
         (None, Leaf::Variable(_)) if watches_variables => Err(Unconnected::NotRead),
         (None, _) => Err(Unconnected::NotWatched),

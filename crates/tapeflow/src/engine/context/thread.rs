@@ -10,7 +10,7 @@ use crate::engine::graph::trace::Frame;
 use crate::engine::op::Origin;
 use crate::engine::profiler::{Cost, Profiler};
 use crate::engine::tensor::{Id, IdMap};
-use crate::engine::variable::Replicas;
+use crate::engine::variable::{Replicas, StatesSeen};
 use crate::{Session, Tensor};
 
 /// The state that every op reads. It has no destructor, so reading it from a thread-local is one
@@ -49,6 +49,8 @@ pub(crate) struct Stacks {
     /// The variables that the innermost traced function has used: each one's identity, keyed by the
     /// identity of its handle.
     pub(crate) variables_seen: RefCell<Option<IdMap<Id>>>,
+    /// Which variables that function has found frozen, and which thawed.
+    pub(crate) states_seen: RefCell<Option<StatesSeen>>,
     pub(crate) overrides: RefCell<Vec<Rc<Override>>>,
     /// The sessions that are running or in scope.
     pub(crate) sessions: RefCell<Vec<Session>>,

@@ -1,5 +1,6 @@
 //! A finished graph: some ops between parameters and results.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::dependence::Dependence;
@@ -69,6 +70,7 @@ pub(crate) struct Body {
     dependence: OnceLock<Dependence>,
     as_traced: OnceLock<Program>,
     specialized: LruCache<(Vec<TensorSpec>, OptLevel), Program>,
+    compilations: AtomicUsize,
 }
 
 impl Body {
@@ -102,6 +104,7 @@ impl Body {
             results,
             as_traced: OnceLock::new(),
             specialized: LruCache::default(),
+            compilations: AtomicUsize::new(0),
         }
     }
 
@@ -178,10 +181,16 @@ impl Body {
         let compiled = found.map(Ok).unwrap_or_else(|| {
             let key = (specs().cloned().collect(), level);
             self.specialized.get(&key, || {
+                self.compilations.fetch_add(1, Ordering::Relaxed);
                 Ok(Program::schedule(&passes::optimize(passes::specialize(self, &key.0), level)))
             })
         });
         compiled?.execute(arguments)
+    }
+
+    /// How many times [`run`](Self::run) has compiled the body.
+    pub(super) fn compilations(&self) -> usize {
+        self.compilations.load(Ordering::Relaxed)
     }
 
     /// What is known of the results for `arguments`, without running anything.

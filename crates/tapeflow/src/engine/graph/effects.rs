@@ -4,7 +4,7 @@ use super::trace::{check_visible, with_frame, within_graph_of};
 use crate::engine::context::Defer;
 use crate::engine::error::ensure;
 use crate::engine::graph::Raw;
-use crate::engine::nest::{Leaf, leaves};
+use crate::engine::nest::{Filling, Leaf, leaves};
 use crate::engine::op::{Op, Primitive, Several, apply_opaque};
 use crate::{DType, Nest, Result, Shape, Tensor, TensorSpec};
 
@@ -26,9 +26,9 @@ impl Operation {
 }
 
 impl Nest for Operation {
-    type Of<T> = ();
+    type Of<T: Filling> = ();
 
-    fn map_leaves<T>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) {
+    fn map_leaves<T: Filling>(&self, convert: &mut dyn FnMut(Leaf<'_>) -> T) {
         self.0.map_leaves(convert);
     }
 

@@ -1,18 +1,20 @@
 //! Traced functions.
 
+use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::lru::LruCache;
+use super::retracing::{Form, Retracing};
 use super::trace::{is_tracing, within_graph_of};
-use super::{Body, Parameter, Traceable, flatten, layout, refill, with_effects};
+use super::{Argument, Body, Parameter, Takes, Traceable, flatten, layout, refill, with_effects};
 use crate::engine::autodiff::{any_tape_follows, is_overriding};
 use crate::engine::context::{self, Settings};
 use crate::engine::error::ensure;
 use crate::engine::op::Origin;
 use crate::engine::tensor::owned_specs;
-use crate::engine::variable::Aliases;
+use crate::engine::variable::{Aliases, Freezes};
 use crate::{Result, Tensor, TensorSpec, Variable, identity};
 
 /// Whether ops run as they are called, as opposed to being added to a graph.
@@ -33,10 +35,14 @@ pub(crate) fn runs_eagerly() -> bool {
 /// Makes a function that traces `body` into a graph, and from then on runs the graph.
 ///
 /// The closure runs once for each structure, dtype and shape of its argument, on symbolic tensors
-/// that have no values. Host values and tensors that it captures are frozen then; variables are
+/// that have no values. Host values and tensors that it captures are fixed then; variables are
 /// read and updated at each call, in program order. Ops whose results go unused are dropped, errors
 /// and all. Variables in the argument share a trace with others of the same dtype, shape and
-/// trainability, unless one is passed twice, or is both passed and captured.
+/// trainability, unless one is passed twice, or is both passed and captured. The closure runs again
+/// if a variable whose training mattered to it has been [frozen](crate::Module::set_trainable) or
+/// thawed.
+///
+/// The closure takes its argument by value, and [`call`](Function::call) takes references too.
 ///
 /// ```
 /// use tapeflow::{self as tf, GradientTape, Tensor, Variable};
@@ -49,11 +55,13 @@ pub(crate) fn runs_eagerly() -> bool {
 ///     Ok(loss)
 /// });
 ///
-/// assert_eq!(step.call(tf::constant(4.0f32))?.scalar::<f32>()?, 16.0);
-/// assert_eq!(step.call(tf::constant(4.0f32))?.scalar::<f32>()?, 4.0);
+/// let goal = tf::constant(4.0f32);
+/// assert_eq!(step.call(&goal)?.scalar::<f32>()?, 16.0);
+/// assert_eq!(step.call(&goal)?.scalar::<f32>()?, 4.0);
 /// assert_eq!(step.trace_count(), 1);
 /// # Ok::<(), tf::Error>(())
 /// ```
+#[track_caller]
 pub fn function<'a, A: Traceable, R: Traceable>(
     body: impl Fn(A) -> Result<R> + Send + Sync + 'a,
 ) -> Function<'a, A, R> {
@@ -62,6 +70,7 @@ pub fn function<'a, A: Traceable, R: Traceable>(
         signature: None,
         traces: LruCache::default(),
         trace_count: AtomicUsize::new(0),
+        retracing: Retracing::of_caller(),
     }
 }
 
@@ -72,12 +81,13 @@ pub struct Function<'a, A, R: Traceable> {
     /// All traces have the same key, so that two threads never trace the closure at once.
     traces: LruCache<(), Traced<R::Values>>,
     trace_count: AtomicUsize,
+    retracing: Retracing,
 }
 
 struct Traced<R> {
-    layout: String,
-    specs: Vec<TensorSpec>,
+    form: Form,
     aliases: Aliases,
+    freezes: Freezes,
     /// Takes the arguments, and then `symbolic_captures`.
     body: Body,
     /// Tensors of an enclosing trace.
@@ -95,15 +105,29 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
         Self { signature: Some(specs.into_iter().collect()), ..self }
     }
 
+    /// For a function that the library makes, and whose user can give it no signature: what a note
+    /// on retracing calls it, and what the note advises.
+    pub(crate) fn noted_as(mut self, subject: &'static str, cure: &'static str) -> Self {
+        self.retracing.reword(subject, cure);
+        self
+    }
+
     /// How many times the closure has been traced.
     pub fn trace_count(&self) -> usize {
         self.trace_count.load(Ordering::Relaxed)
     }
 
-    /// Calls the function. A variable in the result is returned as its value.
+    /// Calls the function on what its closure takes. A variable in the result is returned as its
+    /// value.
+    ///
+    /// A tensor, a variable, a struct or a tuple may be lent, as in `f.call((&x, &y))`. No element
+    /// is copied either way, but only what is given by value can have its memory reused.
     #[track_caller]
-    pub fn call(&self, argument: A) -> Result<R::Values> {
-        let origin = Origin::caller();
+    pub fn call<B: Argument<A>>(&self, argument: B) -> Result<R::Values>
+    where
+        A: Takes<B>,
+    {
+        let (origin, argument) = (Origin::caller(), argument.into_argument());
         let tensors = flatten(&argument);
         let symbolic = tensors.iter().find(|x| x.as_symbol().is_some()).cloned();
         within_graph_of(symbolic.as_slice(), || self.dispatch(argument, tensors))
@@ -111,8 +135,11 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
     }
 
     /// The graph that `argument` would run, as text.
-    pub fn listing(&self, argument: A) -> Result<String> {
-        self.inspect(argument, Body::to_string)
+    pub fn listing<B: Argument<A>>(&self, argument: B) -> Result<String>
+    where
+        A: Takes<B>,
+    {
+        self.inspect(argument.into_argument(), Body::to_string)
     }
 
     pub(crate) fn inspect<T>(&self, argument: A, look: impl FnOnce(&Body) -> T) -> Result<T> {
@@ -142,6 +169,7 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
         let is_symbolic = is_tracing() || tensors.iter().any(|tensor| tensor.as_symbol().is_some());
         if is_symbolic {
             traced.aliases.tell_caller(&tensors);
+            traced.freezes.tell_caller();
         }
         let results = if is_symbolic
             || any_tape_follows(&tensors)
@@ -151,6 +179,7 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
                 with_effects(|| traced.body.replay(tensors))
             })?
         } else {
+            self.retracing.check_compilations(&traced.body, &tensors);
             traced.body.run(tensors)?
         };
         Ok(refill(&traced.result, results))
@@ -179,20 +208,25 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
         tensors: &[Tensor],
         specs: Vec<TensorSpec>,
     ) -> Result<Arc<Traced<R::Values>>> {
-        let layout = layout(argument);
+        let (form, is_stale) = (Form { layout: layout(argument), specs }, Cell::new(false));
         let fits = |traced: &Traced<_>| {
-            traced.layout == layout && traced.specs == specs && traced.aliases.hold_for(tensors)
+            let is_alike = traced.form == form && traced.aliases.hold_for(tensors);
+            is_stale.set(is_stale.get() || is_alike);
+            is_alike && traced.freezes.hold()
         };
-        self.traces.get_where(&(), fits, || self.trace(argument, tensors, &specs))
+        self.retracing.count_use();
+        self.traces.get_where(&(), fits, || {
+            let traced = self.trace(argument, tensors, form.clone())?;
+            // Freezing is done on purpose, and a call inside another trace is paid for only once.
+            if !is_stale.get() && !is_tracing() {
+                self.retracing.count_trace(&form);
+            }
+            Ok(traced)
+        })
     }
 
-    fn trace(
-        &self,
-        argument: &A,
-        tensors: &[Tensor],
-        specs: &[TensorSpec],
-    ) -> Result<Traced<R::Values>> {
-        let mut remaining = specs.iter().cloned();
+    fn trace(&self, argument: &A, tensors: &[Tensor], form: Form) -> Result<Traced<R::Values>> {
+        let mut remaining = form.specs.iter().cloned();
         let parameter = |tensor| match Variable::of_handle(tensor) {
             Some(variable) => variable
                 .stand_in()
@@ -202,11 +236,12 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
         };
         let parameters = tensors.iter().filter_map(parameter).collect::<Result<Vec<_>>>()?;
         self.trace_count.fetch_add(1, Ordering::Relaxed);
-        let (body, (result, aliases)) = Body::trace(parameters, |tensors| {
+        let (body, (result, aliases, freezes)) = Body::trace(parameters, |tensors| {
             let call = || Origin::scope(None, || (self.closure)(refill(argument, tensors.clone())));
-            let (result, aliases) = Aliases::find(&tensors, || call().map(R::into_values));
+            let ((result, freezes), aliases) =
+                Aliases::find(&tensors, || Freezes::find(|| call().map(R::into_values)));
             let result = result?;
-            Ok((flatten(&result), (result, aliases)))
+            Ok((flatten(&result), (result, aliases, freezes)))
         })?;
 
         let (symbolic_captures, mut watchable_captures): (Vec<_>, Vec<_>) =
@@ -215,8 +250,7 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
             capture.dtype().is_differentiable() || Variable::of_handle(capture).is_some()
         });
         let body = body.with_extra_parameters(&symbolic_captures);
-        let (layout, specs) = (layout(argument), specs.to_vec());
-        Ok(Traced { layout, specs, aliases, body, symbolic_captures, watchable_captures, result })
+        Ok(Traced { form, aliases, freezes, body, symbolic_captures, watchable_captures, result })
     }
 }
 

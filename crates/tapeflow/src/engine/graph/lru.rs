@@ -8,7 +8,7 @@ use crate::Result;
 use crate::engine::context::{Defer, check_deadline};
 use crate::engine::error::ensure;
 
-const CAPACITY: usize = 64;
+pub(super) const CAPACITY: usize = 64;
 /// How often a thread that waits for an entry looks at its deadline.
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 

@@ -4,6 +4,7 @@
 //! identities. Traced functions, the bodies of branches and loops, and sessions all use this one
 //! form.
 
+mod argument;
 mod body;
 mod building;
 mod dependence;
@@ -15,10 +16,13 @@ mod passes;
 mod placeholder;
 mod program;
 mod raw;
+mod retracing;
 mod session;
 mod structure;
 pub(crate) mod trace;
 
+pub(crate) use argument::by_value;
+pub use argument::{Argument, Takes};
 pub(crate) use body::{Body, Node, Parameter};
 pub(crate) use building::naming;
 pub use building::{Graph, name_scope, named};
@@ -30,6 +34,7 @@ pub(crate) use lru::LruCache;
 pub use passes::without_passes;
 pub use placeholder::{placeholder, placeholder_with_default};
 pub(crate) use raw::{Attribute, GradientFunction, Raw, Subgraph, WireType, with_gradient};
+pub use retracing::set_retracing_notes;
 pub(crate) use session::session_variable;
 pub use session::{Session, SessionOptions};
 pub use structure::Traceable;

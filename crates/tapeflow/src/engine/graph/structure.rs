@@ -3,12 +3,43 @@
 use std::collections::BTreeMap;
 use std::fmt::{Debug, Write};
 
+use super::{Argument, Takes};
 use crate::engine::nest::for_tuples;
 use crate::{Tensor, Variable};
 
 /// A tensor, a variable or a [`TensorArray`](crate::TensorArray), or tuples, arrays, vectors,
-/// options and `BTreeMap`s of those, nested to any depth.
-pub trait Traceable: Sized {
+/// options, `BTreeMap`s and structs of those, nested to any depth.
+///
+/// A struct derives it. Its tensors count in the order of its fields.
+///
+/// ```
+/// use tapeflow::{self as tf, Tensor, Traceable};
+///
+/// #[derive(Traceable)]
+/// struct Body {
+///     place: Tensor,
+///     speed: Tensor,
+/// }
+///
+/// let fall = tf::function(|Body { place, speed }| {
+///     Ok(Body { place: place + &speed, speed: speed - 10 })
+/// });
+///
+/// let start = Body { place: tf::constant(100), speed: tf::constant(-5) };
+/// assert_eq!(fall.call(fall.call(&start)?)?.place.scalar::<i32>()?, 80);
+/// # Ok::<(), tf::Error>(())
+/// ```
+///
+/// A variable is returned as its value, so a field that may hold one has a type parameter, as in
+/// `struct Line<W> { slope: W }`.
+#[diagnostic::on_unimplemented(
+    message = "a traced function, branch or loop cannot take or give `{Self}`",
+    label = "expected tensors or variables, alone or in a tuple, a `Vec` or a struct",
+    note = "for a struct of your own, write `#[derive(tapeflow::Traceable)]`",
+    note = "the closure takes its argument by value, as in `|x: Tensor|`; `call` takes `&x` too",
+    note = "let the closure capture a host value or a model, or pass `tf::constant(value)`"
+)]
+pub trait Traceable: Sized + Argument<Self> + Takes<Self> {
     /// The same structure, with each variable replaced by its value.
     type Values: Traceable;
 

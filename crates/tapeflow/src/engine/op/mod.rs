@@ -67,6 +67,10 @@ use crate::{Result, Tensor, TensorSpec};
 
 /// A primitive op: its shape rule, its kernel and its gradient rule. The value holds its
 /// attributes.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not an op",
+    note = "derive `Debug`, and write `name`, `infer` and `run` in an `impl tf::op::Op`"
+)]
 pub trait Op: Any + Debug + Send + Sync {
     /// The op's name, as errors show it.
     fn name(&self) -> &'static str;

@@ -69,6 +69,10 @@ impl Generator {
         })
     }
 
+    pub(crate) fn with_state(state: Variable) -> Self {
+        Self { state }
+    }
+
     /// The state, three `i64`. Assigning an earlier value replays the stream from there.
     pub fn state(&self) -> &Variable {
         &self.state

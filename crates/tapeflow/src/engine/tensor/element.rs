@@ -12,6 +12,10 @@ use crate::{DType, Result, Tensor, TensorSpec};
 ///
 /// These are `bool`, the integers up to 64 bits, the four floats, [`Complex`] of `f32` and `f64`,
 /// and for [`DType::String`] both `String` and `Box<[u8]>`.
+#[diagnostic::on_unimplemented(
+    message = "no tensor has elements of `{Self}`",
+    note = "name the type of the tensor's dtype, such as `f32`, `i64` or `bool`, and convert after"
+)]
 pub trait Element: Clone + sealed::Transfer {
     /// The dtype of tensors that hold this type.
     const DTYPE: DType;

@@ -9,6 +9,11 @@ use crate::engine::ops;
 use crate::{DType, Element, Result, Tensor, Variable};
 
 /// What ops take: a tensor, a variable, a reference to either, or a [`Literal`].
+#[diagnostic::on_unimplemented(
+    message = "an op cannot take `{Self}`",
+    label = "expected a tensor, a variable, a number, or an array or a `Vec` of numbers",
+    note = "open a `Result` with `?`, and join several tensors with `tf::stack` or `tf::concat`"
+)]
 pub trait IntoTensor {
     /// Whether the value takes the dtype of a tensor beside it.
     #[doc(hidden)]
@@ -79,6 +84,7 @@ impl IntoTensor for &Variable {
     }
 }
 
+#[diagnostic::do_not_recommend]
 impl<L: Literal> IntoTensor for L {
     const IS_LITERAL: bool = true;
 
@@ -118,8 +124,13 @@ pub fn constant(value: impl IntoTensor) -> Tensor {
 ///
 /// Beside a tensor, or assigned to a variable, a literal takes that dtype. Floats round, a float
 /// never becomes an integer, and an integer out of range is an error.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a host value that a tensor can be made from",
+    label = "expected a number, a flag or a string, or arrays, slices or vectors of those"
+)]
 pub trait Literal: sealed::Flatten {}
 
+#[diagnostic::do_not_recommend]
 impl<L: sealed::Flatten + ?Sized> Literal for L {}
 
 pub(super) mod sealed {

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::{Cell, Home, Role, Variable, WeightFunction};
+use super::{Cell, Freeze, Home, Role, Variable, WeightFunction};
 use crate::engine::device;
 use crate::engine::error::ensure;
 use crate::engine::graph::{initializing, naming, trace};
@@ -173,7 +173,7 @@ impl VariableBuilder {
                 id,
                 name: full_name,
                 role: Role { trainable, synchronization, aggregation, is_optional },
-                is_frozen: false.into(),
+                freeze: Freeze::default(),
                 regularizer: self.regularizer,
                 constraint: self.constraint,
                 dtype,

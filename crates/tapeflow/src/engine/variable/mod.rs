@@ -2,6 +2,7 @@
 
 mod aliases;
 mod builder;
+mod freezing;
 mod replicas;
 mod together;
 mod traced;
@@ -11,11 +12,12 @@ pub(crate) mod update;
 use std::borrow::Cow;
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 pub(crate) use aliases::Aliases;
 pub use builder::VariableBuilder;
+use freezing::Freeze;
+pub(crate) use freezing::{Freezes, StatesSeen};
 pub use replicas::{Aggregation, Synchronization};
 pub(crate) use replicas::{Change, Replicas, check_local_update, replicas};
 pub(crate) use traced::{read_by, tell_tapes};
@@ -56,7 +58,7 @@ struct Cell {
     id: Id,
     name: String,
     role: Role,
-    is_frozen: AtomicBool,
+    freeze: Freeze,
     regularizer: Option<WeightFunction>,
     constraint: Option<WeightFunction>,
     dtype: DType,
@@ -213,7 +215,7 @@ impl Variable {
         }
     }
 
-    /// A variable like this one, to hold its value in a session.
+    /// A variable like this one with no value, to be its copy or to hold its value in a session.
     pub(crate) fn empty_twin(&self) -> Self {
         self.twin(Home::Here, self.0.shape.clone())
     }
@@ -225,7 +227,7 @@ impl Variable {
             id,
             name,
             role,
-            is_frozen: self.is_frozen().into(),
+            freeze: self.0.freeze.clone(),
             regularizer: self.0.regularizer.clone(),
             constraint: self.0.constraint.clone(),
             dtype,

@@ -4,6 +4,8 @@ use std::borrow::Cow;
 use std::sync::MutexGuard;
 
 use super::Variable;
+use crate::engine::graph::require_group;
+use crate::engine::graph::trace::is_tracing;
 use crate::{Result, Tensor};
 
 /// Calls `work` with the cell of each of `variables`, which may repeat, while all are locked.
@@ -42,5 +44,36 @@ impl Variable {
         let values = values.collect::<Result<Vec<_>>>()?;
         let variables = assignments.iter().map(|(variable, _)| variable);
         with_cells(variables, |index, _, cell| Ok(cell.replace(values[index].clone()))).map(drop)
+    }
+
+    /// As [`read_together`](Self::read_together), or in a trace one read of each. No tape is told.
+    #[track_caller]
+    pub(crate) fn snapshots(variables: &[Self]) -> Result<Vec<Tensor>> {
+        if !is_tracing() {
+            return Self::read_together(variables);
+        }
+        let values: Vec<_> = variables.iter().map(Self::snapshot).collect();
+        values.iter().try_for_each(Tensor::check).map(|()| values)
+    }
+
+    /// As [`store_together`](Self::store_together), or in a trace one assignment to each.
+    #[track_caller]
+    pub(crate) fn assign_together(assignments: &[(Self, Tensor)]) -> Result<()> {
+        if !is_tracing() {
+            return Self::store_together(assignments);
+        }
+        require_group()?;
+        assignments.iter().try_for_each(|(own, value)| own.traced_assign(value.clone()).map(drop))
+    }
+
+    /// Gives each [empty twin](Self::empty_twin) the value of the variable before it, if that has
+    /// one. The two share the memory until either is updated.
+    pub(crate) fn fill_twins<'a>(pairs: impl Iterator<Item = (&'a Self, &'a Self)>) -> Result<()> {
+        let (originals, twins): (Vec<_>, Vec<_>) = pairs.unzip();
+        let fill = |index: usize, _: &Self, cell: &mut Option<Tensor>| {
+            twins[index].lock().clone_from(cell);
+            Ok(())
+        };
+        with_cells(originals, fill).map(drop)
     }
 }

@@ -1,8 +1,7 @@
-//! How training treats a variable: whether it is frozen, what it costs, and where it may go.
+//! How training treats a variable: what it costs, and where it may go.
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use super::Variable;
 use crate::Tensor;
@@ -28,21 +27,6 @@ impl fmt::Debug for WeightFunction {
 }
 
 impl Variable {
-    /// Whether tapes watch this variable automatically. They do not while it is
-    /// [frozen](crate::Module::set_trainable).
-    pub fn trainable(&self) -> bool {
-        self.0.role.trainable && !self.is_frozen()
-    }
-
-    /// Whether the variable was made trainable, and is not so now.
-    pub(crate) fn is_frozen(&self) -> bool {
-        self.0.is_frozen.load(Ordering::Relaxed)
-    }
-
-    pub(crate) fn set_frozen(&self, is_frozen: bool) {
-        self.0.is_frozen.store(is_frozen && self.0.role.trainable, Ordering::Relaxed);
-    }
-
     pub(crate) fn regularizer(&self) -> Option<&WeightFunction> {
         self.0.regularizer.as_ref()
     }

@@ -13,7 +13,7 @@ use crate::tensorflow::Value;
 /// Keras 2's call, which gives the outputs and the losses that depend on the inputs.
 pub(super) const CALL_WITH_LOSSES: &str = "call_and_return_all_conditional_losses";
 
-/// The variables that the file flags as trainable, and that were loaded as [`frozen_nodes`].
+/// The variables that the file flags as trainable, and that are not so now.
 pub(super) fn frozen_variables(objects: &Objects) -> Vec<Variable> {
     let frozen = |(object, value): (&SavedObject, &Value)| {
         let Value::Variable(variable) = value else { return None };
@@ -42,27 +42,36 @@ fn reachable(start: usize, next: impl Fn(usize) -> Vec<usize>) -> Vec<usize> {
     found
 }
 
-/// The variables that a model lists, but not as trainable. Freezing a layer leaves its variables'
-/// own flags as they were, so only those lists tell. The outermost model decides. The states of
-/// a stateful recurrent layer are flagged as trainable too, and are in neither list.
-pub(super) fn frozen_nodes(graph: &SavedObjectGraph) -> HashSet<usize> {
+/// What a model does with a variable that is flagged as trainable.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Use {
+    Trained,
+    Frozen,
+    /// It holds the state of a stateful recurrent layer.
+    State,
+}
+
+/// The use of each variable that a model lists. Freezing a layer leaves its variables' own flags as
+/// they were, so only those lists tell. The outermost model decides.
+pub(super) fn uses(graph: &SavedObjectGraph) -> HashMap<usize, Use> {
     let descendants = |start| reachable(start, |node| children(graph, node).collect());
-    let mut is_trained = HashMap::new();
+    let mut uses = HashMap::new();
+    let mut note = |nodes: Vec<usize>, found| {
+        nodes.into_iter().for_each(|node| _ = uses.entry(node).or_insert(found));
+    };
     for node in descendants(0) {
         let lists = ["trainable_variables", "variables"].map(|name| list(graph, node, name));
         if let [Some(trained), Some(all)] = lists {
-            trained.into_iter().for_each(|node| _ = is_trained.entry(node).or_insert(true));
-            all.into_iter().for_each(|node| _ = is_trained.entry(node).or_insert(false));
+            note(trained, Use::Trained);
+            note(all, Use::Frozen);
         }
         if let Some(states) =
             child(graph, node, "keras_api").and_then(|api| child(graph, api, "states"))
         {
-            descendants(states)
-                .into_iter()
-                .for_each(|node| _ = is_trained.entry(node).or_insert(false));
+            note(descendants(states), Use::State);
         }
     }
-    is_trained.into_iter().filter(|(_, is_trained)| !is_trained).map(|(node, _)| node).collect()
+    uses
 }
 
 /// The weight of `layer` that its options call `word`, as in `recurrent_constraint`.

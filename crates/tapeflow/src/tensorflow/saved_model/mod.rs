@@ -169,8 +169,12 @@ impl SavedModel {
         self.contents.objects.as_ref().map(|objects| objects.function_paths()).unwrap_or_default()
     }
 
-    /// The weights of the layers that were frozen in Keras. They are not
-    /// [trainable](Variable::trainable), so a tape follows them only if it is told to.
+    /// The weights that are frozen, which at first are those of the layers that were frozen in
+    /// Keras. They are not [trainable](Variable::trainable), so a tape follows them only if it is
+    /// told to.
+    ///
+    /// [`set_trainable`](Module::set_trainable) freezes and thaws the weights. It does not change
+    /// the model's graph, in which batch normalisation stays as it was saved.
     pub fn frozen_variables(&self) -> Vec<Variable> {
         self.contents.objects.as_deref().map(keras::frozen_variables).unwrap_or_default()
     }

@@ -7,6 +7,7 @@ use tapeflow_formats::proto::{
     AttrKind, MetaGraphDef, SavedObject, SavedVariable, SignatureDef, Structured, TrackableObject,
 };
 
+use super::keras::Use;
 use super::objects::{CREATE, INITIALIZE, Objects};
 use super::signature::{Deferred, defaults};
 use super::structure::{entries, items, specs};
@@ -29,10 +30,11 @@ pub(super) fn load(
         (meta.graph.take().unwrap_or_default(), meta.object_graph.take().unwrap_or_default());
     let library = Arc::new(Library::new(&mut graph, Some(folder.bounds.clone())));
     let constants: HashMap<_, _> = graph.nodes.iter().map(|node| (&node.name, node)).collect();
-    let frozen = keras::frozen_nodes(&objects);
+    let uses = keras::uses(&objects);
     let value = |(node, object): (usize, &SavedObject)| match object {
         SavedObject { variable: Some(saved), .. } => {
-            variable(saved, frozen.contains(&node), options).map(Value::Variable)
+            variable(saved, uses.get(&node).copied().unwrap_or(Use::Trained), options)
+                .map(Value::Variable)
         }
         SavedObject { constant: Some(saved), .. } => {
             match constants.get(&saved.node).and_then(|node| node.attr("value")) {
@@ -78,13 +80,19 @@ pub(super) fn load(
     })
 }
 
-fn variable(saved: &SavedVariable, is_frozen: bool, options: &LoadOptions) -> Result<Variable> {
+fn variable(saved: &SavedVariable, used: Use, options: &LoadOptions) -> Result<Variable> {
     let shape = saved.shape.as_ref().map_or(Some(crate::Shape::SCALAR), shape_of);
     let name = if saved.name.is_empty() { "Variable" } else { &saved.name };
-    let role = role_of(saved.trainable && !is_frozen, [saved.synchronization, saved.aggregation])?;
+    let role =
+        role_of(saved.trainable && used != Use::State, [saved.synchronization, saved.aggregation])?;
     let is_wanted = |named: &Device| options.follows_devices && named.check().is_ok();
     let place = saved.device.parse().ok().filter(is_wanted).or(device::scope());
-    device::within(place, || Variable::declared(name, dtype_of(saved.dtype)?, shape, role))
+    let variable =
+        device::within(place, || Variable::declared(name, dtype_of(saved.dtype)?, shape, role))?;
+    if used == Use::Frozen {
+        variable.leave_out_of_training();
+    }
+    Ok(variable)
 }
 
 /// The steps of loading.

@@ -7,6 +7,7 @@ use super::step::{Step, apply, bare_name};
 use super::summary::Summary;
 use crate::engine::error::{error, some_of};
 use crate::engine::op::try_compose;
+use crate::neural::copying::{Copied, Copier};
 use crate::neural::layers::{Layer, Mode};
 use crate::{Module, Result, Tensor, TensorSpec};
 
@@ -110,6 +111,11 @@ impl Layer for Sequential {
 impl Module for Sequential {
     fn children(&self, visit: &mut dyn FnMut(&str, &dyn Module)) {
         self.steps.iter().for_each(|step| visit(&step.name, &*step.layer));
+    }
+
+    fn copy_with(&self, copier: &mut Copier) -> Result<Copied> {
+        let steps = self.steps.iter().map(|step| step.copy(copier)).collect::<Result<_>>()?;
+        Ok(Copied::new(Self { input: self.input.clone(), steps }))
     }
 }
 

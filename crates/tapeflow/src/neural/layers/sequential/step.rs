@@ -4,13 +4,22 @@ use std::any::Any;
 use std::panic::Location;
 
 use crate::engine::op::{NodeName, Origin};
+use crate::neural::copying::Copier;
 use crate::neural::layers::{Layer, Mode};
+use crate::neural::module::copy_part;
 use crate::{Module, Result, Shape, Tensor};
 
 /// A layer whose type can be recovered.
-pub(super) trait AnyLayer: Layer + Any + Send + Sync {}
+pub(super) trait AnyLayer: Layer + Any + Send + Sync {
+    /// A copy of the layer, which its model calls `name`.
+    fn copy_layer(&self, name: &str, copier: &mut Copier) -> Result<Box<dyn AnyLayer>>;
+}
 
-impl<L: Layer + Any + Send + Sync> AnyLayer for L {}
+impl<L: Layer + Any + Send + Sync> AnyLayer for L {
+    fn copy_layer(&self, name: &str, copier: &mut Copier) -> Result<Box<dyn AnyLayer>> {
+        Ok(Box::new(copy_part(name, self, copier)?))
+    }
+}
 
 pub(super) struct Step {
     pub(super) name: String,
@@ -25,6 +34,11 @@ pub(super) struct Step {
 }
 
 impl Step {
+    pub(super) fn copy(&self, copier: &mut Copier) -> Result<Self> {
+        let layer = (*self.layer).copy_layer(&self.name, copier)?;
+        Ok(Self { name: self.name.clone(), layer, output: self.output.clone(), ..*self })
+    }
+
     /// Runs `body` so that its errors name this layer, even those that a traced function meets
     /// later.
     pub(super) fn scope<R>(&self, body: impl FnOnce() -> Result<R>) -> Result<R> {
