@@ -224,3 +224,36 @@ fn a_loss_checks_its_probabilities() {
     let logits = c([[0.25, 3.0]]).to_device(GPU);
     assert_fails(strictly(|| loss(&logits).check()), ErrorKind::InvalidArgument, "one is 3");
 }
+
+#[test]
+fn a_smoothed_focal_loss_ignores_a_class() {
+    let options = tf::losses::CrossentropyOptions::default().label_smoothing(0.1).gamma(2.0);
+    agrees([noise(&[3, 4])], |x| {
+        let (labels, options) = ([3u8, 255, 0], options.clone().ignore_class(255));
+        tf::losses::sparse_categorical_crossentropy_with(labels, &x[0], Scores::Logits, options)
+            .mean()
+    });
+}
+
+#[test]
+fn metrics_do_not_fall_back() -> Result<()> {
+    use tf::metrics::*;
+    let (labels, weights) = (tf::constant([3u8, 1, 0, 3, 2]), c([1, 0, 2, 3, 1]));
+    let (hot, logits) = (tf::one_hot(&labels, 4), noise(&[5, 4]));
+    let _turn = sharing();
+    for (metric, labels) in [
+        (&Accuracy::new() as &dyn Metric, &labels),
+        (&Accuracy::new().threshold(0.0), &hot),
+        (&Precision::new().threshold(0.0), &labels),
+        (&F1Score::new(), &labels),
+        (&Auc::new().from_logits(true), &hot),
+        (&MeanIoU::new(4), &labels),
+        (&MeanAbsoluteError::new(), &hot),
+        (&R2Score::new(), &hot),
+    ] {
+        let sums = |x: Tensor| Ok(metric.sums(labels.clone(), x, Some(weights.clone())));
+        let found = strictly(|| tf::function(sums).call(logits.to_device(GPU)))?;
+        assert_near(&found, &sums(logits.clone())?, 1e-6);
+    }
+    Ok(())
+}

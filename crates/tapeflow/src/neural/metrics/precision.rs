@@ -8,7 +8,7 @@ use crate::engine::error::ensure;
 use crate::engine::ops::require::require_at_least;
 use crate::math::top_k;
 use crate::{DType, ErrorKind, Result, Tensor, cast, concat, logical_and, one_hot};
-use crate::{reduce_any, reduce_sum, select};
+use crate::{argmax, reduce_any, reduce_sum, select};
 
 /// How the scores of several classes become one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -84,8 +84,13 @@ impl Rule {
 
 /// Flags for the `k` top scores of each row. Of those that tie, the first are taken.
 fn among_top(k: usize, scores: &Tensor) -> Result<Tensor> {
-    let [_, classes] = top_k(ranked(scores.clone(), k)?, k);
-    Ok(reduce_any(cast(one_hot(classes, scores.dim(-1)), DType::Bool), -2))
+    let scores = ranked(scores.clone(), k)?;
+    let flags = |classes| cast(one_hot(classes, scores.dim(-1)), DType::Bool);
+    if k == 1 {
+        return Ok(flags(argmax(&scores, -1)));
+    }
+    let [_, classes] = top_k(&scores, k);
+    Ok(reduce_any(flags(classes), -2))
 }
 
 /// The share of predicted classes that are true, named `precision`.
