@@ -26,7 +26,7 @@ pub(crate) fn fitted(x: Tensor, shape: &[Dim], what: &'static str) -> Result<Ten
     require_shape(if lacks_axis { expand_dims(x, -1) } else { x }, shape, what)
 }
 
-/// The truth and the prediction with one shape. A vector of predictions is a column if the truth is.
+/// The truth and the prediction with one shape. A predicted vector is a column if the truth is.
 pub(crate) fn paired(truth: Tensor, prediction: Tensor) -> Result<[Tensor; 2]> {
     let is_column = (truth.rank()?, prediction.rank()?) == (2, 1);
     let prediction = if is_column { expand_dims(prediction, -1) } else { prediction };

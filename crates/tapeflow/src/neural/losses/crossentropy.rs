@@ -107,7 +107,7 @@ impl CrossentropyOptions {
         });
         if let Some(alpha) = self.alpha_for(&y_pred)? {
             let alpha = Probabilities.admit(alpha, dtype, "in a binary loss, the values of alpha");
-            terms = terms * mixed(alpha.clone(), 1 - alpha);
+            terms *= mixed(alpha.clone(), 1 - alpha);
         }
         Ok(reduce_mean(terms, -1))
     }
@@ -123,7 +123,7 @@ impl CrossentropyOptions {
         };
         let mut terms = self.focused(multiply_no_nan(&logs, labels), || -expm1(&logs));
         if let Some(alpha) = self.alpha_for(&y_pred)? {
-            terms = terms * alpha;
+            terms *= alpha;
         }
         Ok(-reduce_sum(terms, -1))
     }
@@ -257,11 +257,11 @@ pub fn sparse_categorical_crossentropy(
 /// As [`sparse_categorical_crossentropy`], with options. The result says which places count.
 ///
 /// ```
-/// use tapeflow::losses::{self, CrossentropyOptions, Scores};
+/// use tapeflow::losses::{CrossentropyOptions, Scores, sparse_categorical_crossentropy_with};
 ///
 /// let options = CrossentropyOptions::default().ignore_class(-100);
 /// let (labels, logits) = ([1, -100], [[0.0, 0.0], [9.0, 1.0]]);
-/// let each = losses::sparse_categorical_crossentropy_with(labels, logits, Scores::Logits, options);
+/// let each = sparse_categorical_crossentropy_with(labels, logits, Scores::Logits, options);
 /// assert_eq!(each.mean().scalar::<f64>()?, 2f64.ln());
 /// # Ok::<(), tapeflow::Error>(())
 /// ```

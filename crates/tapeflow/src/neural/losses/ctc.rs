@@ -114,7 +114,7 @@ fn real_labels(labels: Tensor, counts: &Tensor, blank: i64, classes: Dim) -> Ten
     require(
         require(labels, greater(classes, blank), "the blank is not the number of a class"),
         is_valid,
-        "a label is the blank, which can only pad the end of a row, or is not the number of a class",
+        "a label is the blank, which only pads the end of a row, or is not the number of a class",
     )
 }
 

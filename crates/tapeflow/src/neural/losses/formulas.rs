@@ -85,8 +85,8 @@ losses! {
         reduce_mean_square(y_pred - y_true, -1)
     }
 
-    /// The mean of `y_pred - y_true * log(y_pred)`, for counts and their predicted rates. A negative
-    /// rate gives NaN.
+    /// The mean of `y_pred - y_true * log(y_pred)`, for counts and their predicted rates. A
+    /// negative rate gives NaN.
     poisson(y_true in Numbers, y_pred in Numbers) {
         reduce_mean(&y_pred - y_true * log(&y_pred + EPSILON), -1)
     }
@@ -139,8 +139,8 @@ losses! {
         reduce_sum(log(&y_true / y_pred) * y_true, -1)
     }
 
-    /// One less the Dice coefficient of two masks, over `axes`. With `..` that is one number for the
-    /// batch, as by default in Keras, and with `[1, 2, 3]` one for each image.
+    /// One less the Dice coefficient of two masks, over `axes`. With `..` that is one number for
+    /// the batch, as by default in Keras, and with `[1, 2, 3]` one for each image.
     dice(y_true in Probabilities, y_pred in Probabilities, axes: impl Into<Axes>) {
         let axes = axes.into();
         let shared = reduce_sum(&y_true * &y_pred, axes.clone());
@@ -159,8 +159,8 @@ losses! {
             "alpha and beta must be 0 or more, not {alpha} and {beta}"
         );
         let (axes, shared) = (axes.into(), &y_true * &y_pred);
-        let wrong = reduce_sum((y_pred - &shared) * alpha + (y_true - &shared) * beta, axes.clone());
-        let shared = reduce_sum(shared, axes);
+        let wrong = (y_pred - &shared) * alpha + (y_true - &shared) * beta;
+        let [shared, wrong] = [shared, wrong].map(|x| reduce_sum(x, axes.clone()));
         1 - &shared / (&shared + wrong + EPSILON)
     }
 }

@@ -22,8 +22,8 @@ pub struct Mean {
 }
 
 impl Mean {
-    /// `function` takes the truth and the prediction, and gives a tensor or a [`Masked`] whose first
-    /// axis is the batch. It sees zeros in the places whose weight is 0.
+    /// `function` takes the truth and the prediction, and gives a tensor or a [`Masked`] whose
+    /// first axis is the batch. It sees zeros in the places whose weight is 0.
     pub fn new<R: Into<Masked>>(
         name: impl Into<String>,
         function: impl Fn(Tensor, Tensor) -> R + Send + Sync + 'static,

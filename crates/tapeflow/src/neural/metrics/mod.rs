@@ -1,7 +1,7 @@
 //! Metrics, with Keras's names and formulas.
 //!
-//! A [`Metric`] has no state. It turns a batch into sums, and the sums of all batches into a number.
-//! A trainer adds them up, and so does an [`Accumulator`] in a loop that is written by hand.
+//! A [`Metric`] has no state. It turns a batch into sums, and the sums of all batches into a
+//! number. A trainer adds them up, and so does an [`Accumulator`] in a loop that is written by hand.
 
 mod accumulator;
 mod accuracy;
