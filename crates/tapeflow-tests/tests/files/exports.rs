@@ -103,6 +103,37 @@ fn a_convolutional_network_is_exported() -> Result<()> {
 }
 
 #[test]
+fn sequential_models_are_exported() -> Result<()> {
+    use tapeflow::layers::*;
+
+    tf::random::set_seed(3);
+    let vision = Sequential::builder([6, 6, 4])
+        .layer(ZeroPadding::new([[1, 0], [0, 1]]))
+        .with(|channels| SeparableConv2D::new(channels, 4, [2, 2]))
+        .with(|channels| GroupNorm::builder(channels, 2).center(false).build())
+        .with(|channels| PReLU::new([channels]))
+        .average_pooling([2, 2])
+        .layer(UpSampling::new([2, 2]))
+        .layer(Cropping::new([[1, 1], [2, 0]]))
+        .with(|channels| Conv2D::builder(channels, 4, [2, 2]).groups(2).build())
+        .flatten()
+        .dense(3)
+        .build()?;
+    let images = |batch| noise([batch, 6, 6, 4]);
+    export("vision", &vision, images, |x| Ok(vision.forward(x.clone(), Mode::Inference)))?;
+
+    let text = Sequential::builder([-1])
+        .layer(Embedding::builder(4, 3).mask_zero(true).build()?)
+        .with(|width| Bidirectional::of(|| GRU::builder(width, 2).return_sequences(true).build()))
+        .with(RmsNorm::new)
+        .global_average_pooling()
+        .dense(2)
+        .build()?;
+    let ids = |batch| tf::random::uniform([batch, 3], 0, 4, DType::I32);
+    export("text", &text, ids, |x| Ok(text.forward(x.clone(), Mode::Inference)))
+}
+
+#[test]
 fn a_transformer_is_exported() -> Result<()> {
     #[derive(Module)]
     struct Transformer {

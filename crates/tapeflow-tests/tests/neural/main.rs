@@ -2,12 +2,16 @@
 
 mod answers;
 mod attention;
+mod catalogue;
 mod copies;
 mod generation;
+mod layer_options;
 mod layers;
 mod lora;
 mod losses;
+mod masks;
 mod metrics;
 mod schedules;
+mod sequential;
 
 use tapeflow_tests::prelude;

@@ -61,6 +61,14 @@ pub fn moments(x: impl IntoTensor, axes: impl Into<Axes>) -> [Tensor; 2] {
     [reduce_mean(&x, axes.clone()), reduce_variance(x, axes)]
 }
 
+/// `x / sqrt(mean(x²) + epsilon)` along the last axis, also where the squares would overflow.
+pub(crate) fn over_root_mean_square(x: Tensor, epsilon: f64) -> Tensor {
+    let peak = reduce_max(abs(stop_gradient(&x)), keep_dims(-1));
+    let unit = unit_for(maximum(peak, epsilon.sqrt()));
+    let x = in_units(x, &unit);
+    rsqrt(reduce_mean_square(x.clone(), keep_dims(-1)) + epsilon / &unit / &unit) * x
+}
+
 /// The statistics of real values over some axes, which are kept.
 pub(crate) struct Moments {
     pub(crate) mean: Tensor,

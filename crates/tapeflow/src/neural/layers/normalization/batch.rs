@@ -75,7 +75,7 @@ impl BatchNorm {
     }
 
     fn is_frozen(&self) -> bool {
-        self.gamma().is_frozen() || self.moving_mean.is_frozen()
+        self.gamma().is_frozen() || self.moving_mean.is_in_frozen_module()
     }
 
     /// Normalises a batch by its own statistics, and moves the running ones towards those.

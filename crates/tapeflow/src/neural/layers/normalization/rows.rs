@@ -4,15 +4,14 @@ use super::options::{Common, common_setters, gamma_and_beta};
 use crate::engine::op::{compose, try_compose};
 use crate::engine::ops::cast::compose_in_full_precision;
 use crate::engine::ops::normalize::check_epsilon;
-use crate::engine::ops::reduce::reduce_mean_square;
+use crate::engine::ops::statistics::over_root_mean_square;
 use crate::engine::tensor::like;
-use crate::math::rsqrt;
 use crate::neural::initializers::Initializer;
 use crate::neural::layers::weights::{OptionalWeight, sizes_of};
 use crate::neural::layers::{Layer, WeightOptions, axis_len, check_sizes, require_features};
 use crate::neural::layers::{forward_is_call, passes_masks_on, setters, weight_setters};
 use crate::nn::layer_norm;
-use crate::{DType, IntoTensor, Module, Result, Tensor, Variable, keep_dims};
+use crate::{DType, IntoTensor, Module, Result, Tensor, Variable};
 
 /// Normalises each row, along the last axis, and then scales and shifts it by learned weights.
 #[doc(alias = "LayerNormalization")]
@@ -120,8 +119,7 @@ impl RmsNorm {
         let inputs = [like(x, self.scale.dtype()), self.scale.value()];
         compose_in_full_precision("RmsNorm", inputs, |[x, scale]| {
             let x = require_features(x, axis_len(&self.scale, 0), "the input")?;
-            let factor = rsqrt(reduce_mean_square(x.clone(), keep_dims(-1)) + self.epsilon);
-            Ok(x * factor * scale)
+            Ok(over_root_mean_square(x, self.epsilon) * scale)
         })
     }
 
