@@ -264,6 +264,8 @@ mod manual {
     struct TapesAndVariables;
     #[doc = include_str!("../../../docs/functions-and-sessions.md")]
     struct FunctionsAndSessions;
+    #[doc = include_str!("../../../docs/layers.md")]
+    struct Layers;
     #[doc = include_str!("../../../docs/losses-and-metrics.md")]
     struct LossesAndMetrics;
     #[doc = include_str!("../../../docs/tensorflow-files.md")]

@@ -60,7 +60,8 @@ fn gates_with_their_own_dropout_compute_what_joined_gates_do() -> Result<()> {
         let x = noise([2, 4, 3]);
         let any_size = [tf::TensorSpec::new(DType::F32, [-1; 3])];
         let (rarely, often) = (make(1e-12)?, make(0.5)?);
-        let traced = tf::function(|x| rarely.forward(x, Mode::Training)).input_signature(any_size);
+        let traced =
+            tf::function(|x| Ok(rarely.forward(x, Mode::Training))).input_signature(any_size);
         assert_is(traced.call(x.clone())?, rarely.forward(x.clone(), Mode::Inference));
         let draw = || often.forward(x.clone(), Mode::Training).to_vec::<f32>();
         assert_ne!(draw()?, draw()?);
@@ -91,7 +92,7 @@ fn a_frozen_batch_norm_runs_as_in_inference() -> Result<()> {
     let x = noise([5, 2]);
     for has_weights in [true, false] {
         let layer = BatchNorm::builder(2).scale(has_weights).center(has_weights).build()?;
-        let traced = tf::function(|x: Tensor| layer.call(x, true));
+        let traced = tf::function(|x: Tensor| Ok(layer.call(x, true)));
         traced.call(x.clone())?;
         let (mean, expected) = (layer.moving_mean().value(), layer.call(&x, false));
 

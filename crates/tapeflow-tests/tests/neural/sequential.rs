@@ -150,7 +150,7 @@ fn an_error_in_running_names_the_layer_and_its_line_also_when_compiled() -> Resu
     let (inner, line) = (Sequential::builder([-1]).embedding(3, 2).name("words").build()?, line!());
     let model = Sequential::builder([-1]).input_dtype(DType::I32).layer(inner).gru(1).build()?;
     let call = |ids: Tensor| model.forward(ids, Mode::Inference);
-    let (traced, ids) = (tf::function(call), tf::constant([[1, 7]]));
+    let (traced, ids) = (tf::function(|ids| Ok(call(ids))), tf::constant([[1, 7]]));
     let place = r#"in layer 0 "words" (Embedding) of layer 0 "sequential" (Sequential)"#;
     let place = format!("{place} at {}:{line}:", file!());
     assert_fails(call(ids.clone()).check(), ErrorKind::OutOfRange, &place);
@@ -178,6 +178,24 @@ fn an_error_in_a_layer_of_ones_own_keeps_its_line() -> Result<()> {
     let y = Sequential::builder([-1]).layer(Shift).build()?.forward(c([[1, 2, 3]]), Mode::Training);
     let place = format!(r#"in layer 0 "shift" (Shift) at {}:{LINE}:"#, file!());
     assert_fails(y.check(), ErrorKind::Shape, &place);
+    Ok(())
+}
+
+#[test]
+fn a_copy_of_a_model_computes_the_same_with_variables_of_its_own() -> Result<()> {
+    let model = Sequential::builder([4, 2])
+        .layer(UpSampling::new([2]))
+        .max_pooling([2])
+        .with(|channels| BatchNorm::builder(channels).scale(false).build())
+        .map(nn::relu)
+        .with(|inputs| Bidirectional::of(|| GRU::builder(inputs, 2).dropout(0.5).build()))
+        .layer(ActivityRegularization::new(tf::regularizers::l1(0.1)))
+        .reshape([2, 2])
+        .build()?;
+    let (copy, x) = (model.copy()?, tf::random::normal([3, 4, 2], 0.0, 1.0, DType::F32));
+    assert_eq!(paths(&copy), paths(&model));
+    assert!(copy.variables().iter().all(|variable| !model.variables().contains(variable)));
+    assert_is(copy.forward(x.clone(), Mode::Training), model.forward(x, Mode::Training));
     Ok(())
 }
 

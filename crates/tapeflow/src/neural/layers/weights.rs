@@ -3,6 +3,7 @@
 use crate::engine::op::compose;
 use crate::engine::ops::cast::compose_in_full_precision;
 use crate::engine::variable::WeightFunction;
+use crate::neural::copying::{Copied, Copier};
 use crate::neural::initializers::Initializer;
 use crate::{DType, Module, Result, Tensor, Variable};
 
@@ -99,6 +100,11 @@ impl Module for OptionalWeight {
 
     fn as_variable(&self) -> Option<&Variable> {
         self.absent_value.is_none().then_some(&self.variable)
+    }
+
+    fn copy_with(&self, copier: &mut Copier) -> Result<Copied> {
+        let variable = copier.twin(&self.variable);
+        Ok(Copied::new(Self { variable, absent_value: self.absent_value.clone() }))
     }
 }
 
