@@ -4,6 +4,7 @@
 
 mod module;
 mod structure;
+mod tokens;
 
 use proc_macro::TokenStream;
 use syn::DeriveInput;

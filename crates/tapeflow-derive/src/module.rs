@@ -1,10 +1,12 @@
 //! `#[derive(Module)]`.
 
-use proc_macro2::{TokenStream, TokenTree};
+use proc_macro2::TokenStream;
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 use syn::{Data, DeriveInput, Field, Fields, Ident, Member, Type, parse_quote};
+
+use crate::tokens::mentions;
 
 pub(crate) fn expand(mut input: DeriveInput) -> syn::Result<TokenStream> {
     let variants: Vec<(TokenStream, &Fields)> = match &input.data {
@@ -35,7 +37,7 @@ pub(crate) fn expand(mut input: DeriveInput) -> syn::Result<TokenStream> {
             }
             let child = quote_spanned!(field.ty.span()=> #binding);
             visits.push(quote!(visit(#name, #child);));
-            copies.push(quote!(#member: derived::copy_part(#name, #child, copier)?));
+            copies.push(quote!(#member: derived::copy_field(#name, #child, copier)?));
             field.ty.to_tokens(&mut visited_types);
         }
         let pattern = quote!(#path { #(#bindings,)* });
@@ -109,12 +111,4 @@ fn may_be_unsized(input: &DeriveInput) -> bool {
         }
         _ => false,
     }
-}
-
-fn mentions(tokens: TokenStream, name: &Ident) -> bool {
-    tokens.into_iter().any(|token| match token {
-        TokenTree::Ident(ident) => ident == *name,
-        TokenTree::Group(group) => mentions(group.stream(), name),
-        _ => false,
-    })
 }

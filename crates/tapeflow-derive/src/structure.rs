@@ -5,6 +5,8 @@ use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::{Data, DeriveInput, Fields, GenericParam, Generics, Ident, Member, parse_quote};
 
+use crate::tokens::mentions;
+
 pub(crate) fn traceable(input: DeriveInput) -> syn::Result<TokenStream> {
     let this = Struct::new(input, quote!(::tapeflow::Traceable))?;
     let (name, (generics, arguments, clause)) = (&this.name, this.generics.split_for_impl());
@@ -135,7 +137,17 @@ impl Struct {
     /// The struct that holds the results of the [`calls`](Self::calls).
     fn rebuilt(&self, method: &str, owner: TokenStream, argument: TokenStream) -> TokenStream {
         let (name, members) = (&self.name, self.fields.members());
-        let values = self.calls(method, owner, argument);
+        // A field of a fixed type must get that type again, and `Fits` says so if it does not.
+        let fit = |(field, call): (&syn::Field, _)| {
+            let ty = &field.ty;
+            match self.generics.type_params().any(|own| mentions(quote!(#ty), &own.ident)) {
+                true => call,
+                false => quote_spanned! {ty.span()=>
+                    ::tapeflow::derived::Fits::<#ty>::into_field(#call)
+                },
+            }
+        };
+        let values = self.fields.iter().zip(self.calls(method, owner, argument)).map(fit);
         quote!(#name { #(#members: #values,)* })
     }
 }

@@ -83,7 +83,7 @@ pub use engine::ops::create::{
     OneHotOptions, eye, fill, linspace, one_hot, one_hot_with, ones, ones_like, range, zeros,
     zeros_like,
 };
-pub use engine::ops::dims::{Dim, DynamicShape, shape, size};
+pub use engine::ops::dims::{Dim, DynamicShape, IntoDynamicShape, shape, size};
 pub use engine::ops::elementwise::arithmetic::{clip_by_value, complex, truncatediv, truncatemod};
 pub use engine::ops::formulas::broadcast_dynamic_shape;
 pub use engine::ops::gather::{GatherOptions, gather, gather_nd, gather_with};
@@ -98,7 +98,7 @@ pub use engine::ops::order::{
 };
 pub use engine::ops::pad::{PadMode, pad, pad_with};
 pub use engine::ops::rearrange::{meshgrid, reverse_sequence, roll, sequence_mask};
-pub use engine::ops::reduce::{Axes, keep_dims};
+pub use engine::ops::reduce::{Axes, IntoAxes, keep_dims};
 pub use engine::ops::reshape::{expand_dims, reshape, squeeze, transpose};
 pub use engine::ops::scatter::{
     scatter_nd, tensor_scatter_nd_add, tensor_scatter_nd_max, tensor_scatter_nd_min,
@@ -250,9 +250,9 @@ pub mod nn {
 pub mod derived {
     pub use crate::engine::autodiff::Answers;
     pub use crate::engine::graph::{Argument, Takes};
-    pub use crate::engine::nest::{Filling, Leaf};
+    pub use crate::engine::nest::{Filling, Fits, Leaf};
     pub use crate::neural::copying::{Copied, Copier, NotClone, Skipped};
-    pub use crate::neural::module::copy_part;
+    pub use crate::neural::module::copy_field;
 }
 
 /// Has the tests compile and run the snippets of the manual.

@@ -13,6 +13,7 @@ mod integers;
 mod kinks;
 mod layers;
 mod life_cycle;
+mod mistakes;
 mod numbers;
 mod optimizers;
 mod other_threads;

@@ -39,6 +39,42 @@ fn a_model_is_trained_and_saved_with_all_that_it_had() -> Result<()> {
 }
 
 #[test]
+fn what_was_frozen_in_keras_is_thawed_and_what_was_never_trainable_is_not() -> Result<()> {
+    let model = SavedModel::load(fixture("partly_frozen"))?;
+    let counts = || [model.trainable_variables().len(), model.frozen_variables().len()];
+    assert_eq!(counts(), [1, 2]);
+    model.set_trainable(false);
+    assert_eq!(counts(), [0, 3]);
+    model.set_trainable(true);
+    assert_eq!(counts(), [3, 0]);
+
+    let tape = GradientTape::new();
+    let y = model.signature("serving_default")?.call([("x", [[2]])])?;
+    let [_, bias, _] = &tape.gradient(&y, &model.variables())?[..] else { panic!() };
+    assert_is(bias, tf::reshape(&model.variables()[2], [1]));
+
+    let model = SavedModel::load(fixture("module"))?;
+    model.set_trainable(true);
+    assert_eq!(model.trainable_variables().len(), 1);
+    Ok(())
+}
+
+#[test]
+fn a_frozen_variable_is_exported_as_not_trainable() -> Result<()> {
+    let (weights, folder) = ([v(2), v(3)], scratch());
+    weights[0].set_trainable(false);
+    let inputs = [("x", TensorSpec::new(DType::F32, []))];
+    Exporter::new(&weights)
+        .signature("serving_default", inputs, |x| Ok([("y", &x["x"] * &weights[0] * &weights[1])]))?
+        .save(&folder)?;
+
+    let model = SavedModel::load(&folder)?;
+    assert_is(call(&model, "serving_default", 1)?, 6);
+    assert_is(tf::stack(model.trainable_variables(), 0), [3]);
+    Ok(())
+}
+
+#[test]
 fn a_model_is_saved_over_itself_and_over_nothing_else() -> Result<()> {
     let folder = scratch();
     let path = folder.path().join("model");

@@ -1,6 +1,7 @@
 //! A trace serves only while the variables that it asked about stay frozen or thawed.
 
 use tapeflow::Module;
+use tapeflow::layers::BatchNorm;
 
 use crate::prelude::*;
 
@@ -84,6 +85,21 @@ fn merely_asking_counts_and_merely_reading_does_not() -> Result<()> {
 
     asked.set_trainable(false);
     assert_is(function.call(())?, 0);
+    Ok(())
+}
+
+#[test]
+fn a_traced_batch_normalisation_keeps_its_statistics_while_it_is_frozen() -> Result<()> {
+    for has_weights in [true, false] {
+        let norm = BatchNorm::builder(1).momentum(0.5).scale(has_weights).center(has_weights);
+        let norm = norm.build()?;
+        let step = tf::function(|x: Tensor| Ok(norm.call(x, true)));
+        for (is_trainable, mean) in [(true, 4), (false, 4), (true, 6)] {
+            norm.set_trainable(is_trainable);
+            step.call(c([[7], [9]]))?;
+            assert_is(norm.moving_mean(), [mean]);
+        }
+    }
     Ok(())
 }
 

@@ -4,6 +4,10 @@
 use std::process::Command;
 use std::{env, thread};
 
+use tapeflow::data::Batches;
+use tapeflow::layers::Dense;
+use tapeflow::optimizers::Sgd;
+use tapeflow::train::Trainer;
 use tapeflow::{Module, TensorSpec};
 
 use crate::prelude::*;
@@ -60,6 +64,16 @@ fn a_signature_that_meets_ever_new_sizes_is_advised_to_pad() {
 fn a_function_that_is_made_for_each_call_is_noted() {
     let double = |x: Tensor| tf::function(|x: Tensor| Ok(x * 2)).call(x).map(drop);
     assert_notes(&["outside the loop"], || (0..80).map(|_| rows(1)).try_for_each(double));
+}
+
+#[test]
+fn a_trainer_is_named_in_place_of_a_line_of_the_library() {
+    assert_notes(&["a `Trainer`'s step has been traced", "Pad the batches"], || {
+        let model = Dense::new(3, 3)?;
+        let sgd = Sgd::new(&model.trainable_variables(), 0.1)?;
+        let trainer = Trainer::new(&model, sgd, |y: Tensor, p: Tensor| tf::reduce_sum(y - p, 1));
+        (1..10).try_for_each(|n| trainer.evaluate(&Batches::new((rows(n), rows(n)), n)?).map(drop))
+    });
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
-use tapeflow::layers::{Dense, Dropout, Layer, Mode, Sequential, with_penalties};
+use tapeflow::layers::*;
 use tapeflow::{Graph, Module};
 
 use crate::prelude::*;
@@ -96,6 +96,35 @@ fn a_sequential_model_is_copied_with_its_functions_and_its_shared_layers() -> Re
     assert_eq!((listed(&copy), copy.variables().len()), (listed(&model), 4));
     model.variables().iter().try_for_each(|own| own.assign(tf::zeros_like(own)))?;
     assert_is(predict(&copy), before);
+    Ok(())
+}
+
+#[test]
+fn the_built_in_layers_are_copied_with_their_options() -> Result<()> {
+    let mut adapted = Dense::new(4, 4)?;
+    adapted.enable_lora(2, 2.0)?;
+    let model = Sequential::builder([6])
+        .embedding(9, 4)
+        .layer(adapted)
+        .layer(MultiHeadAttention::new(4, 2, 2)?)
+        .reshape([6, 2, 2])
+        .layer(UpSampling::new([2, 2]))
+        .conv2d(4, [2, 2])
+        .layer(SeparableConv2D::new(4, 4, [2, 2])?)
+        .layer(BatchNorm::builder(4).scale(false).build()?)
+        .layer(GroupNorm::new(4, 2)?)
+        .max_pooling([2, 2])
+        .reshape([5, 4])
+        .layer(ActivityRegularization::new(tf::nn::l2_loss))
+        .layer(Bidirectional::new(GRU::new(4, 2)?, GRU::new(4, 2)?)?)
+        .layer_norm()
+        .dropout(0.5)
+        .build()?;
+
+    let (copy, x) = (model.copy()?, tf::constant([[1, 2, 3, 4, 5, 6], [8, 7, 6, 5, 4, 3]]));
+    assert!(copy.variables().iter().all(|own| !model.variables().contains(own)));
+    assert_is(copy.forward(x.clone(), Mode::Training), model.forward(x, Mode::Training));
+    assert_eq!(listed(&copy), listed(&model));
     Ok(())
 }
 

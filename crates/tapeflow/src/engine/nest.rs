@@ -86,6 +86,24 @@ impl Filling for Option<Tensor> {
     }
 }
 
+/// What a derived struct's field has become, which must still fit the field.
+#[diagnostic::on_unimplemented(
+    message = "this field's `{Field}` comes back as `{Self}`",
+    note = "a variable comes back as a tensor, so give its field a type parameter, as in \
+            `struct Line<W> {{ slope: W }}`"
+)]
+pub trait Fits<Field> {
+    /// The same value.
+    fn into_field(self) -> Field;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T> Fits<T> for T {
+    fn into_field(self) -> T {
+        self
+    }
+}
+
 /// A tensor or a variable in a [`Nest`].
 #[derive(Clone, Copy)]
 pub enum Leaf<'a> {

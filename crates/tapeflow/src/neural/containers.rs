@@ -78,7 +78,7 @@ macro_rules! owning_pointers {
             where
                 Self: 'static,
             {
-                Ok(Copied::new(Self::from(copy_boxed::<M>(self, copier)?)))
+                Ok(Copied::new(Self::from(copy_boxed::<M>(&**self, copier)?)))
             }
         });
     )*};
@@ -106,7 +106,7 @@ impl<M: Module> Module for Option<M> {
     where
         Self: 'static,
     {
-        let copy = self.as_ref().map(|module| copy_boxed(module, copier)).transpose()?;
+        let copy = self.as_ref().map(|module| copy_boxed::<M>(module, copier)).transpose()?;
         Ok(Copied::new(copy.map(|module| *module)))
     }
 }

@@ -2,7 +2,6 @@
 
 use std::any::{Any, type_name};
 use std::collections::HashMap;
-use std::fmt::Display;
 
 use crate::engine::error::{ensure, error};
 use crate::{Error, Result, Variable, executing_eagerly};
@@ -33,8 +32,8 @@ impl Copier {
     }
 
     /// Runs `copy` for the part called `name`.
-    pub(super) fn within<R>(&mut self, name: impl Display, copy: impl FnOnce(&mut Self) -> R) -> R {
-        self.path.push(name.to_string());
+    pub(super) fn within<R>(&mut self, name: &str, copy: impl FnOnce(&mut Self) -> R) -> R {
+        self.path.push(name.into());
         let copied = copy(self);
         self.path.pop();
         copied

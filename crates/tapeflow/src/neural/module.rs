@@ -230,21 +230,31 @@ fn assign(variables: Vec<(String, Variable)>, values: &[Tensor]) -> Result<()> {
     Variable::assign_together(&assignments)
 }
 
-/// A copy of `module`, which may be a slice.
-pub(super) fn copy_boxed<M: Module + ?Sized + 'static>(
-    module: &M,
+/// A copy of `module`, which is an `M`. That may be a slice.
+pub(super) fn copy_boxed<M: ?Sized + 'static>(
+    module: &(impl Module + ?Sized + 'static),
     copier: &mut Copier,
 ) -> Result<Box<M>> {
     module.copy_with(copier)?.open().ok_or_else(|| copier.refusal::<M>("it is a trait object"))
 }
 
 /// A copy of `part`, which its parent calls `name`.
-pub fn copy_part<M: Module + 'static>(
+pub(super) fn copy_part<M: Module + 'static>(
     name: impl Display,
     part: &M,
     copier: &mut Copier,
 ) -> Result<M> {
-    copier.within(name, |copier| Ok(*copy_boxed(part, copier)?))
+    copy_field(&name.to_string(), part, copier)
+}
+
+/// A copy of `field`, which is an `M`. It is passed as to [`Module::children`], so that the compiler
+/// reports a field that is no module only once.
+pub fn copy_field<'a: 'static, M: 'static>(
+    name: &str,
+    field: &(dyn Module + 'a),
+    copier: &mut Copier,
+) -> Result<M> {
+    copier.within(name, |copier| Ok(*copy_boxed(field, copier)?))
 }
 
 impl Module for Variable {

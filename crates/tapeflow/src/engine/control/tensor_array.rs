@@ -10,7 +10,7 @@ use crate::engine::ops::gather::as_rows;
 use crate::engine::ops::scatter::{Merge, Scatter};
 use crate::engine::ops::specs;
 use crate::engine::tensor::like;
-use crate::{DType, Dim, DynamicShape, IntoTensor, Result, Tensor, TensorSpec, Traceable};
+use crate::{DType, Dim, IntoDynamicShape, IntoTensor, Result, Tensor, TensorSpec, Traceable};
 use crate::{cast, expand_dims, gather, less, maximum, select, zeros};
 
 /// A list of tensors of one dtype and shape, which a loop can write and read by index, in constant
@@ -42,7 +42,7 @@ pub struct TensorArray {
 impl TensorArray {
     /// An array of `size` elements.
     #[track_caller]
-    pub fn new(dtype: DType, size: impl Into<Dim>, element_shape: impl Into<DynamicShape>) -> Self {
+    pub fn new(dtype: DType, size: impl Into<Dim>, element_shape: impl IntoDynamicShape) -> Self {
         let mut shape = element_shape.into();
         shape.insert(0, size.into());
         Self::from_rows(zeros(shape, dtype))
@@ -50,7 +50,7 @@ impl TensorArray {
 
     /// An empty array that grows to take in whatever index is written.
     #[track_caller]
-    pub fn growing(dtype: DType, element_shape: impl Into<DynamicShape>) -> Self {
+    pub fn growing(dtype: DType, element_shape: impl IntoDynamicShape) -> Self {
         Self { len: Some(crate::constant(0i64)), ..Self::new(dtype, 0, element_shape) }
     }
 

@@ -33,10 +33,9 @@ use crate::{Tensor, Variable};
 /// A variable is returned as its value, so a field that may hold one has a type parameter, as in
 /// `struct Line<W> { slope: W }`.
 #[diagnostic::on_unimplemented(
-    message = "a traced function, branch or loop cannot take or give `{Self}`",
+    message = "a traced closure takes and gives tensors by value, and not `{Self}`",
     label = "expected tensors or variables, alone or in a tuple, a `Vec` or a struct",
     note = "for a struct of your own, write `#[derive(tapeflow::Traceable)]`",
-    note = "the closure takes its argument by value, as in `|x: Tensor|`; `call` takes `&x` too",
     note = "let the closure capture a host value or a model, or pass `tf::constant(value)`"
 )]
 pub trait Traceable: Sized + Argument<Self> + Takes<Self> {

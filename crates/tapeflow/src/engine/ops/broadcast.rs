@@ -12,11 +12,11 @@ use crate::engine::graph::Raw;
 use crate::engine::op::{
     Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, compose,
 };
-use crate::{DynamicShape, IntoTensor, Result, Tensor, TensorSpec, reshape};
+use crate::{DynamicShape, IntoDynamicShape, IntoTensor, Result, Tensor, TensorSpec, reshape};
 
 /// Broadcasts `x` to `shape`, by NumPy's rules.
 #[track_caller]
-pub fn broadcast_to(x: impl IntoTensor, shape: impl Into<DynamicShape>) -> Tensor {
+pub fn broadcast_to(x: impl IntoTensor, shape: impl IntoDynamicShape) -> Tensor {
     apply_shaped(BroadcastTo, x.into_tensor(), shape.into())
 }
 
@@ -27,7 +27,7 @@ pub(crate) fn sum_to(x: Tensor, shape: DynamicShape) -> Tensor {
 
 /// Repeats the whole of `x`, `multiples[i]` times along axis `i`.
 #[track_caller]
-pub fn tile(x: impl IntoTensor, multiples: impl Into<DynamicShape>) -> Tensor {
+pub fn tile(x: impl IntoTensor, multiples: impl IntoDynamicShape) -> Tensor {
     let multiples = multiples.into();
     compose("Tile", [x.into_tensor()], |[x]| {
         multiples.check()?;

@@ -9,12 +9,12 @@ use crate::engine::op::{
     Backward, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in, compose,
 };
 use crate::engine::tensor::{Plain, Wide, alike, dispatch, like, resolve_axis};
-use crate::{DType, DynamicShape, IntoTensor, Result, Shape, Tensor, TensorSpec};
+use crate::{DType, DynamicShape, IntoDynamicShape, IntoTensor, Result, Shape, Tensor, TensorSpec};
 use crate::{broadcast_to, cast, equal, expand_dims, reduce_sum, reshape, select};
 
 /// The tensor of this shape that is the scalar `value` everywhere.
 #[track_caller]
-pub fn fill(shape: impl Into<DynamicShape>, value: impl IntoTensor) -> Tensor {
+pub fn fill(shape: impl IntoDynamicShape, value: impl IntoTensor) -> Tensor {
     let shape = shape.into();
     compose("Fill", [value.into_tensor()], |[value]| {
         value.shape()?.of_rank::<0>("a scalar to fill with")?;
@@ -24,13 +24,13 @@ pub fn fill(shape: impl Into<DynamicShape>, value: impl IntoTensor) -> Tensor {
 
 /// Zeros, or `false`, or empty strings.
 #[track_caller]
-pub fn zeros(shape: impl Into<DynamicShape>, dtype: DType) -> Tensor {
+pub fn zeros(shape: impl IntoDynamicShape, dtype: DType) -> Tensor {
     fill(shape, Tensor::or_failed(dtype, Tensor::zeroed(&TensorSpec::of(dtype, Shape::SCALAR))))
 }
 
 /// Ones, or `true`.
 #[track_caller]
-pub fn ones(shape: impl Into<DynamicShape>, dtype: DType) -> Tensor {
+pub fn ones(shape: impl IntoDynamicShape, dtype: DType) -> Tensor {
     fill(shape, if dtype == DType::Bool { crate::constant(true) } else { like(1, dtype) })
 }
 

@@ -171,6 +171,17 @@ macro_rules! dims {
 #[derive(Debug, Clone)]
 pub struct DynamicShape(SmallVec<[Dim; 4]>);
 
+/// Whatever converts into a [`DynamicShape`].
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a shape",
+    label = "expected sizes in brackets, such as `[2, 3]`, `[5]` or `[]`",
+    note = "to mix numbers with the sizes of tensors, write `tf::dims![x.dim(0), -1]`"
+)]
+pub trait IntoDynamicShape: Into<DynamicShape> {}
+
+#[diagnostic::do_not_recommend]
+impl<T: Into<DynamicShape>> IntoDynamicShape for T {}
+
 impl Deref for DynamicShape {
     type Target = [Dim];
 

@@ -9,7 +9,7 @@ use crate::engine::error::{bail, ensure};
 use crate::engine::op::{compose, try_compose};
 use crate::engine::tensor::{alike, like};
 use crate::math::*;
-use crate::{Axes, DType, Dim, IntoTensor, Tensor, cast, nn, ones, reshape, select};
+use crate::{DType, Dim, IntoAxes, IntoTensor, Tensor, cast, nn, ones, reshape, select};
 
 /// `log(sigmoid(x))`, without underflow.
 #[track_caller]
@@ -19,7 +19,7 @@ pub fn log_sigmoid(x: impl IntoTensor) -> Tensor {
 
 /// How many elements over `axes` are not zero, as `i64`.
 #[track_caller]
-pub fn count_nonzero(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
+pub fn count_nonzero(x: impl IntoTensor, axes: impl IntoAxes) -> Tensor {
     reduce_sum(cast(cast(x, DType::Bool), DType::I64), axes)
 }
 

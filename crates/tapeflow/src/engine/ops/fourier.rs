@@ -83,14 +83,14 @@ macro_rules! transforms {
         /// cut or filled with zeros to `fft_length`. Along the last axis it has only the first
         /// `length / 2 + 1` frequencies.
         #[track_caller]
-        pub fn $of_reals(x: impl IntoTensor, fft_length: impl Into<DynamicShape>) -> Tensor {
+        pub fn $of_reals(x: impl IntoTensor, fft_length: impl IntoDynamicShape) -> Tensor {
             let lengths = fft_length.into();
             compose("RFFT", [x.into_tensor()], |[x]| of_reals(x, lengths, $count))
         }
 
         #[doc = concat!("The inverse of [`", stringify!($of_reals), "`].")]
         #[track_caller]
-        pub fn $to_reals(x: impl IntoTensor, fft_length: impl Into<DynamicShape>) -> Tensor {
+        pub fn $to_reals(x: impl IntoTensor, fft_length: impl IntoDynamicShape) -> Tensor {
             let lengths = fft_length.into();
             compose("IRFFT", [x.into_tensor()], |[x]| to_reals(x, lengths, $count))
         }

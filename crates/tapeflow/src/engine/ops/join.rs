@@ -14,7 +14,10 @@ use crate::engine::op::{
     apply_built_in_many,
 };
 use crate::engine::tensor::{adapt, resolve_axis};
-use crate::{DynamicShape, Error, IntoTensor, Result, Tensor, TensorSpec, expand_dims, squeeze};
+use crate::{
+    DynamicShape, Error, IntoDynamicShape, IntoTensor, Result, Tensor, TensorSpec, expand_dims,
+    squeeze,
+};
 
 /// The most parts that [`split`] and [`unstack`] give.
 const MAX_PARTS: usize = 1 << 24;
@@ -60,7 +63,7 @@ pub fn split(x: impl IntoTensor, count: usize, axis: isize) -> Vec<Tensor> {
 
 /// Cuts `x` along `axis` into parts of these sizes. One size may be -1, and is then worked out.
 #[track_caller]
-pub fn split_sizes(x: impl IntoTensor, sizes: impl Into<DynamicShape>, axis: isize) -> Vec<Tensor> {
+pub fn split_sizes(x: impl IntoTensor, sizes: impl IntoDynamicShape, axis: isize) -> Vec<Tensor> {
     let (mut inputs, sizes) = (x.into_tensor().into(), sizes.into());
     let count = sizes.len();
     let parts = Parts::Sized(sizes.lower(&mut inputs));

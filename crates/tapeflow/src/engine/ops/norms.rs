@@ -6,7 +6,7 @@ use super::rescale::{in_units, peak, unit_for};
 use crate::engine::op::{Origin, compose};
 use crate::engine::tensor::like;
 use crate::math::*;
-use crate::{Axes, DType, IntoTensor, Tensor, keep_dims, reshape, select, stack};
+use crate::{Axes, DType, IntoAxes, IntoTensor, Tensor, keep_dims, reshape, select, stack};
 
 /// The square root, with a gradient of 0 at 0.
 pub(super) fn root(x: Tensor) -> Tensor {
@@ -62,7 +62,7 @@ impl Norm {
 
 /// The Euclidean norm over `axes`. Its gradient at 0 is 0.
 #[track_caller]
-pub fn norm(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
+pub fn norm(x: impl IntoTensor, axes: impl IntoAxes) -> Tensor {
     let axes = axes.into();
     compose_in_full_precision("Norm", [x.into_tensor()], |[x]| {
         x.dtype().require(DType::is_differentiable)?;
@@ -72,7 +72,7 @@ pub fn norm(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
 
 /// `x` divided by its Euclidean norm along `axes`. A norm below 10⁻⁶ counts as 10⁻⁶.
 #[track_caller]
-pub fn l2_normalize(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
+pub fn l2_normalize(x: impl IntoTensor, axes: impl IntoAxes) -> Tensor {
     const MIN_NORM: f64 = 1e-6;
     let axes = keep_dims(axes);
     compose_in_full_precision("L2Normalize", [x.into_tensor()], |[x]| {
@@ -86,7 +86,7 @@ pub fn l2_normalize(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
 
 /// `x`, scaled down so that its Euclidean norm over `axes` is at most `limit`.
 #[track_caller]
-pub fn clip_by_norm(x: impl IntoTensor, limit: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
+pub fn clip_by_norm(x: impl IntoTensor, limit: impl IntoTensor, axes: impl IntoAxes) -> Tensor {
     let (x, axes) = (x.into_tensor(), keep_dims(axes));
     let wide = x.dtype().computed_as().real();
     compose("ClipByNorm", [x, widen(like(limit, wide))], |[x, limit]| {

@@ -30,9 +30,19 @@ pub struct Axes {
     keep_dims: bool,
 }
 
+/// Whatever converts into [`Axes`].
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not name axes",
+    label = "expected one axis such as `-1`, several such as `[0, 1]`, or `..` for all"
+)]
+pub trait IntoAxes: Into<Axes> {}
+
+#[diagnostic::do_not_recommend]
+impl<T: Into<Axes>> IntoAxes for T {}
+
 /// Has a reduction leave each of `axes` in place with size 1, so that its result broadcasts against
 /// its input.
-pub fn keep_dims(axes: impl Into<Axes>) -> Axes {
+pub fn keep_dims(axes: impl IntoAxes) -> Axes {
     Axes { keep_dims: true, ..axes.into() }
 }
 
@@ -112,7 +122,7 @@ macro_rules! reductions {
         $(
             $(#[$doc])*
             #[track_caller]
-            pub fn $function(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
+            pub fn $function(x: impl IntoTensor, axes: impl IntoAxes) -> Tensor {
                 let op = Reduce { reduction: Reduction::$reduction, axes: axes.into() };
                 apply_built_in(op, x.into_tensor())
             }

@@ -4,7 +4,6 @@ use smallvec::SmallVec;
 use tapeflow_kernels::strided::{self, View};
 
 use super::dims::{Sizes, apply_shaped, checked_size};
-use super::reduce::Axes;
 use super::specs;
 use crate::engine::error::{bail, ensure};
 use crate::engine::graph::Raw;
@@ -12,12 +11,12 @@ use crate::engine::op::{
     Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in, compose,
 };
 use crate::engine::tensor::resolve_axis;
-use crate::{DynamicShape, Integers, IntoTensor, Result, Shape, Tensor, TensorSpec};
+use crate::{Integers, IntoAxes, IntoDynamicShape, IntoTensor, Result, Shape, Tensor, TensorSpec};
 
 /// The same elements under another shape, without a copy. One size may be -1, and is then worked
 /// out.
 #[track_caller]
-pub fn reshape(x: impl IntoTensor, shape: impl Into<DynamicShape>) -> Tensor {
+pub fn reshape(x: impl IntoTensor, shape: impl IntoDynamicShape) -> Tensor {
     apply_shaped(Reshape, x.into_tensor(), shape.into())
 }
 
@@ -33,7 +32,7 @@ pub fn expand_dims(x: impl IntoTensor, axis: isize) -> Tensor {
 
 /// Removes `axes`, which must have size 1. `..` removes every axis of size 1.
 #[track_caller]
-pub fn squeeze(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
+pub fn squeeze(x: impl IntoTensor, axes: impl IntoAxes) -> Tensor {
     let axes = axes.into();
     compose("Squeeze", [x.into_tensor()], |[x]| {
         let (chosen, mut kept) = (axes.resolve(x.rank()?)?, Vec::new());

@@ -9,7 +9,7 @@ use super::window::IMAGES;
 use crate::engine::device::on_host;
 use crate::engine::error::ensure;
 use crate::engine::op::compose;
-use crate::{DType, Dim, DynamicShape, ErrorKind, IntoTensor, Result, Tensor};
+use crate::{DType, Dim, DynamicShape, ErrorKind, IntoDynamicShape, IntoTensor, Result, Tensor};
 use crate::{cast, clip_by_value, floor, gather, maximum, reshape};
 
 /// How [`resize`] makes a pixel from those near it.
@@ -69,7 +69,7 @@ impl ResizeOptions {
 #[track_caller]
 pub fn resize(
     images: impl IntoTensor,
-    size: impl Into<DynamicShape>,
+    size: impl IntoDynamicShape,
     method: ResizeMethod,
 ) -> Tensor {
     resize_with(images, size, ResizeOptions::default().method(method))
@@ -79,7 +79,7 @@ pub fn resize(
 #[track_caller]
 pub fn resize_with(
     images: impl IntoTensor,
-    size: impl Into<DynamicShape>,
+    size: impl IntoDynamicShape,
     options: ResizeOptions,
 ) -> Tensor {
     let size = size.into();

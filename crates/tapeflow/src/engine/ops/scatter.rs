@@ -18,7 +18,7 @@ use crate::engine::op::{
     evaluate_one,
 };
 use crate::engine::tensor::like;
-use crate::{DType, Dim, DynamicShape, IntoTensor, Result, Tensor, TensorSpec};
+use crate::{DType, Dim, DynamicShape, IntoDynamicShape, IntoTensor, Result, Tensor, TensorSpec};
 use crate::{equal, gather, reshape, select, zeros};
 
 /// Zeros of `shape`, with `updates` added at the coordinates `indices`; the reverse of
@@ -27,7 +27,7 @@ use crate::{equal, gather, reshape, select, zeros};
 pub fn scatter_nd(
     indices: impl IntoTensor,
     updates: impl IntoTensor,
-    shape: impl Into<DynamicShape>,
+    shape: impl IntoDynamicShape,
 ) -> Tensor {
     let shape = shape.into();
     compose("ScatterNd", [updates.into_tensor(), indices.into_tensor()], |[updates, indices]| {

@@ -3,7 +3,6 @@
 use tapeflow_kernels::strided;
 
 use super::broadcast::stretch;
-use super::reduce::Axes;
 use super::reshape::read_view;
 use super::slicing::{SliceItem, Slicing};
 use super::specs;
@@ -13,7 +12,10 @@ use crate::engine::op::{
     compose,
 };
 use crate::engine::tensor::like;
-use crate::{DType, Dim, DynamicShape, IntoTensor, Result, Tensor, TensorSpec, less, select};
+use crate::{
+    DType, Dim, DynamicShape, IntoAxes, IntoDynamicShape, IntoTensor, Result, Tensor, TensorSpec,
+    less, select,
+};
 
 impl Tensor {
     /// The part that a slice, written with [`s!`](crate::s), selects.
@@ -32,7 +34,7 @@ impl Tensor {
 
 /// Reverses the order along `axes`.
 #[track_caller]
-pub fn reverse(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
+pub fn reverse(x: impl IntoTensor, axes: impl IntoAxes) -> Tensor {
     let axes = axes.into();
     compose("Reverse", [x.into_tensor()], |[x]| {
         let reversed = axes.resolve(x.rank()?)?;
@@ -46,8 +48,8 @@ pub fn reverse(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
 #[track_caller]
 pub fn slice(
     x: impl IntoTensor,
-    begin: impl Into<DynamicShape>,
-    sizes: impl Into<DynamicShape>,
+    begin: impl IntoDynamicShape,
+    sizes: impl IntoDynamicShape,
 ) -> Tensor {
     let (begin, sizes) = (begin.into(), sizes.into());
     compose("Slice", [x.into_tensor()], |[x]| {

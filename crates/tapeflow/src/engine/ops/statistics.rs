@@ -6,11 +6,11 @@ use super::norms::root;
 use super::reduce::reduce_mean_square;
 use super::rescale::{Shifted, in_units, unit_for};
 use crate::math::*;
-use crate::{Axes, DType, IntoTensor, Tensor, keep_dims, reshape, select, stop_gradient};
+use crate::{Axes, DType, IntoAxes, IntoTensor, Tensor, keep_dims, reshape, select, stop_gradient};
 
 /// `log(sum(exp(x)))` over `axes`, without overflow. An element of -∞ gets a gradient of 0.
 #[track_caller]
-pub fn reduce_logsumexp(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
+pub fn reduce_logsumexp(x: impl IntoTensor, axes: impl IntoAxes) -> Tensor {
     let axes = axes.into();
     compose_in_full_precision("LogSumExp", [x.into_tensor()], |[x]| {
         x.dtype().require(DType::is_floating)?;
@@ -25,7 +25,7 @@ pub fn reduce_logsumexp(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
 
 /// The variance over `axes`, dividing by the number of elements.
 #[track_caller]
-pub fn reduce_variance(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
+pub fn reduce_variance(x: impl IntoTensor, axes: impl IntoAxes) -> Tensor {
     let axes = axes.into();
     compose_in_full_precision("Variance", [x.into_tensor()], |[x]| {
         x.dtype().require(DType::is_differentiable)?;
@@ -35,7 +35,7 @@ pub fn reduce_variance(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
 
 /// The root of [`reduce_variance`]. Its gradient is 0 where the values are equal.
 #[track_caller]
-pub fn reduce_std(x: impl IntoTensor, axes: impl Into<Axes>) -> Tensor {
+pub fn reduce_std(x: impl IntoTensor, axes: impl IntoAxes) -> Tensor {
     let axes = axes.into();
     compose_in_full_precision("Deviation", [x.into_tensor()], |[x]| {
         x.dtype().require(DType::is_differentiable)?;

@@ -55,7 +55,7 @@ pub fn conv1d_with(
 pub fn conv1d_transpose(
     x: impl IntoTensor,
     filters: impl IntoTensor,
-    output_shape: impl Into<DynamicShape>,
+    output_shape: impl IntoDynamicShape,
     stride: usize,
     padding: Padding,
 ) -> Tensor {

@@ -37,7 +37,7 @@ pub(crate) use stream::{PHILOX, Stream, draw_seed, key_counter_algorithm, set_st
 
 use sample::draw_checked;
 
-use crate::{DType, DynamicShape, IntoTensor, Tensor};
+use crate::{DType, IntoDynamicShape, IntoTensor, Tensor};
 
 macro_rules! distributions {
     ($(
@@ -47,7 +47,7 @@ macro_rules! distributions {
         $(#[$doc])*
         #[track_caller]
         pub fn $function(
-            shape: impl Into<DynamicShape>,
+            shape: impl IntoDynamicShape,
             $a: impl IntoTensor,
             $b: impl IntoTensor,
             dtype: DType,
@@ -59,7 +59,7 @@ macro_rules! distributions {
         /// always the same for a `seed` of two integers.
         #[track_caller]
         pub fn $stateless(
-            shape: impl Into<DynamicShape>,
+            shape: impl IntoDynamicShape,
             seed: impl IntoTensor,
             $a: impl IntoTensor,
             $b: impl IntoTensor,
@@ -74,7 +74,7 @@ macro_rules! distributions {
             #[track_caller]
             pub fn $function(
                 &self,
-                shape: impl Into<DynamicShape>,
+                shape: impl IntoDynamicShape,
                 $a: impl IntoTensor,
                 $b: impl IntoTensor,
                 dtype: DType,

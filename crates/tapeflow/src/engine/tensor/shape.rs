@@ -232,17 +232,14 @@ impl fmt::Debug for TensorSpec {
 /// `i32`, `i64`, `isize`, `u32`, `u64` or `usize`, as a size, an axis or an index.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a size, an axis or an index",
-    label = "expected `i32`, `i64`, `isize`, `u32`, `u64` or `usize`",
-    note = "a reduction takes one axis, an array of axes, or `..` for all",
-    note = "a shape that has a `Dim` or a tensor in it is written `tf::dims![x.dim(0), -1]`"
+    label = "expected `i32`, `i64`, `isize`, `u32`, `u64` or `usize`"
 )]
 pub trait Integer: Copy + sealed::Saturate {}
 
 /// An array of up to 8, a slice or a vector of [`Integer`]s.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a list of sizes, axes or indices",
-    label = "expected an array, a slice or a `Vec` of integers",
-    note = "a shape is written `[2, 3]`, `[5]` or `[]`, or with `tf::dims![x.dim(0), -1]`"
+    label = "expected an array, a slice or a `Vec` of integers, such as `[1, 0]`"
 )]
 pub trait Integers: sealed::List {}
 

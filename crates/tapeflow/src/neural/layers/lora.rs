@@ -24,6 +24,7 @@ use crate::{Module, Result, Tensor, Variable, matmul};
 /// assert_eq!(dense.variables().len(), 2);
 /// # Ok::<(), tf::Error>(())
 /// ```
+#[diagnostic::on_unimplemented(message = "`{Self}` has no kernel that LoRA can adapt")]
 pub trait Lora {
     /// Freezes the layer's weights, biases included, and adds a trainable adapter to each kernel.
     /// The adapter starts as no change. Keras's default for `alpha` is `rank`.

@@ -4,6 +4,11 @@ use crate::Tensor;
 
 /// A measure of predictions that follows from sums over the examples. So it is exact however the
 /// examples are cut into batches, or shared among ranks.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a metric",
+    note = "pass one such as `metrics::Accuracy::new()`, or write `name`, `sums` and `result` in an \
+            `impl Metric`"
+)]
 pub trait Metric: Send + Sync {
     /// Its key in a history.
     fn name(&self) -> &str;

@@ -9,7 +9,7 @@ use super::window::{Padding, Sliding};
 use crate::engine::op::{apply_built_in, compose};
 use crate::engine::ops::cast::compose_in_full_precision;
 use crate::engine::tensor::alike;
-use crate::{Dim, DynamicShape, IntoTensor, Tensor};
+use crate::{Dim, DynamicShape, IntoDynamicShape, IntoTensor, Tensor};
 use crate::{broadcast_to, concat, expand_dims, reshape, split};
 use op::Unknown;
 
@@ -90,7 +90,7 @@ pub fn conv2d_transpose(
 pub fn conv2d_transpose_with(
     input: impl IntoTensor,
     filters: impl IntoTensor,
-    output_shape: impl Into<DynamicShape>,
+    output_shape: impl IntoDynamicShape,
     options: Conv2dOptions,
 ) -> Tensor {
     let [input, filters] = alike(input, filters);

@@ -59,6 +59,10 @@ pub struct Recurred {
 
 /// One of the built-in recurrent layers, which [`Bidirectional`](super::Bidirectional) can run both
 /// ways.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a recurrent layer",
+    label = "expected a `SimpleRNN`, a `GRU` or an `LSTM`"
+)]
 pub trait Recurrent: Layer + sealed::Recur {}
 
 pub(super) mod sealed {
