@@ -4,13 +4,16 @@ mod model;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Parser;
 use hf_hub::HFClientSync;
 use tapeflow::data::Batches;
+use tapeflow::io::NamedTensors;
+use tapeflow::layers::lora_adapters;
 use tapeflow::optimizers::{Adam, Optimizer};
-use tapeflow::{self as tf, GradientTape, Module, Tensor};
+use tapeflow::{self as tf, GradientTape, Module, Tensor, Variable};
 use tokenizers::{DecodeOptions, EncodeOptions, Tokenizer};
 
 use model::{Config, Gpt2};
@@ -31,8 +34,18 @@ struct Options {
     /// The tokens of one example
     #[arg(long, default_value_t = 128)]
     length: usize,
-    #[arg(long, default_value_t = 5e-5)]
-    learning_rate: f64,
+    /// [default: 5e-5, or 2e-3 with --lora]
+    #[arg(long)]
+    learning_rate: Option<f64>,
+    /// Freeze the model, and fine-tune adapters of this rank on its attention
+    #[arg(long, value_name = "RANK")]
+    lora: Option<usize>,
+    /// Start from the adapters in this file
+    #[arg(long, value_name = "FILE", requires = "lora")]
+    load_adapters: Option<PathBuf>,
+    /// Write the adapters alone, as .safetensors or .npz
+    #[arg(long, value_name = "FILE", requires = "lora")]
+    save_adapters: Option<PathBuf>,
     /// The text to continue
     #[arg(long, default_value = "The gradient of")]
     prompt: String,
@@ -44,6 +57,12 @@ struct Options {
     temperature: f64,
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// Read the whole text again for each token, with no cache of keys and values
+    #[arg(long)]
+    no_cache: bool,
+    /// Show the time per token, for every 32 tokens
+    #[arg(long)]
+    timings: bool,
     /// Write the prompt's tokens and their logits, for compare.py
     #[arg(long, value_name = "FILE.npz")]
     logits: Option<PathBuf>,
@@ -92,6 +111,10 @@ fn encode(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
     Ok(encoded[0].ids().iter().map(|&token| token.into()).collect())
 }
 
+fn count_weights(variables: &[Variable]) -> tf::Result<i32> {
+    variables.iter().map(|variable| tf::size(variable).scalar::<i32>()).sum()
+}
+
 /// Trains on all of `tokens` but the last batch, on which it measures the loss.
 fn fine_tune(model: &Gpt2, tokens: &[u32], options: &Options) -> Result<()> {
     let (batch_size, length) = (options.batch_size, options.length + 1);
@@ -106,7 +129,10 @@ fn fine_tune(model: &Gpt2, tokens: &[u32], options: &Options) -> Result<()> {
         .shuffle(options.seed);
 
     let weights = model.trainable_variables();
-    let adam = Adam::new(&weights, options.learning_rate)?.global_clip_norm(1.0);
+    let (trained, all) = (count_weights(&weights)?, count_weights(&model.variables())?);
+    eprintln!("training {trained} of {all} weights");
+    let rate = options.learning_rate.unwrap_or(if options.lora.is_some() { 2e-3 } else { 5e-5 });
+    let adam = Adam::new(&weights, rate)?.global_clip_norm(1.0);
     let step = tf::function(|batch: Tensor| {
         let tape = GradientTape::new();
         let loss = model.loss(&batch);
@@ -127,12 +153,30 @@ fn fine_tune(model: &Gpt2, tokens: &[u32], options: &Options) -> Result<()> {
     Ok(())
 }
 
+fn generate(model: &Gpt2, prompt: &[u32], options: &Options) -> Result<Vec<u32>> {
+    tf::random::set_seed(options.seed);
+    let (mut tokens, mut times, mut start) = (Vec::new(), Vec::new(), Instant::now());
+    for token in model.generate(prompt, options.tokens, options.temperature, !options.no_cache)? {
+        tokens.push(token?);
+        times.push(std::mem::replace(&mut start, Instant::now()).elapsed());
+    }
+    if options.timings {
+        for (first, times) in (prompt.len()..).step_by(32).zip(times.chunks_mut(32)) {
+            times.sort_unstable();
+            let (last, median) = (first + times.len() - 1, times[times.len() / 2]);
+            eprintln!("positions {first} to {last}: a median of {median:.1?} per token");
+        }
+    }
+    Ok(tokens)
+}
+
 fn main() -> Result<()> {
     let options = Options::parse();
     ensure!(options.temperature >= 0.0, "--temperature cannot be negative");
     if let Some(folder) = &options.export {
         ensure!(!folder.exists(), "{folder:?} exists; --export makes a new folder");
     }
+    options.save_adapters.iter().try_for_each(tf::io::check_write)?;
     let read =
         |path: &PathBuf| fs::read_to_string(path).with_context(|| format!("reading {path:?}"));
     let text = options.text.as_ref().map(read).transpose()?;
@@ -148,11 +192,21 @@ fn main() -> Result<()> {
         "the prompt and --tokens come to more than {most} tokens"
     );
 
-    let model = Gpt2::new(config)?;
+    let mut model = Gpt2::new(config)?;
     model.load(tf::io::read(options.file("model.safetensors")?)?)?;
+    if let Some(rank) = options.lora {
+        model.enable_lora(rank)?;
+    }
+    if let Some(path) = &options.load_adapters {
+        tf::io::read(path)?.assign_to(&lora_adapters(&model))?;
+    }
     if let Some(text) = text {
         fine_tune(&model, &encode(&tokenizer, &text)?, &options)?;
     }
+    if let Some(path) = &options.save_adapters {
+        tf::io::write(path, &NamedTensors::of(&lora_adapters(&model))?)?;
+    }
+    model.merge_lora()?;
     if let Some(folder) = &options.export {
         model.exporter()?.save(folder)?;
     }
@@ -162,8 +216,7 @@ fn main() -> Result<()> {
             .write(path, &[("logits", model.logits(&ids)), ("input_ids", ids)].into())?;
     }
 
-    tf::random::set_seed(options.seed);
-    let generated = model.generate(&prompt, options.tokens, options.temperature)?;
+    let generated = generate(&model, &prompt, &options)?;
     println!(
         "{}{}",
         options.prompt,

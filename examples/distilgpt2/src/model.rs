@@ -1,10 +1,10 @@
 //! GPT-2, with the fields named as Hugging Face names its weights.
 
 use tapeflow::io::NamedTensors;
-use tapeflow::layers::{Dense, Embedding, LayerNorm};
+use tapeflow::layers::{Dense, Embedding, KeyValueCache, LayerNorm, Lora};
 use tapeflow::nn::{self, Mask};
 use tapeflow::saved_model::Exporter;
-use tapeflow::{self as tf, DType, MatMulOptions, Module, Result, Tensor, TensorSpec, s};
+use tapeflow::{self as tf, DType, MatMulOptions, Module, Result, Tensor, TensorSpec, dims, s};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Config {
@@ -46,23 +46,16 @@ struct Mlp {
     c_proj: Dense,
 }
 
-/// A layer's keys and values for the tokens so far, after which only one token may follow.
-type Past = Option<(Tensor, Tensor)>;
-
 impl Attention {
-    fn call(&self, x: Tensor, past: &mut Past) -> Tensor {
+    fn call(&self, x: Tensor, cache: Option<&KeyValueCache>) -> Tensor {
         let shape = x.dynamic_shape();
-        let apart = [x.dim(0), x.dim(1), 3.into(), self.heads.into(), self.depth.into()];
+        let apart = dims![x.dim(0), x.dim(1), 3, self.heads, self.depth];
         let parts = tf::transpose(tf::reshape(self.c_attn.call(x), apart), [2, 0, 3, 1, 4]);
         let [query, key, value] = [0, 1, 2].map(|part| parts.slice(s![part]));
-        let (keys, values, mask) = match past.take() {
-            None => (key, value, Mask::Causal),
-            Some((keys, values)) => {
-                (tf::concat([keys, key], 2), tf::concat([values, value], 2), Mask::None)
-            }
+        let heads = match cache {
+            Some(cache) => cache.attend(query, key, value, None),
+            None => nn::attention(query, key, value, Mask::Causal),
         };
-        let (keys, values) = &*past.insert((keys, values));
-        let heads = nn::attention(query, keys, values, mask);
         self.c_proj.call(tf::reshape(tf::transpose(heads, [0, 2, 1, 3]), shape))
     }
 }
@@ -99,10 +92,28 @@ impl Gpt2 {
         })
     }
 
-    fn hidden(&self, tokens: &Tensor, positions: Tensor, pasts: &mut [Past]) -> Tensor {
+    /// Freezes the weights, and gives the projections of attention adapters of this `rank`.
+    pub(crate) fn enable_lora(&mut self, rank: usize) -> Result<()> {
+        self.set_trainable(false);
+        self.projections().try_for_each(|dense| dense.enable_lora(rank, rank as f64))
+    }
+
+    /// Adds any adapters to the weights, which leaves a plain GPT-2.
+    pub(crate) fn merge_lora(&mut self) -> Result<()> {
+        self.projections().try_for_each(Lora::merge_lora)
+    }
+
+    fn projections(&mut self) -> impl Iterator<Item = &mut Dense> {
+        self.h.iter_mut().flat_map(|Block { attn, .. }| [&mut attn.c_attn, &mut attn.c_proj])
+    }
+
+    /// The features of `tokens`. With a cache for each block, they follow the tokens in those.
+    fn hidden(&self, tokens: &Tensor, caches: &[KeyValueCache]) -> Tensor {
+        let steps = tf::range(0, tokens.dim(1), 1);
+        let positions = caches.first().map_or(steps.clone(), |cache| steps + cache.position());
         let mut x = self.wte.call(tokens) + self.wpe.call(positions);
-        for (Block { ln_1, attn, ln_2, mlp }, past) in self.h.iter().zip(pasts) {
-            x = attn.call(ln_1.call(&x), past) + x;
+        for (index, Block { ln_1, attn, ln_2, mlp }) in self.h.iter().enumerate() {
+            x = attn.call(ln_1.call(&x), caches.get(index)) + x;
             x = mlp.c_proj.call(nn::approximate_gelu(mlp.c_fc.call(ln_2.call(&x)))) + x;
         }
         self.ln_f.call(x)
@@ -114,11 +125,7 @@ impl Gpt2 {
 
     /// From `[batch, length]` to the scores of each next token, `[batch, length, vocabulary]`.
     pub(crate) fn logits(&self, tokens: &Tensor) -> Tensor {
-        self.head(self.hidden(
-            tokens,
-            tf::range(0, tokens.dim(1), 1),
-            &mut vec![None; self.h.len()],
-        ))
+        self.head(self.hidden(tokens, &[]))
     }
 
     /// The mean surprise at each token but the first.
@@ -127,26 +134,39 @@ impl Gpt2 {
         tf::reduce_mean(nn::sparse_softmax_cross_entropy_with_logits(next, self.logits(&seen)), ..)
     }
 
-    /// `count` tokens to follow `prompt`. At a `temperature` of 0 each is the likeliest.
+    /// `count` tokens to follow `prompt`, one at a time. At a `temperature` of 0 each is the
+    /// likeliest. Unless it `uses_cache`, the model reads the whole text again for each.
     pub(crate) fn generate(
         &self,
         prompt: &[u32],
         count: usize,
         temperature: f64,
-    ) -> Result<Vec<u32>> {
-        let (mut tokens, mut pasts, mut seen) = (prompt.to_vec(), vec![None; self.h.len()], 0);
-        for _ in 0..count {
-            let fresh = tf::reshape(&tokens[seen..], [1, -1]);
-            let hidden = self.hidden(&fresh, tf::range(seen, tokens.len(), 1), &mut pasts);
-            let logits = self.head(hidden.slice(s![.., -1]));
+        uses_cache: bool,
+    ) -> Result<impl Iterator<Item = Result<u32>>> {
+        let cache = |Block { attn, .. }: &Block| {
+            KeyValueCache::new([1, attn.heads, prompt.len() + count, attn.depth], DType::F32)
+        };
+        let caches = self.h.iter().filter(|_| uses_cache).map(cache).collect::<Result<Vec<_>>>()?;
+        // With the cache this is compiled twice: for the prompt, and for a single token.
+        let next_logits = tf::function(move |tokens: Tensor| {
+            Ok(self.head(self.hidden(&tokens, &caches).slice(s![.., -1])))
+        })
+        .input_signature([TensorSpec::new(DType::U32, [1, -1])]);
+
+        let mut unread = prompt.to_vec();
+        Ok((0..count).map(move |_| {
+            let logits = next_logits.call(tf::reshape(&unread, [1, -1]))?;
             let next = match temperature {
                 0.0 => tf::argmax(logits, -1),
                 _ => tf::random::categorical(logits / temperature, 1),
             };
-            seen = tokens.len();
-            tokens.extend(tf::cast(next, DType::U32).to_vec::<u32>()?);
-        }
-        Ok(tokens.split_off(prompt.len()))
+            let next = tf::cast(next, DType::U32).to_vec()?[0];
+            if uses_cache {
+                unread.clear();
+            }
+            unread.push(next);
+            Ok(next)
+        }))
     }
 
     /// A SavedModel from `input_ids` to `logits`, for any batch and length.
