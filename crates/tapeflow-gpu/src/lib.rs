@@ -24,7 +24,6 @@ pub use array::{Array, Element, Operand};
 pub use driver::{AdapterInfo, adapters};
 pub use error::{Error, Result};
 pub use gpu::Gpu;
-pub use kernels::descent::Clipping;
 pub use kernels::index::Merge;
 pub use kernels::map::{Formula, Link};
 pub use kernels::product::Matrices;

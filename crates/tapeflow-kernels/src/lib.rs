@@ -10,7 +10,6 @@ pub mod attention;
 pub mod buffer;
 pub mod conv;
 pub mod depthwise;
-pub mod descent;
 pub mod factor;
 #[cfg(feature = "fft")]
 pub mod fourier;
@@ -20,6 +19,8 @@ pub mod index;
 pub mod linalg;
 pub mod map;
 pub mod math;
+pub mod norm;
+pub mod overwrite;
 pub mod philox;
 pub mod pooling;
 pub mod reduce;

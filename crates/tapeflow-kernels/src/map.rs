@@ -218,7 +218,8 @@ fn output_width(links: &[Link], output: usize) -> usize {
 }
 
 /// Fills `out` with `pattern`, over and over.
-fn repeat(pattern: &[u8], out: &mut [u8]) {
+#[inline]
+pub(crate) fn repeat(pattern: &[u8], out: &mut [u8]) {
     if let (Ok(word), Ok(out)) = (pattern.try_into(), bytemuck::try_cast_slice_mut(out)) {
         return out.fill(u32::from_ne_bytes(word));
     }

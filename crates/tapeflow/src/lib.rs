@@ -276,6 +276,8 @@ mod manual {
     struct ComingFromTensorFlow;
     #[doc = include_str!("../../../docs/distributed.md")]
     struct Distributed;
+    #[doc = include_str!("../../../docs/optimizers.md")]
+    struct Optimizers;
     #[doc = include_str!("../../../docs/gpu.md")]
     struct Gpus;
     #[doc = include_str!("../../../docs/architecture.md")]

@@ -130,11 +130,10 @@ impl Gpu {
 
     /// The outputs of `links`. A chain with more arrays than a shader can bind runs in pieces.
     pub fn map(&self, links: &[Link], operands: &[Operand], len: usize) -> Result<Vec<Array>> {
-        let most = self.driver.limits.max_storage_buffers_per_shader_stage as usize;
         let mut chain = Chain { links, operands, stored: vec![None; links.len()] };
         let (mut start, mut outputs) = (0, Vec::new());
         while start < links.len() {
-            let fits = |&end: &usize| chain.bindings(start..end) <= most;
+            let fits = |&end: &usize| chain.bindings(start..end) <= self.max_bindings();
             let end = (start + 1..=links.len()).rfind(fits).unwrap_or(start + 1);
             for (link, array) in self.map_piece(&chain, start..end, len)? {
                 outputs.extend(links[link].is_output.then(|| array.clone()));
@@ -143,6 +142,31 @@ impl Gpu {
             start = end;
         }
         Ok(outputs)
+    }
+
+    /// Whether one shader can bind this many `targets`, and `operands`.
+    pub fn can_overwrite(&self, targets: usize, operands: &[Operand]) -> bool {
+        let arrays = operands.iter().filter(|operand| matches!(operand, Operand::Array(..)));
+        targets + arrays.count() <= self.max_bindings()
+    }
+
+    /// Runs `links` in one shader that allocates nothing. Each of `targets` is the number of a link
+    /// and an [unshared](Self::unshare) array for its result. What those arrays hold now are the
+    /// first operands, and `others` are the rest.
+    pub fn overwrite(
+        &self,
+        links: &[Link],
+        targets: &[(usize, Array)],
+        others: &[Operand],
+    ) -> Result<()> {
+        let own = targets.iter().map(|(_, array)| array.clone().into());
+        let operands: Vec<_> = own.chain(others.iter().cloned()).collect();
+        let chain = Chain { links, operands: &operands, stored: Vec::new() };
+        self.dispatch_piece(&chain, 0..links.len(), targets, targets.len(), targets[0].1.len)
+    }
+
+    fn max_bindings(&self) -> usize {
+        self.driver.limits.max_storage_buffers_per_shader_stage as usize
     }
 
     fn map_piece(
@@ -154,22 +178,38 @@ impl Gpu {
         let allocate = |link| Ok((link, self.allocate(chain.element(Source::Link(link)), len)?));
         let outputs: Vec<_> =
             chain.gives(piece.clone()).into_iter().map(allocate).collect::<Result<_>>()?;
+        self.dispatch_piece(chain, piece, &outputs, 0, len).map(|()| outputs)
+    }
 
+    /// The first `in_place` operands are read from the outputs of the same numbers.
+    fn dispatch_piece(
+        &self,
+        chain: &Chain,
+        piece: Range<usize>,
+        outputs: &[(usize, Array)],
+        in_place: usize,
+        len: usize,
+    ) -> Result<()> {
         let (mut shader, mut body) = (self.shader(MATH), String::new());
         for source in chain.needs(piece.clone()) {
             let name = name(source);
-            shader = shader.operand(&format!("read_{name}"), chain.value(source));
-            body += &format!("let {name} = read_{name}(i);");
+            let read = match source {
+                Source::Operand(index) if index < in_place => format!("out{}", outputs[index].0),
+                _ => {
+                    shader = shader.operand(&format!("read_{name}"), chain.value(source));
+                    format!("read_{name}")
+                }
+            };
+            body += &format!("let {name} = {read}(i);");
         }
         for [function, statement] in piece.map(|link| chain.render(link)) {
             shader = shader.define(function);
             body += &statement;
         }
-        for (link, array) in &outputs {
+        for (link, array) in outputs {
             shader = shader.output(&format!("out{link}"), array);
             body += &format!("set_out{link}(i, {});", name(Source::Link(*link)));
         }
-        shader.define(format_args!("fn element(i: u32) {{ {body} }}")).for_each(len)?;
-        Ok(outputs)
+        shader.define(format_args!("fn element(i: u32) {{ {body} }}")).for_each(len)
     }
 }

@@ -1,6 +1,5 @@
 //! The kernels, one family to a file. Each is a method of [`Gpu`](crate::Gpu).
 
-pub(crate) mod descent;
 pub(crate) mod index;
 pub(crate) mod map;
 pub(crate) mod product;

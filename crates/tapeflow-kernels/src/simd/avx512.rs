@@ -2,7 +2,7 @@
 //! Skylake and Cascade Lake servers at half their speed.
 
 use std::arch::x86_64::*;
-use std::ops::{Add, Mul, Sub};
+use std::ops::{Add, Div, Mul, Sub};
 use std::sync::LazyLock;
 
 use fearless_simd::{Avx2, Level};
@@ -51,7 +51,7 @@ impl Isa for Avx512 {
 
 macro_rules! vectors {
     ($($name:ident($register:ty) of [$element:ty; $len:literal], mask $mask:ty {
-        $splat:ident, $load_first:ident, $store_first:ident, $mul_add:ident,
+        $splat:ident, $load_first:ident, $store_first:ident, $mul_add:ident, $root:ident,
         $($operator:ident::$method:ident = $intrinsic:ident),*
     })*) => {$(
         /// Only an [`Avx512`] makes one, so it too proves that the processor has the set.
@@ -100,6 +100,12 @@ macro_rules! vectors {
                 // SAFETY: `self` proves the features.
                 Self(unsafe { $mul_add(self.0, factor.0, term.0) })
             }
+
+            #[inline(always)]
+            fn root(self) -> Self {
+                // SAFETY: `self` proves the features.
+                Self(unsafe { $root(self.0) })
+            }
         }
 
         $(impl $operator for $name {
@@ -117,10 +123,12 @@ macro_rules! vectors {
 vectors! {
     F32x16(__m512) of [f32; 16], mask u16 {
         _mm512_set1_ps, _mm512_maskz_loadu_ps, _mm512_mask_storeu_ps, _mm512_fmadd_ps,
+        _mm512_sqrt_ps, Div::div = _mm512_div_ps,
         Add::add = _mm512_add_ps, Sub::sub = _mm512_sub_ps, Mul::mul = _mm512_mul_ps
     }
     F64x8(__m512d) of [f64; 8], mask u8 {
         _mm512_set1_pd, _mm512_maskz_loadu_pd, _mm512_mask_storeu_pd, _mm512_fmadd_pd,
+        _mm512_sqrt_pd, Div::div = _mm512_div_pd,
         Add::add = _mm512_add_pd, Sub::sub = _mm512_sub_pd, Mul::mul = _mm512_mul_pd
     }
 }

@@ -1,6 +1,6 @@
-//! The few operations on vectors that the products need, for each instruction set.
+//! The few operations on vectors that the products and `overwrite` need, for each instruction set.
 
-use std::ops::{Add, Mul, Sub};
+use std::ops::{Add, Div, Mul, Sub};
 
 use fearless_simd::{Simd, SimdFloat, SimdFloatElement};
 
@@ -23,7 +23,7 @@ pub(crate) trait Isa: Copy {
 
 /// A register full of `T`.
 pub(crate) trait Vector<I, T>:
-    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self>
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
     const LEN: usize;
 
@@ -36,6 +36,8 @@ pub(crate) trait Vector<I, T>:
     fn store_first(self, out: &mut [T]);
     /// `self * factor + term`.
     fn mul_add(self, factor: Self, term: Self) -> Self;
+    /// The square root.
+    fn root(self) -> Self;
 }
 
 /// A real type, and its widest vector.
@@ -113,5 +115,10 @@ impl<S: Simd, T: Real + SimdFloatElement, V: SimdFloat<S, Element = T>> Vector<P
     #[inline(always)]
     fn mul_add(self, factor: Self, term: Self) -> Self {
         SimdFloat::mul_add(self, factor, term)
+    }
+
+    #[inline(always)]
+    fn root(self) -> Self {
+        SimdFloat::sqrt(self)
     }
 }

@@ -1,11 +1,11 @@
 //! Holds each fast kernel against a naive twin, on sizes that fit no vector, tile or block.
 
-mod descent;
 mod gemm;
 mod layout;
 #[cfg(feature = "linalg")]
 mod linalg;
 mod math;
+mod overwrite;
 mod philox;
 mod rows;
 mod windows;

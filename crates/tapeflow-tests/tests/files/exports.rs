@@ -204,12 +204,19 @@ fn training_steps_are_exported_with_their_effects_in_order() -> Result<()> {
     tf::random::set_seed(4);
     let net = (Dense::new(3, 2)?, BatchNorm::new(2)?, Dropout::new(0.3)?, v([[1, 2], [3, 4]]));
     let weights = [net.0.kernel().clone(), net.1.gamma().clone()];
-    let optimizers: [Box<dyn Optimizer>; 5] = [
+    let optimizers: [Box<dyn Optimizer>; 8] = [
         Box::new(Sgd::new(&weights, 0.1)?.momentum(0.9).nesterov(true).clip_value(0.2)),
         Box::new(Adam::new(&weights, 0.1)?.amsgrad(true).clip_norm(0.5)),
         Box::new(AdamW::new(&weights, 0.1)?.global_clip_norm(0.5)),
         Box::new(RmsProp::new(&weights, 0.01)?.momentum(0.5).centered(true)),
         Box::new(Adagrad::new(&weights, 0.1)?),
+        Box::new(tf::optimizers::Muon::new(&weights, 0.01)?),
+        Box::new(
+            Adam::new(&weights, 0.1)?
+                .gradient_accumulation_steps(2)
+                .dynamic_loss_scale_from(2.0, 2),
+        ),
+        Box::new(Sgd::new(&weights, 0.1)?.use_ema(true).ema_overwrite_frequency(2)),
     ];
     let step = |x: &Tensor| -> Result<_> {
         for optimizer in &optimizers {

@@ -2,7 +2,7 @@
 
 use tapeflow::config::gpu_usage;
 use tapeflow::layers::{Dense, Embedding};
-use tapeflow::optimizers::{Adagrad, Adam, Optimizer, RmsProp, Sgd};
+use tapeflow::optimizers::*;
 use tapeflow::saved_model::{Exporter, LoadOptions, SavedModel};
 use tapeflow::{Checkpoint, Module, TensorSpec, nn};
 use tapeflow_tests::scratch;
@@ -63,6 +63,12 @@ fn every_optimizer_takes_the_steps_of_the_cpu() {
     trains_alike(|w| RmsProp::new(w, 0.01));
     trains_alike(|w| Ok(RmsProp::new(w, 0.01)?.centered(true).momentum(0.5)));
     trains_alike(|w| Adagrad::new(w, 0.1));
+    trains_alike(|w| Ok(Lion::new(w, 0.01)?.use_ema(true).ema_overwrite_frequency(2)));
+    trains_alike(|w| Ok(Nadam::new(w, 0.01)?.gradient_accumulation_steps(2)));
+    trains_alike(|w| Ok(Lamb::new(w, 0.01)?.dynamic_loss_scale_from(2.0, 3)));
+    trains_alike(|w| Ftrl::new(w, 0.1));
+    trains_alike(|w| Adafactor::new(w, 0.01));
+    trains_alike(|w| Muon::new(w, 0.01));
 }
 
 #[test]
@@ -71,6 +77,20 @@ fn a_gradient_whose_square_overflows_is_clipped_to_the_norm() -> Result<()> {
     let weights = strictly(|| Ok([v([0]), v([0])]))?;
     strictly(|| Sgd::new(&weights, 1.0)?.global_clip_norm(5.0).apply(&[c([3e30]), c([-4e30])]))?;
     assert_near(&tf::concat(&weights, 0), &c([-3, 4]), 1e-6);
+    Ok(())
+}
+
+#[test]
+fn a_step_overwrites_the_weights_and_needs_no_more_memory() -> Result<()> {
+    let _turn = alone();
+    let ones = || tf::ones([1 << 16], DType::F32);
+    let (weights, gradients) = strictly(|| Ok(([Variable::new(ones())?], [ones()])))?;
+    let adam = Adam::new(&weights, 0.5)?;
+    tf::config::release_cached_memory();
+    tf::config::set_gpu_memory_limit(GPU, Some(gpu_usage(GPU)?.bytes_in_use + 4096))?;
+    let stepped = adam.apply(&gradients);
+    tf::config::set_gpu_memory_limit(GPU, None).and(stepped)?;
+    assert_near(&weights[0].value(), &(ones() / 2), 1e-4);
     Ok(())
 }
 

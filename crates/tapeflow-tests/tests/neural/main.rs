@@ -11,6 +11,8 @@ mod lora;
 mod losses;
 mod masks;
 mod metrics;
+mod optimizer_options;
+mod optimizers;
 mod schedules;
 mod sequential;
 

@@ -37,5 +37,12 @@ fn schedules_match_keras_eagerly_and_in_one_trace() -> Result<()> {
     check_schedule("staircase", ExponentialDecay::new(0.5, 4, 0.3).staircase(true))?;
     check_schedule("cosine", CosineDecay::new(0.5, 8).alpha(0.1))?;
     check_schedule("warm_up", WarmUp::new(3, CosineDecay::new(0.5, 6)))?;
+    check_schedule("inverse_time", InverseTimeDecay::new(0.5, 4, 0.7))?;
+    check_schedule("inverse_staircase", InverseTimeDecay::new(0.5, 4, 0.7).staircase(true))?;
+    check_schedule("polynomial", PolynomialDecay::new(0.5, 8, 0.1))?;
+    check_schedule("polynomial_cycle", PolynomialDecay::new(0.5, 5, 0.1).power(2.0).cycle(true))?;
+    check_schedule("restarts", CosineDecayRestarts::new(0.5, 3))?;
+    let even = CosineDecayRestarts::new(0.5, 4).t_mul(1.0).m_mul(0.5).alpha(0.1);
+    check_schedule("even_restarts", even)?;
     check_schedule("piecewise", PiecewiseConstantDecay::new(0.5, [(2, 0.2), (7, 0.05)]))
 }

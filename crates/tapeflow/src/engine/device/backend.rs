@@ -3,11 +3,15 @@
 use std::any::Any;
 
 use super::{Device, GpuUsage};
+use crate::engine::graph::Overwrite;
 use crate::engine::op::{Primitive, Several};
 use crate::{DType, Result, Tensor, TensorSpec};
 
 /// What a backend keeps of a tensor on its device. Only that backend knows the type.
 pub(crate) type DeviceMemory = dyn Any + Send + Sync;
+
+/// A write to tensors on a device, which has all the memory that it needs.
+pub(crate) type DeviceWrite = Box<dyn FnOnce() -> Result<()>>;
 
 /// A device that a backend has found.
 pub(crate) struct Adapter {
@@ -58,6 +62,17 @@ pub(crate) trait Backend: Send + Sync {
     /// Whether the element-wise `op`, computed in `dtype`, may be a link of a chain here.
     fn can_fuse(&self, _op: &dyn Primitive, _dtype: DType) -> bool {
         false
+    }
+
+    /// Gets ready to run `chain` on `targets` where they lie, without changing their values.
+    /// `None` means that there is no kernel for it, and new values are then computed beside them.
+    fn prepare_overwrite(
+        &'static self,
+        _chain: &Overwrite,
+        _targets: &mut [&mut Tensor],
+        _operands: &[Tensor],
+    ) -> Result<Option<DeviceWrite>> {
+        Ok(None)
     }
 
     /// The elements of `x` from number `start` on, as a dense tensor of `spec` on this device. They

@@ -12,7 +12,7 @@ mod transfer;
 use std::fmt;
 use std::str::FromStr;
 
-pub(crate) use backend::{Backend, DeviceMemory};
+pub(crate) use backend::{Backend, DeviceMemory, DeviceWrite};
 pub(crate) use placement::{Placement, in_one_submission, on_host, run_on, scope, within};
 pub use placement::{device, with_strict_placement};
 pub(crate) use registry::{HAS_BACKENDS, all_open, backend, bytes_taken_by_thread};

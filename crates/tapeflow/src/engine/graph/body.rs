@@ -171,7 +171,7 @@ impl Body {
         Ok(results)
     }
 
-    fn execute(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+    pub(super) fn execute(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let level = OptLevel::now(self.uses_gpu);
         if level == OptLevel::None {
             return self.as_traced().execute(arguments);

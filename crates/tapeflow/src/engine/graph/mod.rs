@@ -20,6 +20,7 @@ mod retracing;
 mod session;
 mod structure;
 pub(crate) mod trace;
+mod transaction;
 
 pub(crate) use argument::by_value;
 pub use argument::{Argument, Takes};
@@ -39,3 +40,4 @@ pub(crate) use session::session_variable;
 pub use session::{Session, SessionOptions};
 pub use structure::Traceable;
 pub(crate) use structure::{flatten, layout, refill};
+pub(crate) use transaction::{Formula, Overwrite, Transaction, Values};

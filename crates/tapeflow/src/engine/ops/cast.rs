@@ -92,14 +92,19 @@ pub(crate) fn convert(x: &Tensor, to: DType) -> Result<Tensor> {
         let rows = rows.with_blocks(|block| convert(block, to))?;
         return Ok(Tensor::sparse(TensorSpec::of(to, x.shape()?.clone()), rows));
     }
-    let kernel: &dyn Kernel = match (x.dtype(), to) {
+    let spec = TensorSpec::of(to, x.shape()?.clone());
+    run_kernel(cast_kernel(x.dtype(), to)?, 2, &mut [x.clone()], &spec)
+}
+
+/// The loop that converts elements.
+pub(crate) fn cast_kernel(from: DType, to: DType) -> Result<&'static dyn Kernel> {
+    Ok(match (from, to) {
         (DType::F16, DType::F32) => &FromF16,
         (DType::F32, DType::F16) => &ToF16,
-        (from, _) => dispatch!(stored, from, A => dispatch!(stored, to, B => const {
+        _ => dispatch!(stored, from, A => dispatch!(stored, to, B => const {
             &Map::<_, 1, false, _>::new(|[stored]| B::narrow(A::load(stored).widen()))
         })),
-    };
-    run_kernel(kernel, 2, &mut [x.clone()], &TensorSpec::of(to, x.shape()?.clone()))
+    })
 }
 
 /// The `half` crate converts whole slices with the processor's own instructions.

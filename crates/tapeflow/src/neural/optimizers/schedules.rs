@@ -20,9 +20,11 @@
 use std::f64::consts::PI;
 use std::fmt::Debug;
 
+use super::limits::{not_negative, positive};
 use crate::engine::error::ensure;
 use crate::engine::op::compose;
-use crate::{Result, Tensor, constant, cos, floor, greater, less, maximum, minimum, pow, select};
+use crate::math::*;
+use crate::{Result, Tensor, constant, select};
 
 /// A learning rate for each step.
 pub trait Schedule: Debug + Send + Sync + 'static {
@@ -30,14 +32,20 @@ pub trait Schedule: Debug + Send + Sync + 'static {
     fn rate(&self, step: &Tensor) -> Tensor;
 }
 
-fn check_rate(name: &str, rate: f64) -> Result<()> {
-    ensure!((0.0..f64::INFINITY).contains(&rate), InvalidArgument, "{name} cannot be {rate}");
-    Ok(())
-}
-
 fn check_decay(initial_rate: f64, decay_steps: u64) -> Result<()> {
     ensure!(decay_steps > 0, InvalidArgument, "decay_steps cannot be 0");
-    check_rate("the initial rate", initial_rate)
+    not_negative("the initial rate", initial_rate)
+}
+
+/// The periods of `decay_steps` that have passed, or if `staircase` the whole ones.
+fn periods(step: Tensor, decay_steps: u64, staircase: bool) -> Tensor {
+    let periods = step / decay_steps as f64;
+    if staircase { floor(periods) } else { periods }
+}
+
+/// Falls from 1 to 0 along half a cosine, as `share` goes from 0 to 1.
+fn half_cosine(share: Tensor) -> Tensor {
+    (cos(share * PI) + 1) / 2
 }
 
 /// The same rate at every step.
@@ -74,10 +82,83 @@ impl Schedule for ExponentialDecay {
         let Self { initial_rate, decay_steps, decay_rate, staircase } = *self;
         compose("ExponentialDecay", [step.clone()], |[step]| {
             check_decay(initial_rate, decay_steps)?;
-            let is_factor = decay_rate > 0.0 && decay_rate.is_finite();
-            ensure!(is_factor, InvalidArgument, "decay_rate is above 0, not {decay_rate}");
-            let stretches = step / decay_steps as f64;
-            Ok(pow(decay_rate, if staircase { floor(stretches) } else { stretches }) * initial_rate)
+            positive("decay_rate", decay_rate)?;
+            Ok(pow(decay_rate, periods(step, decay_steps, staircase)) * initial_rate)
+        })
+    }
+}
+
+/// A rate that falls as the reciprocal of the number of steps.
+#[derive(Debug, Clone, Copy)]
+pub struct InverseTimeDecay {
+    initial_rate: f64,
+    decay_steps: u64,
+    decay_rate: f64,
+    staircase: bool,
+}
+
+impl InverseTimeDecay {
+    /// `initial_rate / (1 + decay_rate * step / decay_steps)`.
+    pub fn new(initial_rate: f64, decay_steps: u64, decay_rate: f64) -> Self {
+        Self { initial_rate, decay_steps, decay_rate, staircase: false }
+    }
+
+    /// Whether to fall only at the end of each `decay_steps`.
+    #[must_use]
+    pub fn staircase(self, staircase: bool) -> Self {
+        Self { staircase, ..self }
+    }
+}
+
+impl Schedule for InverseTimeDecay {
+    fn rate(&self, step: &Tensor) -> Tensor {
+        let Self { initial_rate, decay_steps, decay_rate, staircase } = *self;
+        compose("InverseTimeDecay", [step.clone()], |[step]| {
+            check_decay(initial_rate, decay_steps).and(not_negative("decay_rate", decay_rate))?;
+            Ok(initial_rate / (periods(step, decay_steps, staircase) * decay_rate + 1))
+        })
+    }
+}
+
+/// A rate that falls to another along a power of the steps that are left, and then stays.
+#[derive(Debug, Clone, Copy)]
+pub struct PolynomialDecay {
+    initial_rate: f64,
+    decay_steps: u64,
+    end_rate: f64,
+    power: f64,
+    cycle: bool,
+}
+
+impl PolynomialDecay {
+    /// Falls in a straight line from `initial_rate` to `end_rate` over `decay_steps`.
+    pub fn new(initial_rate: f64, decay_steps: u64, end_rate: f64) -> Self {
+        Self { initial_rate, decay_steps, end_rate, power: 1.0, cycle: false }
+    }
+
+    /// The power. By default, 1.
+    #[must_use]
+    pub fn power(self, power: f64) -> Self {
+        Self { power, ..self }
+    }
+
+    /// Whether to go on past `decay_steps`, as if the fall were to end at their next multiple.
+    #[must_use]
+    pub fn cycle(self, cycle: bool) -> Self {
+        Self { cycle, ..self }
+    }
+}
+
+impl Schedule for PolynomialDecay {
+    fn rate(&self, step: &Tensor) -> Tensor {
+        let Self { initial_rate, decay_steps, end_rate, power, cycle } = *self;
+        compose("PolynomialDecay", [step.clone()], |[step]| {
+            check_decay(initial_rate, decay_steps)?;
+            not_negative("the end rate", end_rate).and(not_negative("the power", power))?;
+            let periods = periods(step, decay_steps, false);
+            let done =
+                if cycle { &periods / maximum(ceil(&periods), 1) } else { minimum(periods, 1) };
+            Ok(pow(1 - done, power) * (initial_rate - end_rate) + end_rate)
         })
     }
 }
@@ -107,8 +188,66 @@ impl Schedule for CosineDecay {
     fn rate(&self, step: &Tensor) -> Tensor {
         let Self { initial_rate, decay_steps, alpha } = *self;
         compose("CosineDecay", [step.clone()], |[step]| {
-            check_decay(initial_rate, decay_steps).and(check_rate("alpha", alpha))?;
-            let left = (cos(minimum(step / decay_steps as f64, 1) * PI) + 1) / 2;
+            check_decay(initial_rate, decay_steps).and(not_negative("alpha", alpha))?;
+            let left = half_cosine(minimum(step / decay_steps as f64, 1));
+            Ok((left * (1.0 - alpha) + alpha) * initial_rate)
+        })
+    }
+}
+
+/// A rate that falls along half a cosine and starts again, over and over: the warm restarts of
+/// Loshchilov and Hutter.
+#[derive(Debug, Clone, Copy)]
+pub struct CosineDecayRestarts {
+    first: CosineDecay,
+    t_mul: f64,
+    m_mul: f64,
+}
+
+impl CosineDecayRestarts {
+    /// Falls from `initial_rate` to 0, the first time over `first_decay_steps`.
+    pub fn new(initial_rate: f64, first_decay_steps: u64) -> Self {
+        Self { first: CosineDecay::new(initial_rate, first_decay_steps), t_mul: 2.0, m_mul: 1.0 }
+    }
+
+    /// How many times longer each fall is than the last, which is at least 1. By default, 2.
+    #[must_use]
+    pub fn t_mul(self, t_mul: f64) -> Self {
+        Self { t_mul, ..self }
+    }
+
+    /// How many times higher each fall is than the last. By default, 1.
+    #[must_use]
+    pub fn m_mul(self, m_mul: f64) -> Self {
+        Self { m_mul, ..self }
+    }
+
+    /// The share of the first rate at which each fall ends. By default, 0.
+    #[must_use]
+    pub fn alpha(self, alpha: f64) -> Self {
+        Self { first: self.first.alpha(alpha), ..self }
+    }
+}
+
+impl Schedule for CosineDecayRestarts {
+    fn rate(&self, step: &Tensor) -> Tensor {
+        /// Keeps the rounding of a logarithm from putting a restart off by one step.
+        const SLACK: f64 = 1e-12;
+        let Self { first: CosineDecay { initial_rate, decay_steps, alpha }, t_mul, m_mul } = *self;
+        compose("CosineDecayRestarts", [step.clone()], |[step]| {
+            check_decay(initial_rate, decay_steps)?;
+            not_negative("alpha", alpha).and(not_negative("m_mul", m_mul))?;
+            let grows = (1.0..f64::INFINITY).contains(&t_mul);
+            ensure!(grows, InvalidArgument, "t_mul cannot be {t_mul}: it must be at least 1");
+            let time = periods(step, decay_steps, false);
+            let (restarts, done) = if t_mul == 1.0 {
+                (floor(&time), &time - floor(&time))
+            } else {
+                let restarts = floor(log1p(&time * (t_mul - 1.0)) / t_mul.ln() + SLACK);
+                let length = pow(t_mul, &restarts);
+                (restarts, (time - (&length - 1) / (t_mul - 1.0)) / length)
+            };
+            let left = half_cosine(done) * pow(m_mul, restarts);
             Ok((left * (1.0 - alpha) + alpha) * initial_rate)
         })
     }
@@ -133,8 +272,8 @@ impl PiecewiseConstantDecay {
 impl Schedule for PiecewiseConstantDecay {
     fn rate(&self, step: &Tensor) -> Tensor {
         compose("PiecewiseConstantDecay", [step.clone()], |[step]| {
-            check_rate("a rate", self.first_rate)?;
-            self.changes.iter().try_for_each(|&(_, rate)| check_rate("a rate", rate))?;
+            not_negative("a rate", self.first_rate)?;
+            self.changes.iter().try_for_each(|&(_, rate)| not_negative("a rate", rate))?;
             for pair in self.changes.windows(2) {
                 let (at, next) = (pair[0].0, pair[1].0);
                 ensure!(at != next, InvalidArgument, "the rate changes twice at step {at}");

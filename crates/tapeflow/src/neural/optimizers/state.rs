@@ -1,69 +1,76 @@
 //! What an optimizer holds.
 
 use std::collections::HashSet;
+use std::fmt;
+use std::sync::Arc;
 
-use tapeflow_kernels::descent::Rule;
-
-use super::masters::{MASTER, MasterStep};
+use super::limits::not_negative;
+use super::loss_scale::{Dynamic, LossScale};
+use super::rule::Rule;
 use super::schedules::Schedule;
-use crate::engine::device::{on_host, within};
+use super::weight::{Weight, counter};
+use crate::engine::device::on_host;
 use crate::engine::error::ensure;
-use crate::engine::graph::initializing;
+use crate::engine::graph::{LruCache, Transaction};
 use crate::engine::op::try_compose;
-use crate::engine::ops::descent::{Clipping, OptimizerStep, Settings, slot_names};
 use crate::engine::tensor::like;
-use crate::engine::variable::update;
 use crate::neural::module::{Slot, SlotKeeper};
-use crate::{DType, IntoTensor, Result, Tensor, Variable, VariableBuilder, cast};
+use crate::{DType, IntoTensor, Result, Variable};
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Clipping {
+    None,
+    Value(f64),
+    Norm(f64),
+    GlobalNorm(f64),
+}
+
+/// Updates by the mean gradient of several steps.
+#[derive(Debug)]
+pub(super) struct Accumulation {
+    pub(super) steps: i64,
+    /// The steps since the last update.
+    pub(super) count: Variable,
+}
+
+/// What becomes of a variable in a step.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Part {
+    Updated,
+    WithoutGradient,
+    Frozen,
+}
 
 /// An optimizer's settings and variables.
-#[derive(Debug)]
 pub struct State {
-    pub(super) settings: Settings,
+    pub(super) rule: Box<dyn Rule>,
     pub(super) learning_rate: Variable,
     pub(super) schedule: Option<Box<dyn Schedule>>,
     pub(super) iterations: Variable,
     variables: Vec<Variable>,
-    /// For each variable in turn, the slots of [`slot_names`]. Setting an option may make new
-    /// slots, but cannot return an error. So the error is kept here, and the first step reports it.
-    slots: Result<Vec<Variable>>,
-    slot_names: &'static [&'static str],
-    /// For each variable, its value in `f32` if it has half precision.
-    masters: Vec<Option<Variable>>,
-    initial_accumulator: f64,
-}
-
-/// A slot for `variable`, filled with the scalar `start`.
-fn slot_builder(variable: &Variable, name: &str, start: Tensor) -> VariableBuilder {
-    let shape = variable.shape().filter(|shape| shape.known().is_some());
-    let shape = shape.map_or_else(|| variable.snapshot().dynamic_shape(), Into::into);
-    let name = format!("{}/{name}", variable.name().trim_end_matches(":0"));
-    Variable::builder(initializing(|| crate::fill(shape, start))).name(name).trainable(false)
-}
-
-/// The master of `variable`, if that has half precision. It starts as zeros, which do not round to
-/// the weight, so the first step starts from the weight itself.
-fn new_master(variable: &Variable) -> Result<Option<Variable>> {
-    let build = || {
-        let builder = slot_builder(variable, MASTER, like(0, DType::F32)).optional();
-        match variable.shape() {
-            Some(shape) => builder.shape(shape.clone()).build(),
-            None => builder.validate_shape(false).build(),
-        }
-    };
-    variable.dtype().is_half().then(|| on_host(build)).transpose()
+    pub(super) weights: Vec<Weight>,
+    pub(super) weight_decay: f64,
+    pub(super) clipping: Clipping,
+    pub(super) accumulation: Option<Accumulation>,
+    pub(super) ema_momentum: f64,
+    pub(super) ema_overwrite_frequency: Option<i64>,
+    pub(super) loss_scale: LossScale,
+    /// Setting an option cannot return an error. So the first is kept here, and each step reports it.
+    pub(super) options: Result<()>,
+    /// The steps that have been traced, each with the parts that the variables have in it.
+    pub(super) steps: LruCache<(), (Vec<Part>, Arc<Transaction>)>,
 }
 
 impl State {
     #[track_caller]
-    pub(super) fn new(variables: &[Variable], learning_rate: f64, rule: Rule) -> Result<Self> {
+    pub(super) fn new(
+        variables: &[Variable],
+        learning_rate: f64,
+        rule: Box<dyn Rule>,
+    ) -> Result<Self> {
         try_compose("Optimizer", [], |[]| {
             ensure!(!variables.is_empty(), InvalidArgument, "there are no variables to optimize");
-            ensure!(
-                (0.0..f64::INFINITY).contains(&learning_rate),
-                InvalidArgument,
-                "the learning rate cannot be {learning_rate}"
-            );
+            not_negative("the learning rate", learning_rate)?;
             let mut seen = HashSet::new();
             for variable in variables {
                 let (name, dtype) = (variable.name(), variable.dtype());
@@ -81,51 +88,32 @@ impl State {
             let is_double = variables.iter().any(|variable| variable.dtype().real() == DType::F64);
             let rate = like(learning_rate, if is_double { DType::F64 } else { DType::F32 });
             let rate = Variable::builder(rate).name("learning_rate").trainable(false);
-            let state = Self {
-                settings: Settings { rule, weight_decay: 0.0, clipping: Clipping::None },
+            let mut state = Self {
+                rule,
                 learning_rate: on_host(|| rate.build())?,
-                iterations: Variable::builder(0i64).name("iter").trainable(false).build()?,
                 schedule: None,
+                iterations: counter("iter").build()?,
                 variables: variables.to_vec(),
-                slots: Ok(Vec::new()),
-                slot_names: &[],
-                masters: variables.iter().map(new_master).collect::<Result<_>>()?,
-                initial_accumulator: 0.1,
-            }
-            .with_slots();
-            state.slots.clone().map(|_| state)
+                weights: variables.iter().map(Weight::new).collect::<Result<_>>()?,
+                weight_decay: 0.0,
+                clipping: Clipping::None,
+                accumulation: None,
+                ema_momentum: 0.99,
+                ema_overwrite_frequency: None,
+                loss_scale: LossScale::None,
+                options: Ok(()),
+                steps: LruCache::default(),
+            };
+            state.make_slots().map(|()| state)
         })
     }
 
     /// Makes the slots that the rule needs, unless they are the ones that exist.
-    pub(super) fn with_slots(mut self) -> Self {
-        let names = slot_names(self.settings.rule);
-        if names != self.slot_names {
-            let pairs = self
-                .variables
-                .iter()
-                .flat_map(|variable| names.iter().map(move |name| (variable, name)));
-            self.slots = pairs.map(|(variable, name)| self.new_slot(variable, name)).collect();
-            self.slot_names = names;
-        }
-        self
-    }
-
-    fn new_slot(&self, variable: &Variable, name: &str) -> Result<Variable> {
-        let dtype = variable.dtype().computed_as();
-        let start = if let Rule::Adagrad { .. } = self.settings.rule {
-            self.initial_accumulator
-        } else {
-            0.0
-        };
-        let is_sum = (0.0..=f32::MAX.into()).contains(&start);
-        ensure!(is_sum, InvalidArgument, "the accumulator cannot start at {start}");
-        let start = if dtype.is_complex() {
-            like(crate::Complex::new(start, start), dtype)
-        } else {
-            like(start, dtype)
-        };
-        within(Some(variable.device()), || slot_builder(variable, name, start).build())
+    pub(super) fn make_slots(&mut self) -> Result<()> {
+        let rule = &self.rule;
+        self.weights
+            .iter_mut()
+            .try_for_each(|weight| weight.keep_slots(rule.slots(&weight.variable)))
     }
 
     #[track_caller]
@@ -138,100 +126,51 @@ impl State {
         self.learning_rate.assign(rate)
     }
 
-    pub(super) fn with_accumulator(self, initial_accumulator: f64) -> Self {
-        Self { initial_accumulator, slot_names: &[], ..self }.with_slots()
-    }
-
-    pub(super) fn with_clipping(self, clipping: Clipping) -> Self {
-        Self { settings: Settings { clipping, ..self.settings }, ..self }
-    }
-
     pub(crate) fn variables(&self) -> &[Variable] {
         &self.variables
     }
 
-    pub(super) fn slot(&self, variable: &Variable, name: &str) -> Option<&Variable> {
-        let owner = self.variables.iter().position(|other| other == variable)?;
-        if name == MASTER {
-            return self.masters[owner].as_ref();
-        }
-        let slot = self.slot_names.iter().position(|&other| other == name)?;
-        self.slots.as_ref().ok()?.get(owner * self.slot_names.len() + slot)
+    /// The variables that belong to no one weight, under their names in a checkpoint.
+    pub(super) fn scalars(&self) -> impl Iterator<Item = (&'static str, &Variable)> {
+        [("iter", &self.iterations), ("learning_rate", &self.learning_rate)]
+            .into_iter()
+            .chain(self.accumulation.iter().map(|own| ("accumulated_steps", &own.count)))
+            .chain(self.loss_scale.as_dynamic().into_iter().flat_map(Dynamic::variables))
     }
 
-    #[track_caller]
-    pub(crate) fn apply(&self, gradients: Vec<Option<Tensor>>) -> Result<()> {
-        try_compose(OptimizerStep::NAME, [], |[]| {
-            let (slots, per_variable) =
-                (self.slots.as_ref().map_err(Clone::clone)?, self.slot_names.len());
-            let (given, count) = (gradients.len(), self.variables.len());
-            ensure!(
-                given == count,
-                InvalidArgument,
-                "there are {given} gradients for {count} variables"
-            );
-            ensure!(
-                gradients.iter().any(Option::is_some),
-                Unconnected,
-                "no variable has a gradient"
-            );
-
-            let mut touched = Vec::with_capacity(1 + count + slots.len());
-            touched.push(self.iterations.clone());
-            let (mut masters, mut places) = (Vec::new(), Vec::new());
-            for (index, (variable, gradient)) in self.variables.iter().zip(&gradients).enumerate() {
-                if let Some(gradient) = gradient {
-                    variable.check_fit(gradient.spec()?, "the gradient of the variable")?;
-                    if let Some(master) = &self.masters[index] {
-                        masters.push(master.clone());
-                        places.push(touched.len());
-                    }
-                    touched.push(variable.clone());
-                    touched.extend_from_slice(&slots[index * per_variable..][..per_variable]);
-                }
-            }
-            let step = |rate| {
-                let operands = gradients.into_iter().flatten().chain([rate]);
-                let step = OptimizerStep(self.settings.guarded());
-                match masters.is_empty() {
-                    true => update(&touched, step, operands),
-                    false => {
-                        update(&[masters, touched].concat(), MasterStep { step, places }, operands)
-                    }
-                }
-            };
-            let Some(schedule) = &self.schedule else { return step(self.learning_rate.snapshot()) };
-            let rate = on_host(|| {
-                let rate = schedule.rate(&cast(self.iterations.snapshot(), DType::F64));
-                cast(crate::ensure_shape(rate, []), self.learning_rate.dtype())
-            });
-            step(rate.clone()).and_then(|()| self.learning_rate.assign(rate))
-        })
+    pub(super) fn slot(&self, variable: &Variable, name: &str) -> Option<&Variable> {
+        let weight = self.weights.iter().find(|weight| weight.variable == *variable)?;
+        let mut slots = weight.rule_slots().chain(weight.common_slots());
+        slots.find(|&(own, _)| own == name).map(|(_, slot)| slot)
     }
 }
 
 impl SlotKeeper for State {
     fn slots(&self) -> Vec<Slot<'_>> {
-        let slot = |name, owner_index: usize, variable| Slot {
-            name,
-            variable,
-            owner: &self.variables[owner_index],
-            owner_index,
-        };
-        let names = self.slot_names;
-        let of_rule = self.slots.iter().flatten().enumerate();
-        let of_rule = of_rule.map(|(i, own)| slot(names[i % names.len()], i / names.len(), own));
-        let masters = self.masters.iter().enumerate();
-        of_rule.chain(masters.filter_map(|(i, own)| Some(slot(MASTER, i, own.as_ref()?)))).collect()
+        let (mut of_rule, mut common) = (Vec::new(), Vec::new());
+        for (owner_index, weight) in self.weights.iter().enumerate() {
+            let slot =
+                |(name, variable)| Slot { name, variable, owner: &weight.variable, owner_index };
+            of_rule.extend(weight.rule_slots().map(slot));
+            common.extend(weight.common_slots().map(slot));
+        }
+        of_rule.into_iter().chain(common).collect()
     }
 
     fn hyperparameters(&self) -> Vec<(&'static str, f64)> {
-        let own = match self.settings.rule {
-            Rule::Sgd { momentum, .. } => vec![("momentum", momentum)],
-            Rule::Adam { beta_1, beta_2, .. } => vec![("beta_1", beta_1), ("beta_2", beta_2)],
-            Rule::RmsProp { rho, momentum, .. } => vec![("rho", rho), ("momentum", momentum)],
-            Rule::Adagrad { .. } => Vec::new(),
-        };
-        [own, vec![("decay", 0.0)]].concat()
+        [self.rule.hyperparameters(), vec![("decay", 0.0)]].concat()
+    }
+}
+
+impl fmt::Debug for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Optimizer")
+            .field("rule", &self.rule)
+            .field("learning_rate", &self.learning_rate)
+            .field("schedule", &self.schedule)
+            .field("weight_decay", &self.weight_decay)
+            .field("clipping", &self.clipping)
+            .field("iterations", &self.iterations)
+            .finish_non_exhaustive()
     }
 }

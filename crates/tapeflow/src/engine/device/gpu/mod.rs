@@ -6,9 +6,10 @@ mod wgsl;
 
 use std::ops::Deref;
 
-use super::backend::{Adapter, Backend, DeviceMemory};
+use super::backend::{Adapter, Backend, DeviceMemory, DeviceWrite};
 use super::{Device, GpuUsage};
 use crate::engine::error::error;
+use crate::engine::graph::Overwrite;
 use crate::engine::op::{Primitive, Several};
 use crate::{DType, Error, ErrorKind, Result, Tensor, TensorSpec};
 
@@ -52,11 +53,16 @@ impl Backend for Gpu {
         inputs: &mut [Tensor],
         outputs: &[TensorSpec],
     ) -> Result<Option<Several<Tensor>>> {
-        match kernels::run_kernel(op, kernels::Call { gpu: self, inputs, outputs }) {
-            Ok(outputs) => Ok(Some(outputs)),
-            Err(NotRun::NoKernel) => Ok(None),
-            Err(NotRun::Failed(error)) => Err(error),
-        }
+        if_run(kernels::run_kernel(op, kernels::Call { gpu: self, inputs, outputs }))
+    }
+
+    fn prepare_overwrite(
+        &'static self,
+        chain: &Overwrite,
+        targets: &mut [&mut Tensor],
+        operands: &[Tensor],
+    ) -> Result<Option<DeviceWrite>> {
+        if_run(kernels::overwrite(self, chain, targets, operands))
     }
 
     /// Integers are not fused, so that the host's arithmetic on sizes stays on the host.
@@ -118,6 +124,14 @@ enum NotRun {
 }
 
 type Attempt<T> = Result<T, NotRun>;
+
+fn if_run<T>(attempt: Attempt<T>) -> Result<Option<T>> {
+    match attempt {
+        Ok(result) => Ok(Some(result)),
+        Err(NotRun::NoKernel) => Ok(None),
+        Err(NotRun::Failed(error)) => Err(error),
+    }
+}
 
 impl From<Error> for NotRun {
     fn from(error: Error) -> Self {

@@ -3,13 +3,17 @@
 use tapeflow_gpu::{Formula, Link};
 
 use super::super::arrays::element;
+use super::super::from_gpu;
 use super::super::wgsl::{ARGUMENTS, formula_of};
-use super::{Attempt, Call, KernelResult, NotRun, on_host};
+use super::{Attempt, Call, Gpu, KernelResult, NotRun, on_host};
+use crate::engine::device::{Backend, DeviceWrite, Placement};
+use crate::engine::graph::Overwrite;
 use crate::engine::ops::cast::Cast;
 use crate::engine::ops::elementwise::chain::Chain;
 use crate::engine::ops::elementwise::{Row, arithmetic};
 use crate::engine::ops::select::Select;
 use crate::engine::ops::sparse::{AddN, join_rows};
+use crate::engine::profiler;
 use crate::engine::random::sample::{Distribution, Sample};
 use crate::engine::random::stream::decode;
 use crate::engine::variable::update::{Arithmetic, Combine};
@@ -31,6 +35,37 @@ pub(super) fn chain(op: &Chain, Call { gpu, inputs, outputs }: Call) -> KernelRe
     let links = links.collect::<Attempt<Vec<_>>>()?;
     let operands = gpu.operands(inputs, &outputs[0])?;
     gpu.outputs(gpu.map(&links, &operands, outputs[0].count()?)?, outputs)
+}
+
+pub(in super::super) fn overwrite(
+    gpu: &'static Gpu,
+    chain: &Overwrite,
+    targets: &mut [&mut Tensor],
+    operands: &[Tensor],
+) -> Attempt<DeviceWrite> {
+    let formulas = chain.ops.iter().map(|(op, dtype)| formula_of(&**op, *dtype));
+    let formulas = formulas.collect::<Attempt<Vec<_>>>()?;
+    let operands = gpu.operands(operands, targets[0].spec()?)?;
+    if !gpu.can_overwrite(targets.len(), &operands) {
+        return Err(NotRun::NoKernel);
+    }
+    let links = chain.links.clone();
+    let mut written = Vec::with_capacity(targets.len());
+    for (index, target) in targets.iter_mut().enumerate() {
+        gpu.modify(target, |_| Ok(()))?;
+        let writer = links.iter().position(|link| link.target == Some(index));
+        written.push((writer.expect("a link writes each target"), gpu.array(target)?));
+    }
+    Ok(Box::new(move || {
+        let links = links.iter().zip(formulas).map(|(link, formula)| Link {
+            formula,
+            inputs: &link.inputs,
+            is_output: link.target.is_some(),
+        });
+        gpu.overwrite(&links.collect::<Vec<_>>(), &written, &operands).map_err(from_gpu)?;
+        profiler::note(Placement::Gpu);
+        if profiler::is_profiling() { gpu.finish() } else { Ok(()) }
+    }))
 }
 
 pub(super) fn cast(op: &Cast, call: Call) -> KernelResult {

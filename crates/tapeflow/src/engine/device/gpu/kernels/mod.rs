@@ -5,6 +5,8 @@ mod layout;
 mod networks;
 mod reductions;
 
+pub(super) use elementwise::overwrite;
+
 use super::{Attempt, Gpu, NotRun};
 use crate::engine::op::{Op, Primitive, Several};
 use crate::{Tensor, TensorSpec};
@@ -31,9 +33,9 @@ pub(super) fn run_kernel(op: &dyn Primitive, call: Call) -> KernelResult {
         elementwise: row chain select cast add_n combine sample;
         layout: transpose broadcast_to slice slice_update concat split resize_rows;
         layout: gather add_to_gathered scatter scatter_into_zeros;
-        reductions: reduce mean_square sum_to arg_best;
+        reductions: reduce mean_square sum_to arg_best joint_norm;
         reductions: softmax softmax_gradient cross_entropy standardize standardize_gradient;
-        networks: matmul conv2d pool2d attention attention_gradient optimizer_step;
+        networks: matmul conv2d pool2d attention attention_gradient;
     }
     Err(NotRun::NoKernel)
 }

@@ -1,12 +1,11 @@
-//! The kernels that a network spends its time in: products, windows, attention and the optimizer.
+//! The kernels that a network spends its time in: products, windows and attention.
 
-use tapeflow_gpu::{Array, Matrices, Operand, Part};
+use tapeflow_gpu::{Matrices, Operand, Part};
 
 use super::{Attempt, Call, Gpu, KernelResult};
 use crate::engine::op::evaluate_one;
 use crate::engine::ops::attention::{Attention, AttentionGrad, Order};
 use crate::engine::ops::conv::Conv2d;
-use crate::engine::ops::descent::{Clipping, OptimizerStep};
 use crate::engine::ops::elementwise::logic;
 use crate::engine::ops::matmul::MatMul;
 use crate::engine::ops::pool::{Pass, Pool2d};
@@ -89,40 +88,4 @@ pub(super) fn attention_gradient(op: &AttentionGrad, call: Call) -> KernelResult
     let dy = gpu.matrices(&inputs[3], &dims[..dims.len() - 2])?;
     let is_causal = order == Order::Causal;
     gpu.outputs(gpu.attention_gradient(&heads, &dy, mask.as_ref(), is_causal)?, outputs)
-}
-
-pub(super) fn optimizer_step(op: &OptimizerStep, Call { gpu, inputs, .. }: Call) -> KernelResult {
-    let (group, updated) = op.layout(inputs.len());
-    let (state, operands) = inputs.split_at_mut(updated);
-    let (rate, gradients) = operands.split_last().expect("the learning rate comes last");
-    let step = op.next(&state[0], rate)?;
-
-    // Whatever can run out of memory comes before the first write.
-    let gradients = gradients.iter().map(|x| gpu.array(x)).collect::<Attempt<Vec<_>>>()?;
-    let clippings = clippings(gpu, op.0.clipping, &gradients)?;
-    let unshared = |x: &mut Tensor| gpu.modify(x, |_| Ok(())).and_then(|()| gpu.array(x));
-    let arrays = state[1..].iter_mut().map(unshared).collect::<Attempt<Vec<_>>>()?;
-
-    for ((group, gradient), clipping) in arrays.chunks(group).zip(&gradients).zip(&clippings) {
-        gpu.descend(&step, clipping, gradient, group)?;
-    }
-    state[0] = crate::constant(step.number);
-    Ok(state.iter().cloned().collect())
-}
-
-/// How each gradient is clipped. The norms stay on the GPU.
-fn clippings(
-    gpu: &Gpu,
-    clipping: Clipping,
-    gradients: &[Array],
-) -> Attempt<Vec<tapeflow_gpu::Clipping>> {
-    let by_norm =
-        |arrays, limit| Ok(tapeflow_gpu::Clipping { norm: gpu.norm(arrays)?.into(), limit });
-    match clipping {
-        Clipping::None | Clipping::Value(_) => {
-            Ok(vec![tapeflow_gpu::Clipping::NONE; gradients.len()])
-        }
-        Clipping::Norm(limit) => gradients.chunks(1).map(|one| by_norm(one, limit)).collect(),
-        Clipping::GlobalNorm(limit) => Ok(vec![by_norm(gradients, limit)?; gradients.len()]),
-    }
 }

@@ -3,10 +3,11 @@
 use tapeflow_gpu::Fold;
 use tapeflow_kernels::reduce::Axis;
 
-use super::{Call, KernelResult, elementwise, on_host};
+use super::{Attempt, Call, KernelResult, elementwise, on_host};
 use crate::engine::ops::broadcast::{SumTo, stretched_axes};
 use crate::engine::ops::elementwise::arithmetic;
 use crate::engine::ops::fold::fold_each;
+use crate::engine::ops::joint_norm::JointNorm;
 use crate::engine::ops::normalize::{Standardize, StandardizeGrad};
 use crate::engine::ops::reduce::{ArgBest, MeanSquare, Reduce, Reduction};
 use crate::engine::ops::softmax::{Softmax, SoftmaxGrad, SparseCrossEntropy, row_len};
@@ -37,6 +38,11 @@ pub(super) fn mean_square(op: &MeanSquare, Call { gpu, inputs, outputs }: Call) 
     let spec = [inputs[0].spec()?.clone()];
     let mut squares = elementwise::row(&arithmetic::Square, Call { gpu, inputs, outputs: &spec })?;
     reduce(&op.0, Call { gpu, inputs: &mut squares, outputs })
+}
+
+pub(super) fn joint_norm(_: &JointNorm, Call { gpu, inputs, outputs }: Call) -> KernelResult {
+    let arrays = inputs.iter().map(|x| gpu.array(x)).collect::<Attempt<Vec<_>>>()?;
+    gpu.outputs([gpu.norm(&arrays)?], outputs)
 }
 
 pub(super) fn sum_to(_: &SumTo, call: Call) -> KernelResult {
