@@ -272,6 +272,8 @@ mod manual {
     struct TensorFlowFiles;
     #[doc = include_str!("../../../docs/long-runs.md")]
     struct LongRuns;
+    #[doc = include_str!("../../../docs/language-models.md")]
+    struct LanguageModels;
     #[doc = include_str!("../../../docs/coming-from-tensorflow.md")]
     struct ComingFromTensorFlow;
     #[doc = include_str!("../../../docs/distributed.md")]

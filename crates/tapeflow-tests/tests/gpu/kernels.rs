@@ -1,5 +1,6 @@
 //! The kernels that are not element-wise, on sizes that fit no tile.
 
+use tapeflow::layers::KeyValueCache;
 use tapeflow::losses::Scores;
 use tapeflow::nn::{self, Conv2dOptions, Mask, Padding, Pool2dOptions};
 use tapeflow::random::{self, Generator};
@@ -188,6 +189,25 @@ fn more_workgroups_than_one_axis_may_have_are_all_run() -> Result<()> {
         Ok((tf::reduce_sum(&ones, ..), ones.slice(s![-1])))
     })?;
     assert_eq!([total.scalar::<i32>()?, last.scalar()?], [len, 1]);
+    Ok(())
+}
+
+#[test]
+fn attention_with_a_cache_of_shared_heads() -> Result<()> {
+    let (_turn, query, x) = (sharing(), noise(&[2, 4, 6, 3]), noise(&[2, 2, 6, 3]));
+    let is_real = tf::greater_equal(tf::range(0, 6, 1), [[0], [2]]);
+    let generate = || {
+        let cache = KeyValueCache::new([2, 2, 9, 3], DType::F32)?;
+        let step = tf::function(|(query, x, mask): (Tensor, Tensor, Tensor)| {
+            Ok(cache.attend(query, &x, &x, Some(mask)))
+        });
+        let pieces = [0..4, 4..5, 5..6].map(|steps| {
+            let [query, x] = [&query, &x].map(|x| x.slice(s![.., .., steps.clone()]));
+            step.call((query, x, is_real.slice(s![.., steps])))
+        });
+        Ok(tf::concat(pieces.into_iter().collect::<Result<Vec<_>>>()?, 2))
+    };
+    assert_near(&strictly(generate)?, &generate()?, 2e-5);
     Ok(())
 }
 

@@ -111,3 +111,19 @@ fn a_bad_adapter_is_refused_and_changes_nothing() -> Result<()> {
     assert_fails(dense.enable_lora(1, 1.0), ErrorKind::InvalidArgument, "has an adapter");
     Ok(())
 }
+
+#[test]
+fn an_adapter_takes_over_a_kernels_penalty_and_refuses_its_constraint() -> Result<()> {
+    let builder = MultiHeadAttention::builder(4, 2, 3);
+    let counted = builder.clone().kernel_regularizer(|w| tf::cast(tf::size(w), DType::F32));
+    let mut model = Sequential::builder([5, 4]).layer(counted.build()?).name("own").build()?;
+    let penalty = |model: &Sequential| tf::add_n(with_penalties(model, || ()).1);
+    assert_is(penalty(&model), 4 * 24);
+    model.layer_mut::<MultiHeadAttention>("own")?.enable_lora(1, 1.0)?;
+    assert_is(penalty(&model), 3 * (8 + 3) + (6 + 4));
+    assert_is(penalty(&model.copy()?), penalty(&model));
+
+    let mut limited = builder.kernel_constraint(tf::nn::relu).build()?;
+    assert_fails(limited.enable_lora(1, 1.0), ErrorKind::Unsupported, "constraint");
+    Ok(())
+}

@@ -42,7 +42,10 @@ pub trait Lora {
 /// The variables of the [adapters](Lora) in `model`, by path. The map is a module, so a checkpoint
 /// can save them without the rest of the model.
 pub fn lora_adapters(model: &impl Module) -> BTreeMap<String, Variable> {
-    let is_adapter = |path: &str| path.rsplit('/').nth(1) == Some("lora");
+    let is_adapter = |path: &str| {
+        let mut parts = path.rsplit('/');
+        matches!((parts.next(), parts.next()), (Some("a" | "b"), Some("lora")))
+    };
     model.named_variables().into_iter().filter(|(path, _)| is_adapter(path)).collect()
 }
 

@@ -47,4 +47,4 @@ pub use sequential::{Sequential, SequentialBuilder, Summary};
 
 use checks::{check_sizes, require_features};
 use macros::{forward_is_call, passes_masks_on, setters, weight_setters};
-use weights::{WeightOptions, affine, axis_len, weight};
+use weights::{WeightOptions, affine, axis_len};

@@ -120,16 +120,6 @@ pub(super) fn sizes_of<const N: usize>(weight: &Tensor, layout: &str) -> Result<
     Ok(std::array::from_fn(|axis| dims[axis]))
 }
 
-#[track_caller]
-pub(super) fn weight(
-    name: &str,
-    initializer: &Initializer,
-    dims: &[usize],
-    dtype: DType,
-) -> Result<Variable> {
-    WeightOptions::new(initializer.clone()).build(name, dims, dtype)
-}
-
 /// `linear(x, kernel) + bias`, which in half precision is rounded once.
 #[track_caller]
 pub(super) fn affine(

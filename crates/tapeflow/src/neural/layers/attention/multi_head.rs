@@ -7,9 +7,10 @@ use crate::engine::ops::cast::compose_in_full_precision;
 use crate::engine::tensor::like;
 use crate::neural::initializers::Initializer;
 use crate::neural::layers::{Dropout, Layer, Lora, Mode};
-use crate::neural::layers::{axis_len, check_sizes, require_features, setters, weight};
+use crate::neural::layers::{WeightOptions, axis_len, check_sizes, require_features};
+use crate::neural::layers::{setters, weight_setters};
 use crate::nn::{Mask, rotary_embedding};
-use crate::{DType, Dim, IntoTensor, Module, NewAxis, Result, Tensor, Variable, s};
+use crate::{DType, Dim, IntoTensor, Module, NewAxis, Result, Tensor, s};
 use crate::{expand_dims, select, transpose};
 
 const NAME: &str = "MultiHeadAttention";
@@ -61,7 +62,8 @@ impl MultiHeadAttention {
             dropout: 0.0,
             rotary_base: None,
             use_bias: true,
-            kernel_initializer: Initializer::GlorotUniform,
+            kernel: WeightOptions::new(Initializer::GlorotUniform),
+            bias: WeightOptions::new(Initializer::Zeros),
             dtype: DType::F32,
         }
     }
@@ -207,10 +209,12 @@ fn thrice(x: Tensor) -> [Tensor; 3] {
 
 /// Self-attention. A padded step is hidden from the others, and sees none itself.
 impl Layer for MultiHeadAttention {
+    #[track_caller]
     fn forward(&self, x: Tensor, mode: Mode) -> Tensor {
         self.call_with_mode(&x, &x, &x, Mask::None, mode)
     }
 
+    #[track_caller]
     fn forward_masked(
         &self,
         x: Tensor,
@@ -233,6 +237,7 @@ impl Layer for MultiHeadAttention {
 /// Cross-attention, of a query to a value. One mask cannot describe both, so give padded sequences
 /// to [`call_with_mode`](MultiHeadAttention::call_with_mode).
 impl Layer<(Tensor, Tensor)> for MultiHeadAttention {
+    #[track_caller]
     fn forward(&self, (query, value): (Tensor, Tensor), mode: Mode) -> Tensor {
         self.call_with_mode(query, &value, &value, Mask::None, mode)
     }
@@ -266,7 +271,8 @@ pub struct MultiHeadAttentionBuilder {
     dropout: f64,
     rotary_base: Option<f64>,
     use_bias: bool,
-    kernel_initializer: Initializer,
+    kernel: WeightOptions,
+    bias: WeightOptions,
     dtype: DType,
 }
 
@@ -288,10 +294,15 @@ impl MultiHeadAttentionBuilder {
         dropout: f64;
         /// Whether there are biases, as there are by default.
         use_bias: bool;
-        /// By default, Glorot uniform.
-        kernel_initializer: Initializer;
         /// By default, `f32`.
         dtype: DType;
+    }
+
+    weight_setters! {
+        /// By default, Glorot uniform.
+        kernel: kernel_initializer, kernel_regularizer, kernel_constraint;
+        /// By default, zeros.
+        bias: bias_initializer, bias_regularizer, bias_constraint;
     }
 
     /// Gives the queries and the keys [rotary positions](crate::nn::rotary_embedding) with this
@@ -324,16 +335,15 @@ impl MultiHeadAttentionBuilder {
             let (taken, given) = dims.split_at(inputs);
             let sides = [taken, given]
                 .map(|side| side.iter().fold(1usize, |len, &size| len.saturating_mul(size)));
-            let first = match &self.kernel_initializer {
+            let first = match &self.kernel.initializer {
                 given @ Initializer::Value(_) => given.sample(dims, self.dtype),
                 recipe => crate::engine::graph::initializing(|| {
                     crate::reshape(recipe.sample(sides, self.dtype), dims)
                 }),
             };
-            let kernel = Variable::builder(first).name("kernel").build()?;
-            let bias =
-                self.use_bias.then(|| weight("bias", &Initializer::Zeros, given, self.dtype));
-            bias.transpose().map(|bias| Projection::new(kernel, bias))
+            let kernel = self.kernel.holding("kernel", first)?;
+            let bias = self.bias.build_if(self.use_bias, "bias", given, self.dtype);
+            bias.map(|bias| Projection::new(kernel, bias))
         };
         Ok(MultiHeadAttention {
             query: projection([self.features, self.num_heads, self.key_dim], 1)?,

@@ -52,12 +52,24 @@ impl Sequential {
     /// The layer called `name`, which must be an `L`.
     #[track_caller]
     pub fn layer<L: Layer + 'static>(&self, name: &str) -> Result<&L> {
+        self.layer_at(self.index_of(name)?)
+    }
+
+    /// As [`layer`](Self::layer), to change the layer, as [`Lora`](crate::layers::Lora) does.
+    #[track_caller]
+    pub fn layer_mut<L: Layer + 'static>(&mut self, name: &str) -> Result<&mut L> {
+        let index = self.layer::<L>(name).and(self.index_of(name))?;
+        let layer: &mut dyn Any = &mut *self.steps[index].layer;
+        Ok(layer.downcast_mut().expect("its type was checked"))
+    }
+
+    #[track_caller]
+    fn index_of(&self, name: &str) -> Result<usize> {
         try_compose("Sequential", [], |[]| {
-            let step = self.steps.iter().find(|step| step.name == name).ok_or_else(|| {
+            self.steps.iter().position(|step| step.name == name).ok_or_else(|| {
                 let names = some_of(self.layers().map(|(name, _)| name));
                 error!(NotFound, "no layer is called {name:?}; there are {names}")
-            });
-            downcast(step?)
+            })
         })
     }
 
