@@ -52,6 +52,16 @@ def test_tensorboard_shows_what_the_command_printed():
     assert "MatMul" in {node.op for node in train.Graph().node}
 
 
+def test_tensorboard_does_not_show_the_steps_that_a_crash_lost():
+    losses = np.load(FILES / "resumed/history.npz")["loss"]
+    train, validation = loaded("resumed/logs/train"), loaded("resumed/logs/validation")
+    epochs = list(range(1, len(losses) + 1))
+    for run in (train, validation):
+        assert [event.step for event in run.Tensors("epoch_loss")] == epochs
+    assert [event.step for event in train.Tensors("batch_loss")] == [*range(1, 3 * len(losses) + 1)]
+    np.testing.assert_allclose(list(series(train, "epoch_loss", "scalars").values()), losses, 1e-6)
+
+
 @pytest.mark.parametrize(("name", "compression"), [("plain", ""), ("gzip", "GZIP")])
 def test_tensorflow_reads_our_records(name, compression):
     features = {

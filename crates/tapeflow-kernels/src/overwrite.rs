@@ -133,7 +133,9 @@ impl Routine {
         };
         let (mut instructions, mut homes, mut copies) = (Vec::new(), Vec::new(), Vec::new());
         for (index, link) in links.iter().enumerate() {
-            let is_f32 = link.inputs.iter().map(width).chain([link.width]).all(|w| w == F32);
+            // `width` checks each source's index, so it must see them all.
+            let others = link.inputs.iter().map(width).filter(|&width| width != F32).count();
+            let is_f32 = others == 0 && link.width == F32;
             assert!(is_f32 || link.arithmetic.is_none());
 
             // A target that is still to be read is overwritten at the end, from scratch space.

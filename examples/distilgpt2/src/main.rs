@@ -198,13 +198,13 @@ fn main() -> Result<()> {
         model.enable_lora(rank)?;
     }
     if let Some(path) = &options.load_adapters {
-        tf::io::read(path)?.assign_to(&lora_adapters(&model))?;
+        tf::io::read(path)?.assign_to(&lora_adapters(&model)?)?;
     }
     if let Some(text) = text {
         fine_tune(&model, &encode(&tokenizer, &text)?, &options)?;
     }
     if let Some(path) = &options.save_adapters {
-        tf::io::write(path, &NamedTensors::of(&lora_adapters(&model))?)?;
+        tf::io::write(path, &NamedTensors::of(&lora_adapters(&model)?)?)?;
     }
     model.merge_lora()?;
     if let Some(folder) = &options.export {

@@ -41,7 +41,7 @@ impl Attention {
         );
         let values = Matrix::new(head.values, seen, self.features);
         gemm(Matrix::new(weights, 1, seen), values, out, Store::Overwrite)?;
-        out.iter_mut().for_each(|value| *value = *value / total);
+        out.iter_mut().for_each(|value| *value /= total);
         Ok(())
     }
 }

@@ -96,7 +96,7 @@ fn a_callback_sees_each_step_and_can_stop_within_an_epoch() -> Result<()> {
         }
         Ok(())
     };
-    let batches = tf::data::Batches::new((&x, &x * 0), 1)?;
+    let batches = tf::data::Batches::new((&x, tf::zeros_like(&x)), 1)?;
     let history = trainer.fit(batches).epochs(9).verbose(false).callback(EachStep(watch)).run()?;
     assert_eq!(history.epochs().len(), 1);
     assert_eq!(seen, [[1.0, 1.0], [4.0, 2.5], [9.0, 14.0 / 3.0], [1.0, 1.0], [4.0, 2.5]]);

@@ -2,7 +2,9 @@
 //! that is written out.
 
 mod callbacks;
+#[allow(clippy::needless_borrows_for_generic_args, reason = "it fixes what users may write")]
 mod outline;
+mod refitting;
 mod resuming;
 mod steps;
 

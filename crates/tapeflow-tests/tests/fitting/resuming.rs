@@ -1,5 +1,6 @@
 //! Fits that are broken off, and go on from their checkpoints.
 
+use std::panic::catch_unwind;
 use std::path::Path;
 use std::time::Duration;
 
@@ -8,12 +9,12 @@ use tf::data::Dataset;
 use tf::layers::{Dense, Dropout, Layer, Mode};
 use tf::losses::mean_squared_error;
 use tf::metrics::MeanAbsoluteError;
-use tf::optimizers::Adam;
+use tf::optimizers::{Adam, Optimizer, Sgd};
 use tf::train::*;
 use tf::{Error, Module, random};
 
 use crate::prelude::*;
-use crate::{EachEpoch, EachStep};
+use crate::{EachEpoch, EachStep, assert_close, column, line};
 
 /// Draws from a generator of its own, and from the thread's.
 #[derive(Module)]
@@ -62,8 +63,12 @@ fn stop(run: &mut Run) -> Result<()> {
     Ok(())
 }
 
+fn fail(_: &mut Run) -> Result<()> {
+    Err(Error::new(ErrorKind::Device, "a failure"))
+}
+
 fn crash(_: &mut Run) -> Result<()> {
-    Err(Error::new(ErrorKind::Device, "a crash"))
+    panic!("a crash")
 }
 
 fn nothing() -> impl Callback {
@@ -79,10 +84,12 @@ fn a_fit_that_is_stopped_or_crashes_ends_with_the_bits_of_an_unbroken_one() -> R
     assert!(rates.len() >= 5 && rates[rates.len() - 1] < rates[0], "{rates:?}");
 
     program(&folder, 0, at_step(2, stop))?;
-    assert!(program(&folder, 1, at_step(2 * BATCHES + 2, crash)).is_err());
-    assert!(program(&folder, 2, EachEpoch(crash)).is_err());
-    program(&folder, 3, at_step(3 * BATCHES + 1, stop))?;
-    assert_eq!(program(&folder, 4, nothing())?, expected);
+    assert!(catch_unwind(|| program(&folder, 1, at_step(2 * BATCHES + 2, crash)).is_ok()).is_err());
+    assert!(catch_unwind(|| program(&folder, 2, EachEpoch(crash)).is_ok()).is_err());
+    assert!(program(&folder, 3, at_step(3 * BATCHES + 1, fail)).is_err());
+    assert!(program(&folder, 3, EachEpoch(fail)).is_err());
+    // Those two failures have lost nothing, so no earlier step is taken again.
+    assert!(program(&folder, 3, at_step(4 * BATCHES, crash)).is_ok_and(|found| found == expected));
     // A run that has ended takes no more steps, even one that has stopped early.
     assert_eq!(program(&folder, 5, EachStep(crash))?, expected);
     let losses = tf::constant(expected.0.get("loss")?);
@@ -97,7 +104,7 @@ fn counting(
     batches: &[Result<Tensor>],
 ) -> (Result<History>, f32) {
     let weight = v(0);
-    let sgd = tf::optimizers::Sgd::new(&weight.variables(), 1.0).unwrap();
+    let sgd = Sgd::new(&weight.variables(), 1.0).unwrap();
     let trainer = Trainer::with_step(&weight, &sgd, |turns: Tensor, step| {
         let tape = GradientTape::new();
         step.minimize(&sgd, tape, &-weight.value())?;
@@ -132,6 +139,62 @@ fn a_checkpoint_of_another_run_is_refused() {
     let fit = |lines: &[&str], epochs| counting(folder.path(), lines, epochs, &[Ok(c(0))]).0;
     fit(&["width 3"], 2).unwrap();
     assert_fails(fit(&["width 4"], 3), kind, r#"had "width 3", and this one has "width 4""#);
+    assert_fails(fit(&[], 3), kind, r#"had "width 3", and this one has """#);
     assert_fails(fit(&["width 3"], 1), kind, "has reached epoch 2, and the fit has only 1");
     assert_eq!(fit(&["width 3", "a new line"], 3).unwrap().epochs().len(), 3);
+}
+
+#[test]
+fn a_callback_gets_no_other_ones_record() -> Result<()> {
+    let folder = scratch();
+    let fit = |epochs, callbacks: Vec<Box<dyn Callback>>| {
+        let model = line(0.0)?;
+        let sgd = Sgd::new(&model.trainable_variables(), 0.125)?;
+        let trainer = Trainer::new(&model, sgd, mean_squared_error);
+        let fit = trainer.fit((column([1]), column([4]))).epochs(epochs).verbose(false);
+        fit.callback(LatestCheckpoint::new(folder.path())).callbacks(callbacks).run()
+    };
+    let plateau = || Box::new(ReduceLrOnPlateau::new("loss").patience(1));
+    // Its record is -16, which no falling loss could beat.
+    fit(2, vec![Box::new(EarlyStopping::new(Monitor::max("loss")).patience(9)), plateau()])?;
+    let history = fit(5, vec![plateau(), Box::new(EarlyStopping::new("loss"))])?;
+    assert_eq!(history.get("learning_rate")?, [0.125; 5]);
+    Ok(())
+}
+
+#[test]
+fn a_weight_of_the_loss_is_saved_with_the_model() -> Result<()> {
+    let folder = scratch();
+    let offset_after = |epochs| {
+        let (model, offset) = (line(0.0)?, Variable::new(0f32)?);
+        model.set_trainable(false);
+        let sgd = Sgd::new(&offset.variables(), 0.25)?;
+        let trainer = Trainer::new(&model, sgd, |y, p| mean_squared_error(y, p + &offset));
+        let fit = trainer.fit((column([1]), column([8]))).epochs(epochs).verbose(false);
+        fit.callback(LatestCheckpoint::new(folder.path())).run().map(|_| offset.value())
+    };
+    assert_close(offset_after(1)?, 4);
+    assert_close(offset_after(2)?, 6);
+    Ok(())
+}
+
+#[test]
+fn a_timeout_does_not_break_a_callback_off() -> Result<()> {
+    let (folder, model) = (scratch(), line(0.0)?);
+    let sgd = Sgd::new(&model.trainable_variables(), 0.25)?;
+    let trainer = Trainer::new(&model, &sgd, mean_squared_error);
+    let data = || (column([1]), column([8]));
+    let timeout = Duration::from_secs(2);
+    let late = |_: &mut Run| {
+        std::thread::sleep(timeout);
+        trainer.predict(data()).map(|y| assert_close(y, [[4]]))
+    };
+    let fit = trainer.fit(data()).epochs(2).verbose(false).callback(EachEpoch(late));
+    let fit = fit.callback(LatestCheckpoint::new(folder.path()));
+    assert_fails(tf::with_timeout(timeout, || fit.run()), ErrorKind::DeadlineExceeded, "timeout");
+
+    let rest = trainer.fit(data()).epochs(2).verbose(false);
+    rest.callback(LatestCheckpoint::new(folder.path())).run()?;
+    assert_close(sgd.iterations(), 2);
+    Ok(())
 }

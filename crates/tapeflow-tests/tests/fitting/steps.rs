@@ -20,7 +20,7 @@ fn measures_are_exact_over_uneven_batches() -> Result<()> {
     let (model, x) = (line(1.0)?, column([1, 2, 3, 4, 10]));
     let trainer = Trainer::new(&model, sgd(&model, 0.0)?, mean_squared_error);
     let trainer = trainer.metric(MeanAbsoluteError::new());
-    let batches = Batches::new((&x, &x * 0), 2)?;
+    let batches = Batches::new((&x, tf::zeros_like(&x)), 2)?;
 
     let history = trainer.fit(&batches).validation((&x, &x * 3)).verbose(false).run()?;
     for measures in [&trainer.evaluate(&batches)?, &history.epochs()[0]] {
@@ -171,7 +171,7 @@ fn a_variable_that_would_not_be_trained_is_an_error() -> Result<()> {
     model.kernel().set_trainable(false);
     let trainer = Trainer::new(&model, sgd(&model, 0.1)?, mean_squared_error);
     model.set_trainable(true);
-    assert_fails(trainer.fit(&data).run(), ErrorKind::InvalidArgument, "was frozen when");
+    assert_fails(trainer.fit(&data).run(), ErrorKind::InvalidArgument, "has been thawed");
     Ok(())
 }
 

@@ -1,9 +1,15 @@
 //! Optimizers, whole steps, and the files that they leave.
 
+use std::path::Path;
+
 use tapeflow::config::gpu_usage;
-use tapeflow::layers::{Dense, Embedding};
+use tapeflow::data::Batches;
+use tapeflow::layers::{Dense, Embedding, Sequential};
+use tapeflow::losses::{self, Scores};
+use tapeflow::metrics::Accuracy;
 use tapeflow::optimizers::*;
 use tapeflow::saved_model::{Exporter, LoadOptions, SavedModel};
+use tapeflow::train::{EarlyStopping, LatestCheckpoint, Trainer};
 use tapeflow::{Checkpoint, Module, TensorSpec, nn};
 use tapeflow_tests::scratch;
 
@@ -163,5 +169,31 @@ fn recorded_devices_are_followed_on_request() -> Result<()> {
     assert_eq!(devices(true)?, [GPU, Device::Cpu]);
     assert_eq!(devices(false)?, [Device::Cpu; 2]);
     assert_eq!(strictly(|| devices(false))?, [GPU; 2]);
+    Ok(())
+}
+
+#[test]
+fn a_trainer_fits_alike_and_goes_on_from_a_checkpoint() -> Result<()> {
+    let _turn = sharing();
+    let (x, y) = (noise(&[19, 4]), tf::argmax(noise(&[19, 3]), 1));
+    let fit = |folder: &Path, epochs| {
+        let model = Sequential::builder([4]).dense(6).map(nn::relu).dense(3).build()?;
+        model.variables().iter().try_for_each(|w| w.assign(noise(w.value().dims()?)))?;
+        let adam = Adam::new(&model.trainable_variables(), 0.05)?;
+        let loss = |y, p| losses::sparse_categorical_crossentropy(y, p, Scores::Logits);
+        let trainer = Trainer::new(&model, adam, loss).metric(Accuracy::new());
+        let batches = Batches::new((&x, &y), 8)?.shuffle(1);
+        let history = (trainer.fit(&batches).epochs(epochs).validation(&batches).verbose(false))
+            .callback(LatestCheckpoint::new(folder))
+            .callback(EarlyStopping::new("val_loss").restore_best_weights(true))
+            .run()?;
+        let measures = ["loss", "val_accuracy"].map(|name| history.get(name).map(tf::constant));
+        [trainer.predict(&x)].into_iter().chain(measures).collect::<Result<Vec<_>>>()
+    };
+    let (folder, expected) = (scratch(), fit(scratch().path(), 3)?);
+    strictly(|| fit(folder.path(), 1))?;
+    for (found, expected) in strictly(|| fit(folder.path(), 3))?.iter().zip(expected) {
+        assert_near(found, &expected, 1e-4);
+    }
     Ok(())
 }

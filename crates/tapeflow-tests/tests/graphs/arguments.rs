@@ -76,7 +76,8 @@ fn a_struct_goes_in_and_out_of_a_function() -> Result<()> {
         let features = mask.map_or(features.clone(), |mask| features * mask);
         Ok(Example { features: label, labels: (features, more), mask: None })
     });
-    let swapped = swap.call(&example(c([1, 2])))?;
+    let lent = &example(c([1, 2]));
+    let swapped = swap.call(lent)?;
     assert_is(swapped.features, [10, 20]);
     assert_is(swapped.labels.0, [1, 2]);
     assert_is(&swapped.labels.1[0], [100, 200]);

@@ -37,7 +37,9 @@ pub(crate) fn check<M: Module + Sync>(
     module: &M,
     call: impl Fn(&M, &[Tensor]) -> Result<Vec<Tensor>> + Sync,
 ) -> Result<()> {
-    let (inputs, weights) = (stored(case, "x"), module.variables());
+    let (inputs, mut weights) = (stored(case, "x"), module.variables());
+    // Keras keeps this among a layer's options.
+    weights.retain(|weight| !weight.name().starts_with("lora_scale"));
     assert!(!inputs.is_empty(), "there is no case {case}");
     weights.iter().zip(stored(case, "w")).try_for_each(|(weight, value)| weight.assign(value))?;
     let answers = |inputs: Vec<Tensor>| {

@@ -88,7 +88,8 @@ fn every_causal_mask_matches_its_definition_and_ignores_what_it_hides() -> Resul
         let (tape, y) = (watching(x), attend(x));
         Ok([tape.gradient(tf::sin(&y), x)?, vec![y]].concat())
     };
-    let masks: [(fn(Tensor) -> Mask, bool); 3] =
+    type Masker = fn(Tensor) -> Mask;
+    let masks: [(Masker, bool); 3] =
         [(Mask::CausalKeep, false), (Mask::CausalAtEndKeep, true), (|_| Mask::CausalAtEnd, true)];
     for (number, (mask, is_at_end)) in masks.into_iter().enumerate() {
         let run = |(x, flags): (Vec<Tensor>, Tensor)| {

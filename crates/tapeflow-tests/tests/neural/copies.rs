@@ -208,3 +208,19 @@ fn weights_that_do_not_fit_change_nothing_and_are_named() -> Result<()> {
     assert_is(&weights[1], [3]);
     Ok(())
 }
+
+#[test]
+fn a_function_that_uses_a_variable_is_not_copied() -> Result<()> {
+    let weight = Variable::new(2f32)?;
+    let model = tf::layers::Sequential::builder([1]).map(move |x| x * &weight).build()?;
+    assert_fails(model.copy(), ErrorKind::Unsupported, "which a copy would share");
+    Ok(())
+}
+
+#[test]
+fn the_state_of_a_dropout_is_no_weight() -> Result<()> {
+    let model = tf::layers::Sequential::builder([1]).dropout(0.5).dense(1).build()?;
+    model.set_weights(&[tf::constant([[2f32]]), tf::constant([3f32])])?;
+    assert_is(&model.get_weights()?[1], [3]);
+    Ok(())
+}

@@ -59,7 +59,7 @@ fn only_the_adapters_learn_and_they_are_saved_alone_and_merged() -> Result<()> {
     let (before, count) = (base.answer(), base.variables().len());
     let mut model = base.adapted()?;
     assert_eq!(model.answer().to_vec::<f64>()?, before.to_vec::<f64>()?);
-    assert_eq!((model.trainable_variables().len(), lora_adapters(&model).len()), (12, 12));
+    assert_eq!((model.trainable_variables().len(), lora_adapters(&model)?.len()), (12, 18));
 
     let adam = Adam::new(&model.trainable_variables(), 0.01)?;
     let loss = || tf::reduce_mean(tf::square(model.answer() - noise(0, [2, 3, 2])), ..);
@@ -72,9 +72,9 @@ fn only_the_adapters_learn_and_they_are_saved_alone_and_merged() -> Result<()> {
 
     let (folder, tuned) = (scratch(), model.answer());
     let prefix = folder.path().join("adapters");
-    Checkpoint::of(lora_adapters(&model)).write(&prefix)?;
+    Checkpoint::of(lora_adapters(&model)?).write(&prefix)?;
     let other = Model::new(DType::F64)?.adapted()?;
-    Checkpoint::of(lora_adapters(&other)).restore(&prefix)?;
+    Checkpoint::of(lora_adapters(&other)?).restore(&prefix)?;
     assert_is(other.answer(), &tuned);
 
     model.parts().into_iter().try_for_each(Lora::merge_lora)?;
@@ -86,7 +86,7 @@ fn only_the_adapters_learn_and_they_are_saved_alone_and_merged() -> Result<()> {
 #[test]
 fn the_adapters_of_a_half_precision_model_are_in_f32() -> Result<()> {
     let mut model = randomized(Model::new(DType::F16)?.adapted()?)?;
-    assert!(lora_adapters(&model).values().all(|factor| factor.dtype() == DType::F32));
+    assert!(lora_adapters(&model)?.values().all(|factor| factor.dtype() == DType::F32));
     let tuned = model.answer();
     model.parts().into_iter().try_for_each(Lora::merge_lora)?;
     tf::debugging::assert_near((model.answer() - &tuned) / (tf::abs(tuned) + 1), 0, 0.05, "")
@@ -98,6 +98,9 @@ fn a_merge_leaves_a_frozen_layer_frozen() -> Result<()> {
     dense.set_trainable(false);
     dense.enable_lora(1, 1.0).and_then(|()| dense.merge_lora())?;
     assert!(dense.trainable_variables().is_empty());
+    dense.kernel().set_trainable(true);
+    dense.enable_lora(1, 1.0).and_then(|()| dense.merge_lora())?;
+    assert_eq!(dense.trainable_variables(), [dense.kernel().clone()]);
     Ok(())
 }
 
@@ -125,5 +128,29 @@ fn an_adapter_takes_over_a_kernels_penalty_and_refuses_its_constraint() -> Resul
 
     let mut limited = builder.kernel_constraint(tf::nn::relu).build()?;
     assert_fails(limited.enable_lora(1, 1.0), ErrorKind::Unsupported, "constraint");
+    Ok(())
+}
+
+#[test]
+fn a_restore_neither_drops_an_adapter_nor_rescales_it() -> Result<()> {
+    let (folder, x) = (scratch(), tf::ones([1, 3], DType::F32));
+    let with_alpha = |alpha| {
+        let mut dense = Dense::new(3, 3)?;
+        dense.enable_lora(1, alpha).map(|()| dense)
+    };
+    let (tuned, prefix) = (with_alpha(1.0)?, folder.path().join("tuned"));
+    tuned.trainable_variables()[1].assign([[1, 2, 3]])?;
+    Checkpoint::new().track("model", &tuned).write(&prefix)?;
+
+    let other = with_alpha(8.0)?;
+    Checkpoint::new().track("model", &other).restore(&prefix)?;
+    assert_is(other.call(&x), tuned.call(&x));
+
+    let plain = Dense::new(3, 3)?;
+    let checkpoint = Checkpoint::new().track("model", &plain);
+    assert_fails(checkpoint.restore(&prefix), ErrorKind::InvalidArgument, "`enable_lora`");
+    assert_fails(lora_adapters(&plain), ErrorKind::NotFound, "no adapters");
+    checkpoint.restore_partial(&prefix)?;
+    assert_is(plain.kernel(), tuned.kernel());
     Ok(())
 }

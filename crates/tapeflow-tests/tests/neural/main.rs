@@ -4,6 +4,7 @@ mod answers;
 mod attention;
 mod catalogue;
 mod copies;
+mod fits;
 mod generation;
 mod layer_options;
 mod layers;
@@ -13,6 +14,7 @@ mod masks;
 mod metrics;
 mod optimizer_options;
 mod optimizers;
+mod penalties;
 mod schedules;
 mod sequential;
 

@@ -39,6 +39,8 @@ fn a_layer_that_would_count_padding_refuses_a_mask_until_it_is_dropped() -> Resu
     let mask = Some(tf::constant([[true, false]]));
     let (y, _) = model.forward_masked(c([[[1], [2]]]), mask, Mode::Inference);
     assert_fails(y.check(), ErrorKind::Unsupported, r#"in layer 0 "flatten" (Flatten)"#);
+    let (y, _) = Flatten.forward_masked(c([[1]]), Some(tf::constant([[true]])), Mode::Inference);
+    assert_fails(y.check(), ErrorKind::Unsupported, "given a mask");
     Ok(())
 }
 
@@ -47,7 +49,10 @@ fn a_function_passes_a_mask_on_while_the_steps_remain() -> Result<()> {
     let ids = || tf::constant([[1, 0, 2, 3]]);
     let kept = mask_of(text().map(tf::tanh).build()?, ids(), None);
     assert_eq!(kept.unwrap(), [true, false, true, true]);
-    assert_eq!(mask_of(text().map(|x| tf::reduce_sum(x, 1)).build()?, ids(), None), None);
+    let squeezed = text().dense(1).map(|x| tf::squeeze(x, -1)).build()?;
+    assert_eq!(mask_of(squeezed, ids(), None).unwrap(), [true, false, true, true]);
+    let summed = text().map(|x| tf::reduce_sum(x, 1)).build();
+    assert_fails(summed, ErrorKind::Unsupported, "`drop_mask`");
 
     let shortened = text().map(|x| x.slice(s![.., 1..])).build()?.forward(ids(), Mode::Inference);
     assert_fails(shortened.check(), ErrorKind::Shape, "the mask of the result");
@@ -83,4 +88,18 @@ fn the_mean_of_no_steps_is_zero_and_a_mask_must_fit() {
     assert_is(mean(Some(tf::constant([[false, false], [true, false]]))), [[0], [2]]);
     assert_fails(mean(Some(tf::constant([[true, false]]))).check(), ErrorKind::Shape, "the mask");
     assert_fails(mean(Some(c([[1, 0], [1, 0]]))).check(), ErrorKind::DType, "must be bool");
+}
+
+#[test]
+fn forward_refuses_to_lose_a_mask_that_training_needs() -> Result<()> {
+    let (ids, kind) = (|| tf::constant([[1, 0]]), ErrorKind::Unsupported);
+    let embedding = Embedding::builder(9, 4).mask_zero(true).build()?;
+    assert_fails(embedding.forward(ids(), Mode::Inference).check(), kind, "`forward_masked`");
+    let masked = Masking::new(0.0).forward(c([[[1], [0]]]), Mode::Inference);
+    assert_fails(masked.check(), kind, "`forward_masked`");
+
+    let tagger = Sequential::builder([-1]).layer(text().dense(2).build()?).build()?;
+    assert_fails(tagger.forward(ids(), Mode::Training).check(), kind, "`forward_masked`");
+    assert_eq!(tagger.forward(ids(), Mode::Inference).dims()?, [1, 2, 2]);
+    Ok(())
 }

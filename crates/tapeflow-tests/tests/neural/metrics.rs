@@ -251,3 +251,17 @@ fn an_accumulator_takes_sums_from_a_trace_and_is_reset() -> Result<()> {
     assert_fails(total.result(), ErrorKind::InvalidArgument, "mae has had no batch");
     Ok(())
 }
+
+#[test]
+fn labels_with_the_shape_of_the_scores_must_be_one_hot() {
+    let ids = || c([[0, 1, 2], [2, 1, 0]]);
+    let sums = MeanIoU::new(3).sums(ids(), ids(), None);
+    assert_fails(sums.check(), ErrorKind::InvalidArgument, "one-hot labels");
+}
+
+#[test]
+fn a_column_of_weights_has_one_for_each_example() {
+    let (truth, scores) = (c([[1, 0, 0], [0, 0, 1]]), c([[1, 1, 0], [0, 0, 1]]));
+    let sums = Precision::new().sums(truth, scores, Some(c([[1], [2]])));
+    assert_eq!(Precision::new().result(&tf::cast(sums, DType::F64).to_vec().unwrap()), 0.75);
+}

@@ -193,7 +193,7 @@ fn a_checkpoint_without_a_loss_scale_restores_the_first_scale() -> Result<()> {
     let adam = Adam::new(&w, 1.0)?.dynamic_loss_scale();
     adam.apply(&[c([f64::INFINITY])])?;
     assert_is(adam.scale_loss(&c(1)), 16384);
-    Checkpoint::of(&(&w, &adam)).restore(&path)?;
+    Checkpoint::of((&w, &adam)).restore(&path)?;
     assert_is(adam.scale_loss(&c(1)), 32768);
     Ok(())
 }
@@ -286,5 +286,20 @@ fn a_bad_option_fails_the_first_step_and_is_named() -> Result<()> {
     ] {
         assert_fails(optimizer.apply(&[c([1])]), ErrorKind::InvalidArgument, name);
     }
+    Ok(())
+}
+
+#[test]
+fn minimize_refuses_a_variable_that_the_loss_does_not_reach_unless_it_is_frozen() -> Result<()> {
+    let weights = [v(1), v(1)];
+    let sgd = Sgd::new(&weights, 0.25)?;
+    let step = || {
+        let tape = GradientTape::new();
+        sgd.minimize(tape, &tf::square(&weights[0]))
+    };
+    assert_fails(step(), ErrorKind::Unconnected, "freeze it");
+    weights[1].set_trainable(false);
+    step()?;
+    assert_is(&weights[0], 0.5);
     Ok(())
 }

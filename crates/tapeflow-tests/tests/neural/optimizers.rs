@@ -65,14 +65,14 @@ fn check<O: Optimizer>(case: &str, make: impl Fn(&[Variable]) -> Result<O>) -> R
     let path = folder.path().join("third");
     for step in 0..STEPS {
         if step == 3 {
-            Checkpoint::of(&(&eager.weights, &eager.optimizer)).write(&path)?;
+            Checkpoint::of((&eager.weights, &eager.optimizer)).write(&path)?;
         }
         eager.apply(eager.gradients(step))?;
     }
     let expected = eager.results()?;
     assert_stored(&format!("descent_{case}"), "y", &expected)?;
 
-    Checkpoint::of(&(&resumed.weights, &resumed.optimizer)).restore(&path)?;
+    Checkpoint::of((&resumed.weights, &resumed.optimizer)).restore(&path)?;
     let any_size = |x: &Tensor| TensorSpec::new(x.dtype(), vec![-1; x.rank().unwrap()]);
     let traced = tf::function(|gradients| resumed.apply(gradients))
         .input_signature(resumed.gradients(0).iter().map(any_size));

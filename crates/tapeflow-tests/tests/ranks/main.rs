@@ -2,6 +2,7 @@
 
 mod collectives;
 mod failures;
+mod fitting;
 #[cfg(target_os = "linux")]
 mod network;
 mod training;
@@ -25,6 +26,7 @@ fn rank() -> Result<()> {
         "train" => training::train(strategy, folder.as_ref(), None),
         "train and die" => training::train(strategy, folder.as_ref(), Some(23)),
         "collectives" => collectives::all(strategy, folder.as_ref()),
+        how if how.starts_with("fit") => fitting::fit(strategy, folder.as_ref(), how),
         failure => failures::fail(strategy, failure, folder.as_ref()),
     })
 }

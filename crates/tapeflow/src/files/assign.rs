@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use crate::distribute::localized;
-use crate::engine::error::{bail, ensure, some_of};
+use crate::engine::error::{bail, some_of};
 use crate::{Result, Tensor, Variable};
 
 /// What follows a variable's path in its key in a checkpoint.
@@ -86,13 +86,13 @@ pub(crate) fn assign(
         if key.is_some() { &mut report.restored } else { &mut report.missing }.push(path.clone());
     }
     report.unused = keys.into_iter().map(str::to_owned).collect();
-    ensure!(
-        !is_strict || report.missing.is_empty(),
-        NotFound,
-        "there is no value for {}; the entries that match no variable are {}",
-        some_of(report.missing.iter().map(String::as_str)),
-        some_of(report.unused.iter().map(String::as_str))
-    );
+    if is_strict && !report.missing.is_empty() {
+        let [missing, unused] = [&report.missing, &report.unused]
+            .map(|paths| some_of(paths.iter().map(String::as_str)));
+        let hint = format!("; the entries that match no variable are {unused}");
+        let hint = if report.unused.is_empty() { "" } else { &hint };
+        bail!(NotFound, "there is no value for {missing}{hint}");
+    }
     let mut assignments = Assignments::default();
     for (path, variable, key) in &matches {
         if let Some(value) = key.as_deref().map(read).transpose()?.or_else(|| variable.fallback()) {

@@ -107,6 +107,13 @@ impl<K: Into<String>, V: IntoTensor> FromIterator<(K, V)> for NamedTensors {
     }
 }
 
+/// A map is what a tape, a session and [`Batches`](crate::data::Batches) give for named tensors.
+impl From<BTreeMap<String, Tensor>> for NamedTensors {
+    fn from(tensors: BTreeMap<String, Tensor>) -> Self {
+        Self(tensors)
+    }
+}
+
 impl<K: Into<String>, V: IntoTensor, const N: usize> From<[(K, V); N]> for NamedTensors {
     fn from(pairs: [(K, V); N]) -> Self {
         pairs.into_iter().collect()

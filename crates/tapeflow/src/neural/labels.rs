@@ -7,7 +7,7 @@ use crate::engine::device::on_host;
 use crate::engine::error::ensure;
 use crate::engine::ops::cast::cast_if_needed;
 use crate::engine::ops::require::{require, require_shape};
-use crate::{DType, Dim, Result, Tensor, cast, equal, expand_dims, reshape};
+use crate::{DType, Dim, Result, Tensor, cast, equal, expand_dims, reshape, squeeze};
 use crate::{greater_equal, less, logical_and, not_equal};
 
 /// The labels as `dtype`.
@@ -24,6 +24,12 @@ pub(crate) fn fitted(x: Tensor, shape: &[Dim], what: &'static str) -> Result<Ten
     }
     let lacks_axis = rank + 1 == shape.len() && may_be_one(&shape[rank]);
     require_shape(if lacks_axis { expand_dims(x, -1) } else { x }, shape, what)
+}
+
+/// A column as a vector.
+pub(crate) fn without_unit_axis(x: &Tensor) -> Result<Tensor> {
+    let rank = x.rank()?;
+    Ok(if rank > 1 && x.shape()?.size(rank - 1) == Some(1) { squeeze(x, -1) } else { x.clone() })
 }
 
 /// The truth and the prediction with one shape. A predicted vector is a column if the truth is.

@@ -136,18 +136,20 @@ pub trait Module {
         try_compose("Copy", [], |[]| Copier::run(|copier| Ok(*copy_boxed(self, copier)?)))
     }
 
-    /// The values of the [`variables`](Self::variables) at one moment. No gradient flows through
-    /// them.
+    /// The values of the weights at one moment. Those are the [`variables`](Self::variables) that
+    /// hold floats or complex numbers, so as in Keras the state of a random stream is none. No
+    /// gradient flows through the values.
     #[track_caller]
     fn get_weights(&self) -> Result<Vec<Tensor>> {
-        try_compose("GetWeights", [], |[]| Variable::snapshots(&self.variables()))
+        let weights: Vec<_> = named_weights(self).into_iter().map(|(_, weight)| weight).collect();
+        try_compose("GetWeights", [], |[]| Variable::snapshots(&weights))
     }
 
-    /// Gives the [`variables`](Self::variables) these values, in order, or else fails and changes
+    /// Gives the [weights](Self::get_weights) these values, in order, or else fails and changes
     /// none.
     #[track_caller]
     fn set_weights(&self, weights: &[Tensor]) -> Result<()> {
-        try_compose("SetWeights", [], |[]| assign(self.named_variables(), weights))
+        try_compose("SetWeights", [], |[]| assign(named_weights(self), weights))
     }
 
     /// Gives each variable the value that it has in `other`, or else fails and changes none. Both
@@ -204,6 +206,12 @@ fn collect<M: Module + ?Sized>(
         let path = within(&format!("slots/{}/{}", slot.owner_index, slot.name));
         found.push((path, slot.variable.clone()));
     }
+}
+
+fn named_weights(module: &(impl Module + ?Sized)) -> Vec<(String, Variable)> {
+    let mut weights = module.named_variables();
+    weights.retain(|(_, variable)| variable.dtype().is_differentiable());
+    weights
 }
 
 fn check_paths(own: &[(String, Variable)], theirs: &[String]) -> Result<()> {

@@ -4,7 +4,8 @@ use super::run::Run;
 use crate::{Result, Variable};
 
 /// Code that a fit calls at its start, after each step, around each epoch and at its end. Callbacks
-/// are called in the order in which they were added, on every rank. An error ends the fit.
+/// are called in the order in which they were added, on every rank. An error ends the fit, once
+/// the other callbacks have seen that step or epoch. A timeout does not break a callback off.
 ///
 /// ```
 /// use tapeflow::train::{Callback, Run};
@@ -23,9 +24,10 @@ use crate::{Result, Variable};
 #[allow(unused_variables, reason = "the names document the hooks")]
 #[diagnostic::on_unimplemented(note = "write `impl Callback for {Self}`, with the hooks it needs")]
 pub trait Callback {
-    /// The variables that a checkpoint must keep for this callback. It is asked first, and they
-    /// are restored before [`on_start`](Self::on_start).
-    fn state(&mut self, run: &Run) -> Result<Vec<Variable>> {
+    /// The variables that a checkpoint must keep for this callback, under names that say what they
+    /// mean. It is asked first. Those that the checkpoint has are restored before
+    /// [`on_start`](Self::on_start), and the others stay as they are.
+    fn state(&mut self, run: &Run) -> Result<Vec<(String, Variable)>> {
         Ok(Vec::new())
     }
 
@@ -87,38 +89,39 @@ pub trait Callback {
     fn draw(&mut self, draw: &dyn Fn(&crate::summary::Writer) -> Result<()>) {}
 }
 
-/// Forwards each hook.
-macro_rules! forward {
-    ($($hook:ident),*) => {$(
+macro_rules! pointers {
+    (@plain $($hook:ident),*) => {$(
         fn $hook(&mut self, run: &mut Run) -> Result<()> {
             C::$hook(self, run)
         }
     )*};
+    ($($type:ty),*) => {$(
+        impl<C: Callback + ?Sized> Callback for $type {
+            pointers!(@plain on_start, on_epoch_start, on_step_end, on_epoch_end, on_end);
+            pointers!(@plain on_validation_start, on_validation_end);
+
+            fn state(&mut self, run: &Run) -> Result<Vec<(String, Variable)>> {
+                C::state(self, run)
+            }
+
+            fn restore(
+                &mut self,
+                run: &mut Run,
+                batches: &dyn Fn() -> Result<Option<usize>>,
+            ) -> Result<()> {
+                C::restore(self, run, batches)
+            }
+
+            fn save(&mut self, run: &Run, is_due: bool) -> Result<()> {
+                C::save(self, run, is_due)
+            }
+
+            #[cfg(feature = "files")]
+            fn draw(&mut self, draw: &dyn Fn(&crate::summary::Writer) -> Result<()>) {
+                C::draw(self, draw);
+            }
+        }
+    )*};
 }
-
-/// A callback that is lent can be read after the fit.
-impl<C: Callback + ?Sized> Callback for &mut C {
-    forward!(on_start, on_epoch_start, on_step_end, on_epoch_end, on_end);
-    forward!(on_validation_start, on_validation_end);
-
-    fn state(&mut self, run: &Run) -> Result<Vec<Variable>> {
-        C::state(self, run)
-    }
-
-    fn restore(
-        &mut self,
-        run: &mut Run,
-        batches: &dyn Fn() -> Result<Option<usize>>,
-    ) -> Result<()> {
-        C::restore(self, run, batches)
-    }
-
-    fn save(&mut self, run: &Run, is_due: bool) -> Result<()> {
-        C::save(self, run, is_due)
-    }
-
-    #[cfg(feature = "files")]
-    fn draw(&mut self, draw: &dyn Fn(&crate::summary::Writer) -> Result<()>) {
-        C::draw(self, draw);
-    }
-}
+// A callback that is lent can be read after the fit.
+pointers!(&mut C, Box<C>);

@@ -4,7 +4,7 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::{Duration, Instant};
 
 use super::callback::Callback;
-use super::measures::{History, Measures, VALIDATION};
+use super::measures::{History, VALIDATION};
 use super::parts::{Feed, Part, Parts};
 use super::run::{Progress, Run, on_any_rank};
 use super::trainer::Stepper;
@@ -16,45 +16,43 @@ use crate::neural::layers::Mode;
 use crate::{Error, ErrorKind, Module, Result, Tensor, Traceable, Variable};
 
 pub(super) struct Epochs<'f, B> {
-    stepper: &'f dyn Stepper<B>,
-    data: &'f dyn Feed<B>,
-    validation: Option<&'f dyn Feed<B>>,
-    callbacks: Vec<Box<dyn Callback + 'f>>,
-    run: Run<'f>,
+    pub(super) stepper: &'f dyn Stepper<B>,
+    pub(super) data: &'f dyn Feed<B>,
+    pub(super) validation: Option<&'f dyn Feed<B>>,
+    pub(super) judges_averages: bool,
+    pub(super) callbacks: Vec<Box<dyn Callback + 'f>>,
+    pub(super) run: Run<'f>,
     /// It is `None` until a step has been taken.
-    longest_step: Option<Duration>,
+    pub(super) longest_step: Option<Duration>,
 }
 
 /// A run that has ended early but can go on from where it is, with the error that ended it.
 type Halt = Option<Error>;
 
-impl<'f, B: Traceable> Epochs<'f, B> {
-    pub(super) fn new(
-        stepper: &'f dyn Stepper<B>,
-        data: &'f dyn Feed<B>,
-        validation: Option<&'f dyn Feed<B>>,
-        callbacks: Vec<Box<dyn Callback + 'f>>,
-        run: Run<'f>,
-    ) -> Self {
-        Self { stepper, data, validation, callbacks, run, longest_step: None }
-    }
-
+impl<B: Traceable> Epochs<'_, B> {
     pub(super) fn run(mut self) -> Result<History> {
-        self.start()?;
-        let trained = self.train();
-        let ended = self.tell(|callback, run| callback.on_end(run));
+        let trained = self.start().and_then(|()| self.train());
+        let ended = self.tell_all(|callback, run| callback.on_end(run));
         trained.and(ended).map(|()| self.run.progress.history)
     }
 
+    /// Calls `hook` on each callback, until one fails.
     fn tell(&mut self, hook: impl Fn(&mut dyn Callback, &mut Run) -> Result<()>) -> Result<()> {
-        self.callbacks.iter_mut().try_for_each(|callback| hook(&mut **callback, &mut self.run))
+        let mut callbacks = self.callbacks.iter_mut();
+        without_deadline(|| callbacks.try_for_each(|callback| hook(&mut **callback, &mut self.run)))
+    }
+
+    /// Calls `hook` on every callback, so that one's failure does not leave the others behind.
+    fn tell_all(&mut self, hook: impl Fn(&mut dyn Callback, &mut Run) -> Result<()>) -> Result<()> {
+        let mut outcome = Ok(());
+        for callback in &mut self.callbacks {
+            outcome = outcome.and(without_deadline(|| hook(&mut **callback, &mut self.run)));
+        }
+        outcome
     }
 
     fn start(&mut self) -> Result<()> {
-        for callback in &mut self.callbacks {
-            let state = callback.state(&self.run)?;
-            self.run.callback_state.extend(state);
-        }
+        self.tell(|callback, run| callback.state(run).map(|state| run.keep_state(state)))?;
         let (data, strategy) = (self.data, Strategy::current());
         let batches = || data.parts(0, None).map(|parts| known_len(&parts));
         self.tell(|callback, run| callback.restore(run, &batches))?;
@@ -62,6 +60,7 @@ impl<'f, B: Traceable> Epochs<'f, B> {
             strategy.optimizer(&self.run.model, &**optimizer)?;
         }
         self.tell(|callback, run| callback.on_start(run))?;
+        self.run.guard_weights()?;
         let Run { epochs, progress: Progress { epoch, batch, .. }, .. } = self.run;
         let reached = epoch + usize::from(batch > 0);
         ensure!(
@@ -74,29 +73,31 @@ impl<'f, B: Traceable> Epochs<'f, B> {
 
     fn train(&mut self) -> Result<()> {
         while self.run.progress.epoch < self.run.epochs {
-            if let Break(halt) = self.epoch()? {
-                self.settle()?;
-                halt.map_or(Ok(()), Err)?;
+            if let Break(cause) = self.epoch()? {
+                average_statistics(&self.run.model)?;
+                self.save()?;
+                cause.map_or(Ok(()), Err)?;
                 break;
             }
         }
         self.run.check_weights()?;
-        self.run.optimizers.iter().try_for_each(|optimizer| optimizer.finalize())
+        without_deadline(|| self.run.optimizers.iter().try_for_each(|own| own.finalize()))
     }
 
     /// Takes the steps that are left of an epoch, and validates it.
     fn epoch(&mut self) -> Result<ControlFlow<Halt>> {
-        if let Break(halt) = self.go_on()? {
-            return Ok(Break(halt));
+        if let Break(cause) = self.go_on()? {
+            return Ok(Break(cause));
         }
         let (data, epoch) = (self.data, self.run.progress.epoch);
         self.seed_data(0);
         let mut parts = match data.parts(epoch, Some(self.run.progress.seed)) {
             Ok(parts) => parts,
-            Err(error) => return Ok(Break(Some(error))),
+            Err(error) => return halt(error),
         };
         self.run.batches = known_len(&parts);
         self.tell(|callback, run| callback.on_epoch_start(run))?;
+        self.run.check_thawed()?;
 
         for batch in 1.. {
             self.seed_data(batch);
@@ -108,9 +109,7 @@ impl<'f, B: Traceable> Epochs<'f, B> {
                 // A checkpoint has taken this one.
                 Some(Ok(_)) if batch <= self.run.progress.batch => continue,
                 Some(Ok(part)) => self.step(part)?,
-                // One rank alone cannot save.
-                Some(Err(error)) if Strategy::current().size() > 1 => return Err(error),
-                Some(Err(error)) => Break(Some(error)),
+                Some(Err(error)) => halt(error)?,
             };
             if flow.is_break() {
                 return Ok(flow);
@@ -147,8 +146,8 @@ impl<'f, B: Traceable> Epochs<'f, B> {
     }
 
     fn step(&mut self, part: Part<B>) -> Result<ControlFlow<Halt>> {
-        if let Break(halt) = self.go_on()? {
-            return Ok(Break(halt));
+        if let Break(cause) = self.go_on()? {
+            return Ok(Break(cause));
         }
         #[cfg(feature = "files")]
         if self.longest_step.is_none() {
@@ -180,7 +179,9 @@ impl<'f, B: Traceable> Epochs<'f, B> {
         }
         progress.sums.add(&sums)?;
         self.run.last_step = sums;
-        self.tell(|callback, run| callback.on_step_end(run))?;
+        if let Err(error) = self.tell_all(|callback, run| callback.on_step_end(run)) {
+            return halt(error);
+        }
         self.tell(|callback, run| callback.save(run, false)).map(Continue)
     }
 
@@ -195,46 +196,57 @@ impl<'f, B: Traceable> Epochs<'f, B> {
         if !settings().deadline.is_some_and(is_near) {
             return Ok(None);
         }
-        let mut variables = (self.run.model, self.run.optimizers).variables();
-        variables.retain(Variable::is_initialized);
+        let variables = (self.run.variables(), self.run.optimizers).variables();
         let values = Variable::read_together(&variables)?;
         Ok(Some(variables.into_iter().zip(values).collect()))
     }
 
     fn end_epoch(&mut self) -> Result<ControlFlow<Halt>> {
         average_statistics(&self.run.model)?;
+        self.swap_averages()?;
+        let judged = self.judge();
+        self.swap_averages()?;
+        match judged {
+            Ok(()) => self.save().map(Continue),
+            Err(error) => halt(error),
+        }
+    }
+
+    fn swap_averages(&self) -> Result<()> {
+        let mut optimizers = self.run.optimizers.iter().filter(|_| self.judges_averages);
+        without_deadline(|| optimizers.try_for_each(|optimizer| optimizer.swap_averages()))
+    }
+
+    /// Validates the epoch, and has the callbacks see it. No failure here spoils the training.
+    fn judge(&mut self) -> Result<()> {
         let mut measures = self.run.progress.sums.measures();
         if let Some(data) = self.validation {
-            match self.validate(data)? {
-                Ok(held_out) => held_out
-                    .iter()
-                    .for_each(|(name, value)| measures.set(&format!("{VALIDATION}{name}"), value)),
-                Err(error) if Strategy::current().size() > 1 => return Err(error),
-                Err(error) => return Ok(Break(Some(error))),
+            let started = self.tell_all(|callback, run| callback.on_validation_start(run));
+            let held_out = started.and_then(|()| in_time(|| self.stepper.evaluate(data)));
+            let ended = self.tell_all(|callback, run| callback.on_validation_end(run));
+            for (name, value) in held_out?.iter() {
+                measures.set(&format!("{VALIDATION}{name}"), value);
             }
+            ended?;
         }
         let progress = &mut self.run.progress;
         (progress.epoch, progress.batch, progress.sums) =
             (progress.epoch + 1, 0, Default::default());
         progress.history.0.push(measures);
-        self.tell(|callback, run| callback.on_epoch_end(run))?;
+        self.tell_all(|callback, run| callback.on_epoch_end(run))
+    }
+
+    fn save(&mut self) -> Result<()> {
         self.tell(|callback, run| callback.save(run, true))?;
         self.run.settled_epochs = self.run.progress.epoch;
-        Ok(Continue(()))
+        Ok(())
     }
+}
 
-    /// The inner error is the evaluation's own, which leaves the training whole.
-    fn validate(&mut self, data: &dyn Feed<B>) -> Result<Result<Measures>> {
-        self.tell(|callback, run| callback.on_validation_start(run))?;
-        let measures = in_time(|| self.stepper.evaluate(data));
-        self.tell(|callback, run| callback.on_validation_end(run)).map(|()| measures)
-    }
-
-    /// Saves a run that has halted.
-    fn settle(&mut self) -> Result<()> {
-        average_statistics(&self.run.model)?;
-        self.tell(|callback, run| callback.save(run, true))
-    }
+/// Halts for an error that has left the run whole. One rank alone cannot save, so among several the
+/// run fails at once.
+fn halt(error: Error) -> Result<ControlFlow<Halt>> {
+    if Strategy::current().size() > 1 { Err(error) } else { Ok(Break(Some(error))) }
 }
 
 fn known_len<B>(parts: &Parts<B>) -> Option<usize> {
@@ -245,8 +257,10 @@ fn known_len<B>(parts: &Parts<B>) -> Option<usize> {
 /// Runs `body`, which the timeout may break off. One of several ranks cannot leave the others
 /// waiting, so there it runs to its end.
 fn in_time<R>(body: impl FnOnce() -> R) -> R {
-    match Strategy::current().size() {
-        1 => body(),
-        _ => with_settings(Settings { deadline: None, ..settings() }, body),
-    }
+    if Strategy::current().size() == 1 { body() } else { without_deadline(body) }
+}
+
+/// The loop looks at the time itself, where the run can be saved.
+fn without_deadline<R>(body: impl FnOnce() -> R) -> R {
+    with_settings(Settings { deadline: None, ..settings() }, body)
 }

@@ -6,13 +6,13 @@ use super::data::Data;
 use super::epochs::Epochs;
 use super::measures::History;
 use super::parts::Feed;
-use super::run::{Progress, Run};
+use super::run::{Progress, Run, other_weights};
 use super::trainer::{Task, Trainer};
 use crate::Result;
 use crate::distribute::chiefs_number;
 use crate::engine::error::ensure;
 use crate::engine::graph::executing_eagerly;
-use crate::engine::random::draw_seed;
+use crate::engine::random::{draw_seed, keeping_place};
 
 impl<'a, T: Task + 'a> Trainer<'a, T> {
     /// Starts a fit to `data`. Give it its options, and then [`run`](Fit::run) it.
@@ -24,6 +24,7 @@ impl<'a, T: Task + 'a> Trainer<'a, T> {
             epochs: 1,
             seed: None,
             callbacks: Vec::new(),
+            judges_averages: false,
             is_verbose: true,
         }
     }
@@ -38,6 +39,7 @@ pub struct Fit<'f, 'a, T: Task> {
     epochs: usize,
     seed: Option<u64>,
     callbacks: Vec<Box<dyn Callback + 'f>>,
+    judges_averages: bool,
     is_verbose: bool,
 }
 
@@ -50,6 +52,13 @@ impl<'f, 'a, T: Task + 'a> Fit<'f, 'a, T> {
     /// Data to evaluate the model on after each epoch. Its measures' names start with `val_`.
     pub fn validation(self, data: impl Data<Batch: Into<T::Batch>> + 'f) -> Self {
         Self { validation: Some(Box::new(data)), ..self }
+    }
+
+    /// Whether the optimizer's [moving averages](crate::optimizers::Descent::use_ema) stand in for
+    /// the weights during validation and at the end of each epoch, so that callbacks judge and keep
+    /// those. By default, false, as in Keras without `SwapEMAWeights`.
+    pub fn judge_averages(self, judges_averages: bool) -> Self {
+        Self { judges_averages, ..self }
     }
 
     /// Adds a callback.
@@ -77,8 +86,9 @@ impl<'f, 'a, T: Task + 'a> Fit<'f, 'a, T> {
 
     /// Fits the model. At the end, an optimizer that keeps averages of the weights puts them in.
     ///
-    /// A loss that is not finite is an error. So is a [timeout](crate::with_timeout) or a batch that
-    /// cannot be read, and after those two a checkpoint holds every step that was taken.
+    /// A loss that is not finite is an error. So is a [timeout](crate::with_timeout), a batch that
+    /// cannot be read or a callback's failure, and after those a checkpoint holds every step that
+    /// was taken.
     #[track_caller]
     pub fn run(mut self) -> Result<History> {
         ensure!(
@@ -87,7 +97,6 @@ impl<'f, 'a, T: Task + 'a> Fit<'f, 'a, T> {
             "a fit cannot be traced; it traces its steps"
         );
         let setup = self.trainer.setup();
-        setup.check_thawed()?;
         if self.is_verbose {
             self.callbacks.push(Box::new(ProgressBar::new().with_lines()));
         }
@@ -95,7 +104,8 @@ impl<'f, 'a, T: Task + 'a> Fit<'f, 'a, T> {
         let run = Run {
             model: setup.model,
             optimizers: &setup.optimizers,
-            callback_state: Vec::new(),
+            other_weights: other_weights(setup.model, &setup.optimizers),
+            callback_state: Default::default(),
             epochs: self.epochs,
             batches: None,
             has_validation: self.validation.is_some(),
@@ -103,8 +113,18 @@ impl<'f, 'a, T: Task + 'a> Fit<'f, 'a, T> {
             last_step: Default::default(),
             wants_to_stop: false,
             settled_epochs: 0,
+            saved_settings: None,
+            guarded: Vec::new(),
         };
-        let (data, validation) = (&*self.data, self.validation.as_deref());
-        Epochs::new(self.trainer.stepper(), data, validation, self.callbacks, run).run()
+        let epochs = Epochs {
+            stepper: self.trainer.stepper(),
+            data: &*self.data,
+            validation: self.validation.as_deref(),
+            judges_averages: self.judges_averages,
+            callbacks: self.callbacks,
+            run,
+            longest_step: None,
+        };
+        keeping_place(|| epochs.run())
     }
 }

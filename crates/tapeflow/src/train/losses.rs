@@ -5,8 +5,9 @@ use crate::engine::error::ensure;
 use crate::engine::ops::cast::{cast_if_needed, widen};
 use crate::engine::ops::require::require_shape;
 use crate::math::{logical_and, multiply_no_nan, reduce_mean};
+use crate::neural::labels::without_unit_axis;
 use crate::neural::losses::Masked;
-use crate::{DType, Result, Tensor, broadcast_to, expand_dims, select, squeeze};
+use crate::{DType, Result, Tensor, broadcast_to, expand_dims, select};
 
 /// The losses of a batch. A loss function gives one for each example, or for each step or pixel,
 /// as a `Tensor` or as [`Masked`]. For several outputs it names a term for each:
@@ -122,10 +123,4 @@ fn aligned(factors: &Tensor, losses: &Tensor, what: &'static str) -> Result<Tens
     );
     let factors = require_shape(factors, &losses.dynamic_shape()[..own], what)?;
     Ok((own..rank).fold(factors, |factors, _| expand_dims(factors, -1)))
-}
-
-/// A column as a vector.
-pub(super) fn without_unit_axis(x: &Tensor) -> Result<Tensor> {
-    let rank = x.rank()?;
-    Ok(if rank > 1 && x.shape()?.size(rank - 1) == Some(1) { squeeze(x, -1) } else { x.clone() })
 }

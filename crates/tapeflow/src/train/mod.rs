@@ -43,4 +43,4 @@ pub use measures::{History, Measures};
 pub use run::Run;
 pub use step::Step;
 pub use supervised::Supervised;
-pub use trainer::{OwnStep, Trainer};
+pub use trainer::{OwnStep, Task, Trainer};

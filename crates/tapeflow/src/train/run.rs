@@ -1,10 +1,13 @@
 //! A fit that is under way, as its callbacks see it.
 
+use std::collections::BTreeMap;
+
 use super::measures::{History, Measures};
 use super::sums::Sums;
 use crate::distribute::{Reduction, Strategy};
 use crate::engine::device::on_host;
-use crate::engine::error::ensure;
+use crate::engine::error::bail;
+use crate::engine::tensor::IdSet;
 use crate::math::{is_finite, reduce_all};
 use crate::neural::optimizers::Optimizer;
 use crate::{Module, Result, Variable};
@@ -13,8 +16,10 @@ use crate::{Module, Result, Variable};
 pub struct Run<'a> {
     pub(super) model: &'a dyn Module,
     pub(super) optimizers: &'a [Box<dyn Optimizer + 'a>],
+    /// The trained variables that the model does not hold, such as those of a loss.
+    pub(super) other_weights: Vec<Variable>,
     /// The variables of the callbacks.
-    pub(super) callback_state: Vec<Variable>,
+    pub(super) callback_state: BTreeMap<String, Variable>,
     pub(super) epochs: usize,
     /// How many batches the data has said that this epoch has.
     pub(super) batches: Option<usize>,
@@ -24,6 +29,9 @@ pub struct Run<'a> {
     pub(super) wants_to_stop: bool,
     /// How many epochs all callbacks have seen and saved.
     pub(super) settled_epochs: usize,
+    pub(super) saved_settings: Option<Vec<String>>,
+    /// The variables that must stay finite.
+    pub(super) guarded: Vec<Variable>,
 }
 
 /// How far a run has come. With the variables, it is all that the run needs to go on.
@@ -39,15 +47,15 @@ pub(super) struct Progress {
     pub(super) history: History,
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
     /// The model.
     pub fn model(&self) -> &dyn Module {
         self.model
     }
 
     /// The optimizer, or the first of several.
-    pub fn optimizer(&self) -> &dyn Optimizer {
-        &*self.optimizers[0]
+    pub fn optimizer(&self) -> &'a (impl Optimizer + 'a) {
+        &self.optimizers[0]
     }
 
     /// How many epochs were asked for.
@@ -83,6 +91,11 @@ impl Run<'_> {
         &self.progress.history
     }
 
+    /// If the run has gone on from a checkpoint, the settings that it was saved with.
+    pub fn saved_settings(&self) -> Option<&[String]> {
+        self.saved_settings.as_deref()
+    }
+
     /// Adds a measure to the last epoch that has ended, for the history and for later callbacks.
     pub fn record(&mut self, name: &str, value: f64) {
         if let Some(last) = self.progress.history.0.last_mut() {
@@ -96,19 +109,87 @@ impl Run<'_> {
         self.wants_to_stop = true;
     }
 
-    /// Fails if training has made a weight NaN or infinite, as a finite loss may.
-    pub(super) fn check_weights(&self) -> Result<()> {
-        let trained = self.optimizers.iter().flat_map(|optimizer| optimizer.trained_variables());
-        for weight in trained.filter(|weight| weight.dtype().is_floating()) {
-            let is_sound: bool = reduce_all(is_finite(weight.current()?), ..).scalar()?;
-            let (name, steps) = (weight.name(), self.progress.steps);
-            ensure!(
-                is_sound,
-                NotFinite,
-                "the weight {name:?} is no longer finite after step {steps}"
-            );
+    /// The variables of the model, and the others that are trained.
+    pub(super) fn variables(&self) -> Vec<Variable> {
+        let mut variables = (self.model, &self.other_weights).variables();
+        variables.retain(Variable::is_initialized);
+        variables
+    }
+
+    /// Adds a callback's variables. A name that is taken gets a mark, so each callback of a kind
+    /// keeps its own.
+    pub(super) fn keep_state(&mut self, state: Vec<(String, Variable)>) {
+        for (mut name, variable) in state {
+            while self.callback_state.contains_key(&name) {
+                name.push('+');
+            }
+            self.callback_state.insert(name, variable);
+        }
+    }
+
+    /// Fails if a variable has been thawed that no optimizer would train.
+    pub(super) fn check_thawed(&self) -> Result<()> {
+        let is_trained = |variable| trained(self.optimizers).any(|other| other == variable);
+        for (path, variable) in &self.model.named_variables() {
+            if variable.is_thawed() && !is_trained(variable) {
+                bail!(
+                    InvalidArgument,
+                    "the variable {path:?} has been thawed, and the optimizer does not train it; \
+                     make the optimizer while the variable is trainable"
+                );
+            }
         }
         Ok(())
+    }
+
+    /// Guards the trained weights, and the model's own state, such as batch statistics. A model may
+    /// start some of that at an infinity.
+    pub(super) fn guard_weights(&mut self) -> Result<()> {
+        self.guarded = trained(self.optimizers).cloned().collect();
+        for state in self.model.variables() {
+            let may_change = !state.trainable() && !state.is_frozen() && state.is_initialized();
+            if may_change && holds_finite(&state)? {
+                self.guarded.push(state);
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails if training has made a weight NaN or infinite, as a finite loss may. A fit checks this
+    /// before each checkpoint, and at its end.
+    pub fn check_weights(&self) -> Result<()> {
+        for weight in &self.guarded {
+            if !holds_finite(weight)? {
+                let (name, steps) = (weight.name(), self.progress.steps);
+                let named = self.model.named_variables().into_iter().find(|(_, own)| own == weight);
+                let path = named.map(|(path, _)| format!(" at {path:?}")).unwrap_or_default();
+                bail!(
+                    NotFinite,
+                    "the weight {name:?}{path} is no longer finite after step {steps}"
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+fn trained<'a>(optimizers: &'a [Box<dyn Optimizer + 'a>]) -> impl Iterator<Item = &'a Variable> {
+    optimizers.iter().flat_map(|optimizer| optimizer.trained_variables())
+}
+
+/// The variables that `optimizers` train and `model` lacks.
+pub(super) fn other_weights(
+    model: &dyn Module,
+    optimizers: &[Box<dyn Optimizer + '_>],
+) -> Vec<Variable> {
+    let mut seen: IdSet = model.variables().iter().map(Variable::id).collect();
+    trained(optimizers).filter(|variable| seen.insert(variable.id())).cloned().collect()
+}
+
+fn holds_finite(variable: &Variable) -> Result<bool> {
+    match variable.dtype().is_floating() {
+        true => reduce_all(is_finite(variable.current()?), ..).scalar(),
+        false => Ok(true),
     }
 }
 

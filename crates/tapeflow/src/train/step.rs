@@ -52,18 +52,7 @@ impl<'a> Step<'a> {
             return Ok(());
         }
         let gradients = self.gradients(optimizer, tape, loss)?;
-        try_compose("Trainer", [], |[]| {
-            for (variable, gradient) in optimizer.trained_variables().iter().zip(&gradients) {
-                ensure!(
-                    gradient.is_some() || variable.is_frozen(),
-                    Unconnected,
-                    "the loss does not depend on the variable {:?}; freeze it, or leave it out of \
-                     the optimizer",
-                    variable.name()
-                );
-            }
-            Ok(())
-        })?;
+        optimizer.state().check_connected(&gradients)?;
         self.apply(optimizer, gradients)
     }
 

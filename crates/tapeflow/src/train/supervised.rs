@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use super::data::Data;
-use super::losses::{Losses, without_unit_axis};
+use super::losses::Losses;
 use super::step::Step;
 use super::trainer::{PAD_BATCHES, Task, Trainer};
 use crate::distribute::Strategy;
@@ -11,6 +11,7 @@ use crate::engine::error::{ensure, error};
 use crate::engine::graph::{flatten, refill};
 use crate::engine::ops::cast::cast_if_needed;
 use crate::engine::tensor::like;
+use crate::neural::labels::without_unit_axis;
 use crate::neural::layers::{Layer, Mode, with_penalties};
 use crate::neural::metrics::Metric;
 use crate::neural::optimizers::Optimizer;
@@ -127,7 +128,7 @@ where
     #[track_caller]
     pub fn predict(&self, data: impl Data<Batch: HasInput<X>>) -> Result<P> {
         let (setup, model) = (self.setup(), self.setup().task.model);
-        let forward = move |x| Ok(model.forward(x, Mode::Inference));
+        let forward = move |x| Ok(model.forward_masked(x, None, Mode::Inference).0);
         let traced = setup
             .task
             .predict

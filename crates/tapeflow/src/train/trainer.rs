@@ -12,7 +12,7 @@ use crate::engine::error::ensure;
 use crate::engine::op::try_compose;
 use crate::neural::layers::Mode;
 use crate::neural::optimizers::Optimizer;
-use crate::{Function, Module, Result, Tensor, Traceable, Variable, constant, function};
+use crate::{Function, Module, Result, Tensor, Traceable, constant, function};
 
 /// Fits a model to data, and evaluates it. [`new`](Self::new) makes one from a loss, and
 /// [`with_step`](Self::with_step) from a step of one's own.
@@ -31,12 +31,12 @@ pub(super) const PAD_BATCHES: &str = "Pad the batches to a few shapes";
 /// It takes a batch and, among several ranks, the number of rows that count.
 pub(super) type StepFunction<'a, B> = Function<'a, (B, Option<Tensor>), Measured>;
 
-/// What a trainer does with a batch.
+/// What a trainer does with a batch: [`Supervised`](super::Supervised) or [`OwnStep`].
 pub trait Task: Send + Sync {
     /// What one step takes.
     type Batch: Traceable;
 
-    /// Takes one step.
+    #[doc(hidden)]
     fn step(&self, batch: Self::Batch, step: &mut Step) -> Result<()>;
 }
 
@@ -44,8 +44,6 @@ pub(super) struct Setup<'a, T> {
     pub(super) model: &'a (dyn Module + Sync),
     pub(super) optimizers: Vec<Box<dyn Optimizer + 'a>>,
     pub(super) task: T,
-    /// The variables that were frozen when the trainer was made.
-    frozen: Vec<Variable>,
     is_traced: bool,
 }
 
@@ -104,8 +102,7 @@ impl<'a, T: Task + 'a> Trainer<'a, T> {
         optimizer: Box<dyn Optimizer + 'a>,
         task: T,
     ) -> Self {
-        let frozen = model.variables().into_iter().filter(Variable::is_frozen).collect();
-        let setup = Setup { model, optimizers: vec![optimizer], task, frozen, is_traced: true };
+        let setup = Setup { model, optimizers: vec![optimizer], task, is_traced: true };
         Self { setup: Arc::new(setup), steps: Default::default() }
     }
 
@@ -122,8 +119,8 @@ impl<'a, T: Task + 'a> Trainer<'a, T> {
     }
 
     /// The optimizer, or the first of several.
-    pub fn optimizer(&self) -> &dyn Optimizer {
-        &*self.setup.optimizers[0]
+    pub fn optimizer(&self) -> &(impl Optimizer + 'a) {
+        &self.setup.optimizers[0]
     }
 
     /// The loss and the metrics over all of `data`, in inference.
@@ -159,20 +156,6 @@ impl<T: Task> Setup<'_, T> {
         let mut step = Step::new(mode, &self.optimizers, rows);
         self.task.step(batch, &mut step)?;
         step.finish()
-    }
-
-    /// Fails if a variable has been thawed that no optimizer would train.
-    pub(super) fn check_thawed(&self) -> Result<()> {
-        for variable in self.frozen.iter().filter(|variable| variable.trainable()) {
-            ensure!(
-                self.optimizers.iter().any(|own| own.trained_variables().contains(variable)),
-                InvalidArgument,
-                "the variable {:?} was frozen when the trainer was made, and its optimizer does \
-                 not train it; make both anew",
-                variable.name()
-            );
-        }
-        Ok(())
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use super::dependence::Dependence;
 use super::lru::LruCache;
 use super::passes::{self, OptLevel};
+use super::penalties::refusing_penalties;
 use super::program::Program;
 use super::trace::{Trace, check_own_work, check_visible};
 use crate::engine::autodiff::{Lineage, shutting_out_tapes};
@@ -131,7 +132,8 @@ impl Body {
         };
         let parameters: Vec<_> = arguments.into_iter().map(stand_in).collect();
         let (results, extra) = trace.enter(|| {
-            let call = || shutting_out_tapes(|| function(parameters.clone()));
+            let call =
+                || refusing_penalties(|| shutting_out_tapes(|| function(parameters.clone())));
             let (results, extra) = device::within(None, call)?;
             check_visible(&results)?;
             check_own_work(&results).map(|()| (results, extra))

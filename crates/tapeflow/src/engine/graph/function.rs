@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::lru::LruCache;
+use super::penalties::{Penalties, are_penalties_wanted, collecting_penalties};
 use super::retracing::{Form, Retracing};
 use super::trace::{is_tracing, within_graph_of};
 use super::{Argument, Body, Parameter, Takes, Traceable, flatten, layout, refill, with_effects};
@@ -90,6 +91,8 @@ struct Traced<R> {
     freezes: Freezes,
     /// Takes the arguments, and then `symbolic_captures`.
     body: Body,
+    /// If the closure adds to a loss, the body that gives those terms too.
+    penalized: Option<(Body, Penalties)>,
     /// Tensors of an enclosing trace.
     symbolic_captures: Vec<Tensor>,
     /// The constants and variables that a tape could be watching.
@@ -171,17 +174,18 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
             traced.aliases.tell_caller(&tensors);
             traced.freezes.tell_caller();
         }
-        let results = if is_symbolic
+        let penalized = traced.penalized.as_ref().filter(|_| are_penalties_wanted());
+        let body = penalized.map_or(&traced.body, |(body, _)| body);
+        let mut results = if is_symbolic
             || any_tape_follows(&tensors)
             || any_tape_follows(&traced.watchable_captures)
         {
-            within_graph_of(&traced.symbolic_captures, || {
-                with_effects(|| traced.body.replay(tensors))
-            })?
+            within_graph_of(&traced.symbolic_captures, || with_effects(|| body.replay(tensors)))?
         } else {
-            self.retracing.check_compilations(&traced.body, &tensors);
-            traced.body.run(tensors)?
+            self.retracing.check_compilations(body, &tensors);
+            body.run(tensors)?
         };
+        penalized.iter().for_each(|(_, penalties)| penalties.pass_on(&mut results));
         Ok(refill(&traced.result, results))
     }
 
@@ -236,12 +240,15 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
         };
         let parameters = tensors.iter().filter_map(parameter).collect::<Result<Vec<_>>>()?;
         self.trace_count.fetch_add(1, Ordering::Relaxed);
-        let (body, (result, aliases, freezes)) = Body::trace(parameters, |tensors| {
+        let (body, (result, aliases, freezes, penalties)) = Body::trace(parameters, |tensors| {
             let call = || Origin::scope(None, || (self.closure)(refill(argument, tensors.clone())));
-            let ((result, freezes), aliases) =
-                Aliases::find(&tensors, || Freezes::find(|| call().map(R::into_values)));
+            let call = || collecting_penalties(|| call().map(R::into_values));
+            let (((result, added), freezes), aliases) =
+                Aliases::find(&tensors, || Freezes::find(call));
             let result = result?;
-            Ok((flatten(&result), (result, aliases, freezes)))
+            let mut results = flatten(&result);
+            let penalties = Penalties::append(added, &mut results);
+            Ok((results, (result, aliases, freezes, penalties)))
         })?;
 
         let (symbolic_captures, mut watchable_captures): (Vec<_>, Vec<_>) =
@@ -249,8 +256,22 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
         watchable_captures.retain(|capture| {
             capture.dtype().is_differentiable() || Variable::of_handle(capture).is_some()
         });
-        let body = body.with_extra_parameters(&symbolic_captures);
-        Ok(Traced { form, aliases, freezes, body, symbolic_captures, watchable_captures, result })
+        let (mut body, mut penalized) = (body.with_extra_parameters(&symbolic_captures), None);
+        if !penalties.is_empty() {
+            let own = body.results[..body.results.len() - penalties.count].to_vec();
+            let plain = Body::with_effects(&body.nodes, body.parameters.clone(), own);
+            penalized = Some((std::mem::replace(&mut body, plain), penalties));
+        }
+        Ok(Traced {
+            form,
+            aliases,
+            freezes,
+            body,
+            penalized,
+            symbolic_captures,
+            watchable_captures,
+            result,
+        })
     }
 }
 

@@ -5,6 +5,7 @@ use std::fmt::{Debug, Write};
 
 use super::{Argument, Takes};
 use crate::engine::nest::for_tuples;
+use crate::engine::variable::WeightFunction;
 use crate::{Tensor, Variable};
 
 /// A tensor, a variable or a [`TensorArray`](crate::TensorArray), or tuples, arrays, vectors,
@@ -112,6 +113,10 @@ impl Traceable for Variable {
 
     fn describe(&self, layout: &mut String) {
         let _ = write!(layout, "{:?}{};", self.traced_spec().ok(), self.trainable());
+        let functions = [self.regularizer(), self.constraint()];
+        if functions.iter().any(Option::is_some) {
+            let _ = write!(layout, "{:?};", functions.map(|own| own.map(WeightFunction::address)));
+        }
     }
 }
 

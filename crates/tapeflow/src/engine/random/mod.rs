@@ -33,7 +33,9 @@ pub(crate) use choices::shuffled;
 pub use choices::{categorical, fold_in, shuffle, split, stateless_categorical, stateless_shuffle};
 pub(crate) use sample::{Distribution, draw, standard};
 pub use stream::{Generator, set_seed};
-pub(crate) use stream::{PHILOX, Stream, draw_seed, key_counter_algorithm, set_stream};
+pub(crate) use stream::{
+    PHILOX, Stream, draw_seed, keeping_place, key_counter_algorithm, set_stream,
+};
 
 use sample::draw_checked;
 

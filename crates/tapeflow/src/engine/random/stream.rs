@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use tapeflow_kernels::philox::{COUNTS_PER_VALUE, Philox, join};
 
-use crate::engine::context::{Settings, settings};
+use crate::engine::context::{Defer, Settings, settings};
 use crate::engine::error::ensure;
 use crate::engine::graph::Raw;
 use crate::engine::op::{Op, Primitive, Purity, Several, apply_built_in};
@@ -30,6 +30,13 @@ pub fn set_seed(seed: u64) {
 /// As [`set_seed`], with one of that seed's many streams.
 pub(crate) fn set_stream(seed: u64, stream: u64) {
     PLACE.set(Philox::scrambled([seed, stream]));
+}
+
+/// Runs `body`, and then puts the thread's generator back where it was.
+pub(crate) fn keeping_place<R>(body: impl FnOnce() -> R) -> R {
+    let place = PLACE.get();
+    let _restore = Defer(|| PLACE.set(place));
+    body()
 }
 
 /// A seed for another thread's generator, from this one's.

@@ -3,7 +3,7 @@
 //! A tape, an optimizer or a layer inside a traced function asks once, and the answer is fixed in
 //! the trace. So each question is noted, and the trace serves only while the answers hold.
 
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
 use super::Variable;
 use crate::engine::context;
@@ -18,17 +18,20 @@ const LEFT_OUT: u8 = 2;
 
 /// A variable's state, which is thawed at first.
 #[derive(Default)]
-pub(super) struct Freeze(AtomicU8);
+pub(super) struct Freeze {
+    state: AtomicU8,
+    has_been_thawed: AtomicBool,
+}
 
 impl Freeze {
     fn get(&self) -> u8 {
-        self.0.load(Ordering::Relaxed)
+        self.state.load(Ordering::Relaxed)
     }
 }
 
 impl Clone for Freeze {
     fn clone(&self) -> Self {
-        Self(self.get().into())
+        Self { state: self.get().into(), has_been_thawed: false.into() }
     }
 }
 
@@ -47,6 +50,11 @@ impl Variable {
     /// As [`is_frozen`](Self::is_frozen), also for what is never trainable, such as a statistic.
     pub(crate) fn is_in_frozen_module(&self) -> bool {
         self.state() == FROZEN
+    }
+
+    /// Whether the variable is trainable again, after a time in which it was not.
+    pub(crate) fn is_thawed(&self) -> bool {
+        self.trainable() && self.0.freeze.has_been_thawed.load(Ordering::Relaxed)
     }
 
     pub(crate) fn set_frozen(&self, is_frozen: bool) {
@@ -71,7 +79,10 @@ impl Variable {
         if is_tracing() {
             note(self, None);
         }
-        self.0.freeze.0.store(state, Ordering::Relaxed);
+        let freeze = &self.0.freeze;
+        if freeze.state.swap(state, Ordering::Relaxed) != THAWED && state == THAWED {
+            freeze.has_been_thawed.store(true, Ordering::Relaxed);
+        }
     }
 }
 

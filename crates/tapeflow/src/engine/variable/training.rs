@@ -18,6 +18,11 @@ impl WeightFunction {
     pub(crate) fn call(&self, weight: Tensor) -> Tensor {
         self.0(weight)
     }
+
+    /// Tells this function from any other that is alive.
+    pub(crate) fn address(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
 }
 
 impl fmt::Debug for WeightFunction {

@@ -1,7 +1,7 @@
 use super::lora::{Adapter, lora_for};
-use super::masking::narrowed;
+use super::masking::{losing_mask, narrowed};
 use super::weights::sizes_of;
-use super::{Layer, Mode, WeightOptions, check_sizes, forward_is_call, setters, weight_setters};
+use super::{Layer, Mode, WeightOptions, check_sizes, setters, weight_setters};
 use crate::engine::op::try_compose;
 use crate::neural::initializers::Initializer;
 use crate::{DType, IntoTensor, Module, Result, Tensor, Variable, gather, not_equal};
@@ -59,7 +59,10 @@ impl Embedding {
 lora_for!(Embedding, embeddings);
 
 impl Layer for Embedding {
-    forward_is_call!();
+    #[track_caller]
+    fn forward(&self, indices: Tensor, _: Mode) -> Tensor {
+        if self.mask_zero { losing_mask(self.embeddings.dtype()) } else { self.call(indices) }
+    }
 
     #[track_caller]
     fn forward_masked(

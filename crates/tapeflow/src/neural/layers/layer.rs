@@ -4,7 +4,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use crate::engine::error::error;
-use crate::{DType, Module, Tensor};
+use crate::engine::graph::{flatten, refill};
+use crate::{Module, Tensor, Traceable};
 
 /// Whether a model is being trained. Dropout and batch normalisation depend on it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,8 +46,9 @@ pub enum Mode {
     message = "`{Self}` is not a layer from `{Input}` to `{Output}`",
     note = "derive `Module`, and write `forward` in an `impl Layer<Input, Output>`"
 )]
-pub trait Layer<Input = Tensor, Output = Tensor>: Module {
-    /// Applies the layer to a batch.
+pub trait Layer<Input = Tensor, Output: Traceable = Tensor>: Module {
+    /// Applies the layer to a batch. A built-in layer that makes a mask refuses this, since the
+    /// mask would be lost.
     fn forward(&self, x: Input, mode: Mode) -> Output;
 
     /// As [`forward`](Self::forward), for sequences that may be padded. A mask has the shape
@@ -61,18 +63,23 @@ pub trait Layer<Input = Tensor, Output = Tensor>: Module {
         mask: Option<Tensor>,
         mode: Mode,
     ) -> (Output, Option<Tensor>) {
-        let refusal = |_| {
-            let cause = "the layer is given a mask, and might count the padding; drop the mask before \
-                         it, or give a layer of your own a `forward_masked`";
-            Tensor::failed(DType::Bool, error!(Unsupported, "{cause}"))
-        };
-        (self.forward(x, mode), mask.map(refusal))
+        let output = self.forward(x, mode);
+        if mask.is_none() {
+            return (output, None);
+        }
+        let cause = "the layer is given a mask, and might count the padding; drop the mask before it, \
+                     or give a layer of your own a `forward_masked`";
+        let refused = |part: Tensor| Tensor::failed(part.dtype(), error!(Unsupported, "{cause}"));
+        (refill(&output, flatten(&output).into_iter().map(refused)), None)
     }
 }
 
 macro_rules! pointers {
     ($($type:ty),*) => {$(
-        impl<Input, Output, L: Layer<Input, Output> + ?Sized> Layer<Input, Output> for $type {
+        impl<Input, Output: Traceable, L> Layer<Input, Output> for $type
+        where
+            L: Layer<Input, Output> + ?Sized,
+        {
             #[track_caller]
             fn forward(&self, x: Input, mode: Mode) -> Output {
                 L::forward(self, x, mode)

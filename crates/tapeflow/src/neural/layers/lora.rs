@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use crate::engine::error::ensure;
 use crate::engine::op::try_compose;
 use crate::engine::ops::cast::in_full_precision;
+use crate::engine::tensor::like;
 use crate::neural::initializers::Initializer;
 use crate::{Module, Result, Tensor, Variable, matmul};
 
@@ -18,7 +19,7 @@ use crate::{Module, Result, Tensor, Variable, matmul};
 /// let mut dense = Dense::new(256, 256)?;
 /// dense.enable_lora(4, 8.0)?;
 /// assert_eq!(dense.trainable_variables()[0].value().dims()?, [256, 4]);
-/// assert_eq!(Vec::from_iter(lora_adapters(&dense).into_keys()), ["lora/a", "lora/b"]);
+/// assert_eq!(Vec::from_iter(lora_adapters(&dense)?.into_keys()), ["lora/a", "lora/b", "lora/scale"]);
 ///
 /// dense.merge_lora()?;
 /// assert_eq!(dense.variables().len(), 2);
@@ -39,15 +40,22 @@ pub trait Lora {
     fn merge_lora(&mut self) -> Result<()>;
 }
 
-/// The variables of the [adapters](Lora) in `model`, by path. The map is a module, so a checkpoint
-/// can save them without the rest of the model.
-pub fn lora_adapters(model: &impl Module) -> BTreeMap<String, Variable> {
+/// The variables of the [adapters](Lora) in `model`, by path. It is an error if there are none. The
+/// map is a module, so a checkpoint can save them without the rest of the model.
+pub fn lora_adapters(model: &impl Module) -> Result<BTreeMap<String, Variable>> {
     let is_adapter = |path: &str| {
         let mut parts = path.rsplit('/');
-        matches!((parts.next(), parts.next()), (Some("a" | "b"), Some("lora")))
+        matches!((parts.next(), parts.next()), (Some("a" | "b" | "scale"), Some("lora")))
     };
-    model.named_variables().into_iter().filter(|(path, _)| is_adapter(path)).collect()
+    let mut found = BTreeMap::from_iter(model.named_variables());
+    found.retain(|path, _| is_adapter(path));
+    ensure!(!found.is_empty(), NotFound, "the model has no adapters; call `enable_lora` first");
+    Ok(found)
 }
+
+/// The path, within a layer, of a variable that only an adapter has.
+#[cfg(feature = "files")]
+pub(crate) const ADAPTER_MARK: &str = "lora/scale";
 
 /// The change to one kernel.
 ///
@@ -57,8 +65,11 @@ pub fn lora_adapters(model: &impl Module) -> BTreeMap<String, Variable> {
 pub(super) struct Adapter {
     a: Variable,
     b: Variable,
-    scale: f64,
-    was_trainable: bool,
+    /// `alpha / rank`. The factors mean nothing without it, so it is saved with them.
+    scale: Variable,
+    /// Whether each of the layer's own variables was trainable.
+    #[module(skip)]
+    was_trainable: Vec<bool>,
 }
 
 impl Adapter {
@@ -74,7 +85,7 @@ impl Adapter {
             ensure!(rank > 0, InvalidArgument, "`rank` must be above 0");
             let is_valid = alpha > 0.0 && alpha.is_finite();
             ensure!(is_valid, InvalidArgument, "`alpha` must be above 0, not {alpha}");
-            let is_first = lora_adapters(layer).is_empty();
+            let is_first = lora_adapters(layer).is_err();
             ensure!(is_first, InvalidArgument, "the layer has an adapter; `merge_lora` it first");
             let is_free = kernel.constraint().is_none();
             ensure!(is_free, Unsupported, "an adapter cannot keep to the kernel's constraint");
@@ -89,11 +100,12 @@ impl Adapter {
             };
             let spec = kernel.traced_spec()?;
             let (&units, inputs) = spec.shape.dims()?.split_last().expect("a kernel has axes");
+            let scale = Variable::builder(like(alpha / rank as f64, kernel.dtype().computed_as()));
             let adapter = Self {
                 a: factor("lora_a", Initializer::HeUniform, &[inputs, &[rank]].concat())?,
                 b: factor("lora_b", Initializer::Zeros, &[rank, units])?,
-                scale: alpha / rank as f64,
-                was_trainable: kernel.trainable(),
+                scale: scale.name("lora_scale").trainable(false).build()?,
+                was_trainable: layer.variables().iter().map(Variable::trainable).collect(),
             };
             layer.set_trainable(false);
             Ok(adapter)
@@ -104,13 +116,15 @@ impl Adapter {
     /// in full precision. It is given `a`, so `a · b` is never formed.
     #[track_caller]
     pub(super) fn adapted(&self, y: Tensor, linear: impl FnOnce(Tensor) -> Tensor) -> Tensor {
-        in_full_precision(y, |y| y + matmul(linear(self.a.value()) * self.scale, &self.b))
+        in_full_precision(y, |y| y + matmul(linear(self.a.value()) * &self.scale, &self.b))
     }
 
-    /// Adds the change to the `kernel` of `layer`, and thaws the layer if this adapter froze it.
+    /// Adds the change to the `kernel` of `layer`, and thaws what this adapter froze.
     pub(super) fn merge(&self, layer: &impl Module, kernel: &Variable) -> Result<()> {
         kernel.assign(self.adapted(kernel.value(), |a| a))?;
-        layer.set_trainable(self.was_trainable);
+        for (variable, &was_trainable) in layer.variables().iter().zip(&self.was_trainable) {
+            variable.set_trainable(was_trainable);
+        }
         Ok(())
     }
 }

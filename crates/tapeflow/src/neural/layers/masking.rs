@@ -1,9 +1,10 @@
 //! Finding the padding in sequences.
 
-use super::{Layer, Mode, forward_is_call};
-use crate::engine::op::compose;
+use super::{Layer, Mode};
+use crate::engine::error::error;
+use crate::engine::op::{Origin, compose};
 use crate::engine::ops::require::require_like;
-use crate::{IntoTensor, Module, Tensor};
+use crate::{DType, IntoTensor, Module, Tensor};
 use crate::{cast, equal, expand_dims, logical_and, maximum, not_equal};
 use crate::{reduce_any, reduce_sum, select};
 
@@ -40,13 +41,24 @@ impl Masking {
 }
 
 impl Layer for Masking {
-    forward_is_call!();
+    #[track_caller]
+    fn forward(&self, x: Tensor, _: Mode) -> Tensor {
+        losing_mask(x.dtype())
+    }
 
     #[track_caller]
     fn forward_masked(&self, x: Tensor, mask: Option<Tensor>, _: Mode) -> (Tensor, Option<Tensor>) {
         let mask = narrowed(mask, self.real_steps(&x));
         (self.call(x), Some(mask))
     }
+}
+
+/// What `forward` gives where it would drop a mask that later layers or the loss need.
+#[track_caller]
+pub(super) fn losing_mask(dtype: DType) -> Tensor {
+    let cause = "`forward` would lose a mask, and the padding would count; call `forward_masked` and \
+                 pass its mask on, or to drop the mask, take the first of its results";
+    Tensor::failed(dtype, error!(Unsupported, "{cause}").at("Layer", [], Origin::caller()))
 }
 
 /// The steps that are real by a layer's `own` mask, and by the one that it was `given`.

@@ -34,6 +34,8 @@ pub use dense::{Dense, DenseBuilder};
 pub use dropout::{Dropout, SpatialDropout};
 pub use embedding::{Embedding, EmbeddingBuilder};
 pub use layer::{Layer, Mode};
+#[cfg(feature = "files")]
+pub(crate) use lora::ADAPTER_MARK;
 pub use lora::{Lora, lora_adapters};
 pub use masking::Masking;
 pub use normalization::*;

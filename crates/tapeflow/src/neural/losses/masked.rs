@@ -2,7 +2,7 @@
 
 use crate::engine::ops::cast::in_full_precision;
 use crate::math::divide_no_nan;
-use crate::{DType, Tensor, cast, ones, reduce_sum};
+use crate::{DType, Tensor, cast, ones, reduce_sum, select};
 
 /// Losses of which only some count, as where a class is ignored.
 #[derive(Debug, Clone)]
@@ -19,7 +19,7 @@ impl Masked {
     pub fn mean(&self) -> Tensor {
         in_full_precision(self.values.clone(), |values| {
             let count = reduce_sum(cast(&self.mask, values.dtype()), ..);
-            divide_no_nan(reduce_sum(values, ..), count)
+            divide_no_nan(reduce_sum(select(&self.mask, values, 0), ..), count)
         })
     }
 }

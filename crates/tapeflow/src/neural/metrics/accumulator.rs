@@ -31,6 +31,7 @@ impl<M: Metric> Accumulator<M> {
     }
 
     /// Adds a batch in which every example counts once.
+    #[track_caller]
     pub fn update(&mut self, y_true: impl IntoTensor, y_pred: impl IntoTensor) -> Result<()> {
         self.add(self.metric.sums(y_true.into_tensor(), y_pred.into_tensor(), None))
     }

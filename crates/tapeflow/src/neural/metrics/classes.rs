@@ -117,7 +117,10 @@ impl Rows {
         let wide = if self.labels.dtype().is_floating() { DType::F64 } else { DType::I64 };
         let labels = on_host(|| {
             let numbered = || Ok(converted(reshape(&self.labels, &rows[..]), wide));
-            let hottest = || Ok(converted(argmax(self.flag_for_each_class()?, -1), wide));
+            let hottest = || {
+                let flags = probabilities(self.flag_for_each_class()?, &weights, "one-hot labels")?;
+                Ok(converted(argmax(flags, -1), wide))
+            };
             by_size(self.labels.dim(-1), numbered, hottest)
         })?;
         let weights = ignoring(ignored, &labels, weights)?;

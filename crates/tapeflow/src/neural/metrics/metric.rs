@@ -18,6 +18,7 @@ pub trait Metric: Send + Sync {
     /// Each example counts `weights` times, or once. Their shape is that of the first axes of
     /// `y_pred`: `[batch]`, or `[batch, steps]` for a weight at each step. A place whose weight is
     /// 0 must add nothing, even if it holds a NaN or no valid label.
+    #[track_caller]
     fn sums(&self, y_true: Tensor, y_pred: Tensor, weights: Option<Tensor>) -> Tensor;
 
     /// The measure, given the [`sums`](Self::sums) of all batches added up.

@@ -5,7 +5,7 @@ use crate::engine::op::compose;
 use crate::engine::ops::cast::cast_if_needed;
 use crate::engine::ops::dims::product;
 use crate::math::unsorted_segment_sum;
-use crate::neural::labels::{converted, fitted};
+use crate::neural::labels::{converted, fitted, without_unit_axis};
 use crate::{DType, Result, Tensor, broadcast_to, cast, expand_dims, not_equal, ones};
 use crate::{reduce_sum, select, stack, zeros};
 
@@ -46,7 +46,8 @@ pub(super) fn mean(sums: &[f64]) -> f64 {
 impl Weights {
     /// The weights with the rank of `x`, to which they broadcast.
     fn against(&self, x: &Tensor) -> Result<Option<Tensor>> {
-        let Some(values) = self.values.clone() else { return Ok(None) };
+        let Some(values) = &self.values else { return Ok(None) };
+        let values = without_unit_axis(values)?;
         let shared = values.rank()?.min(x.rank()?);
         let values = fitted(values, &x.dynamic_shape()[..shared], "the weights")?;
         Ok(Some((shared..x.rank()?).fold(values, |values, _| expand_dims(values, -1))))

@@ -28,12 +28,13 @@ pub trait Optimizer: Module + Send + Sync {
         self.apply_options(gradients.iter().cloned().map(Into::into).collect())
     }
 
-    /// Takes one step down the gradient of `loss`, which `tape` has recorded. Variables that are
-    /// frozen, or that the loss does not depend on, are left alone.
+    /// Takes one step down the gradient of `loss`, which `tape` has recorded. Frozen variables are
+    /// left alone, and it is an error if the loss does not depend on another.
     #[track_caller]
     fn minimize(&self, tape: GradientTape, loss: &Tensor) -> Result<()> {
-        let scaled = self.scale_loss(loss);
-        self.apply_options(tape.gradient(scaled, or_none(self.trained_variables()))?)
+        let gradients = tape.gradient(self.scale_loss(loss), or_none(self.trained_variables()))?;
+        self.state().check_connected(&gradients)?;
+        self.apply_options(gradients)
     }
 
     /// What to take the gradients of for [`apply`](Self::apply): `loss`, times the loss scale if

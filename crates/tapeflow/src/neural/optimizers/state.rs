@@ -15,7 +15,7 @@ use crate::engine::graph::{LruCache, Transaction};
 use crate::engine::op::try_compose;
 use crate::engine::tensor::like;
 use crate::neural::module::{Slot, SlotKeeper};
-use crate::{DType, IntoTensor, Result, Variable};
+use crate::{DType, IntoTensor, Result, Tensor, Variable};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Clipping {
@@ -124,6 +124,23 @@ impl State {
             Ok(())
         })?;
         self.learning_rate.assign(rate)
+    }
+
+    /// Fails if a variable that is not frozen has no gradient.
+    #[track_caller]
+    pub(crate) fn check_connected(&self, gradients: &[Option<Tensor>]) -> Result<()> {
+        try_compose("Optimizer", [], |[]| {
+            for (variable, gradient) in self.variables.iter().zip(gradients) {
+                ensure!(
+                    gradient.is_some() || variable.is_frozen(),
+                    Unconnected,
+                    "the loss does not depend on the variable {:?}; freeze it, or leave it out of \
+                     the optimizer",
+                    variable.name()
+                );
+            }
+            Ok(())
+        })
     }
 
     pub(crate) fn variables(&self) -> &[Variable] {

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{CheckpointReader, OBJECT_GRAPH, ObjectGraph, paired, path_of, value_key};
 use crate::Result;
 use crate::engine::error::ensure;
-use crate::files::{RestoreReport, assign, by_name};
+use crate::files::{RestoreReport, VALUE_SUFFIX, assign, by_name};
+use crate::neural::layers::ADAPTER_MARK;
 
 /// Follows the same names through `graph` and through the checkpoint's objects. A checkpoint of
 /// TensorFlow 1 has no objects, so its variables are found by name.
@@ -38,8 +39,26 @@ pub(super) fn from_checkpoint(
             None => {}
         }
     }
+    if is_strict {
+        check_adapters(&keys, &found.values().copied().collect())?;
+    }
     let matches = graph.variables().map(|(node, path, variable)| {
         (path.to_owned(), variable, found.get(&node).map(|&key| key.to_owned()))
     });
     assign(matches.collect(), keys, &read, is_strict)
+}
+
+/// Fails if a layer is restored without the adapter that it was saved with. It would compute as it
+/// did before it was fine-tuned.
+fn check_adapters(keys: &BTreeSet<&str>, restored: &BTreeSet<&str>) -> Result<()> {
+    for key in keys.difference(restored) {
+        let layer = key.strip_suffix(VALUE_SUFFIX).and_then(|path| path.strip_suffix(ADAPTER_MARK));
+        ensure!(
+            layer.is_none_or(|layer| !restored.iter().any(|other| other.starts_with(layer))),
+            InvalidArgument,
+            "the checkpoint has the adapter {key:?}, which the model lacks; call `enable_lora` \
+             first, or `restore_partial` to leave it out"
+        );
+    }
+    Ok(())
 }

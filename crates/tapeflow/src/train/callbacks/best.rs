@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::latest::with_weights;
 use super::monitor::{Monitor, Watch};
 use crate::distribute::on_chief;
 use crate::files::from_file;
@@ -11,6 +12,8 @@ use crate::{Checkpoint, Result, Variable};
 
 /// Writes the model whenever a measure is the best so far. To read it back:
 /// `Checkpoint::new().track("model", &model).restore(prefix)`.
+///
+/// One that is lent to several fits keeps the best of them all.
 #[derive(Debug)]
 pub struct BestCheckpoint {
     prefix: PathBuf,
@@ -25,17 +28,21 @@ impl BestCheckpoint {
 }
 
 impl Callback for BestCheckpoint {
-    fn state(&mut self, run: &Run) -> Result<Vec<Variable>> {
+    fn state(&mut self, run: &Run) -> Result<Vec<(String, Variable)>> {
         let check = || tapeflow_formats::bundle::check_write(&self.prefix).map_err(from_file);
         on_chief("the check of a checkpoint's place", check)?;
-        Ok(vec![self.watch.start(run)?])
+        Ok(vec![self.watch.start("best", run)?])
     }
 
     fn on_epoch_end(&mut self, run: &mut Run) -> Result<()> {
+        let before = self.watch.record()?;
         if self.watch.judge(run, 0.0)?.wait > 0 {
             return Ok(());
         }
-        run.check_weights()?;
-        Checkpoint::new().track("model", run.model).write(&self.prefix)
+        let written = run
+            .check_weights()
+            .and_then(|()| with_weights(Checkpoint::new(), run).write(&self.prefix));
+        // An epoch that is not in the file is not the one to beat.
+        written.or_else(|error| self.watch.keep(before).and(Err(error)))
     }
 }

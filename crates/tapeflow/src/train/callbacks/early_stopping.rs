@@ -64,16 +64,20 @@ impl EarlyStopping {
 }
 
 impl Callback for EarlyStopping {
-    fn state(&mut self, run: &Run) -> Result<Vec<Variable>> {
-        let mut weights = if self.restores_best_weights { run.model.variables() } else { vec![] };
-        weights.retain(Variable::is_initialized);
+    fn state(&mut self, run: &Run) -> Result<Vec<(String, Variable)>> {
+        let weights = if self.restores_best_weights { run.variables() } else { vec![] };
         let with_copy = |weight: Variable| {
             let copy = weight.empty_twin();
             copy.store(&weight.current()?).map(|()| (weight, copy))
         };
         self.best_weights = weights.into_iter().map(with_copy).collect::<Result<_>>()?;
-        let copies = self.best_weights.iter().map(|(_, copy)| copy.clone());
-        Ok([self.watch.start(run)?].into_iter().chain(copies).collect())
+        // A record is of no use to a callback that restores weights, unless those were kept too.
+        let kind = if self.restores_best_weights { "restoring" } else { "stopping" };
+        self.watch.reset();
+        let (name, record) = self.watch.start(kind, run)?;
+        let copies = self.best_weights.iter().enumerate();
+        let copies = copies.map(|(index, (_, copy))| (format!("{name}_{index}"), copy.clone()));
+        Ok(copies.chain([(name.clone(), record)]).collect())
     }
 
     /// A run that had stopped does not go on from its checkpoint.
@@ -94,9 +98,10 @@ impl Callback for EarlyStopping {
     }
 
     fn on_end(&mut self, _: &mut Run) -> Result<()> {
-        if !self.watch.record()?.has_best() {
+        let best_weights = std::mem::take(&mut self.best_weights);
+        if best_weights.is_empty() || !self.watch.record()?.has_best() {
             return Ok(());
         }
-        self.best_weights.iter().try_for_each(|(weight, best)| weight.store(&best.current()?))
+        best_weights.iter().try_for_each(|(weight, best)| weight.store(&best.current()?))
     }
 }

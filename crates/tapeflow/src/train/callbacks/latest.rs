@@ -53,7 +53,8 @@ impl LatestCheckpoint {
     }
 
     /// Lines that describe the run, such as its options. They are saved with it, and a run whose
-    /// lines differ is refused. A later version of the program may add lines at the end.
+    /// lines differ is refused. A later version of the program may add lines at the end, and tell an
+    /// earlier one's checkpoint by [`Run::saved_settings`].
     #[must_use]
     pub fn settings(self, lines: impl IntoIterator<Item: Into<String>>) -> Self {
         Self { settings: lines.into_iter().map(Into::into).collect(), ..self }
@@ -69,14 +70,17 @@ impl LatestCheckpoint {
         };
         let (progress, theirs) = Stored::read(&prefix, run.progress.seed, batches)?;
         let own = self.settings.join("\n");
-        if let Some((theirs, own)) = theirs.lines().zip(own.lines()).find(|(a, b)| a != b) {
+        let mut pairs = theirs.lines().zip(own.lines().chain(std::iter::repeat("")));
+        if let Some((theirs, own)) = pairs.find(|(theirs, own)| theirs != own) {
             bail!(
                 InvalidArgument,
                 "that run had {theirs:?}, and this one has {own:?}; give it a folder of its own"
             );
         }
         with_variables(Checkpoint::new(), run).restore(&prefix)?;
+        Checkpoint::new().track("callbacks", &run.callback_state).restore_partial(&prefix)?;
         run.progress = progress;
+        run.saved_settings = Some(theirs.lines().map(str::to_owned).collect());
         Ok(())
     }
 
@@ -89,9 +93,12 @@ fn place(run: &Run) -> [usize; 2] {
     [run.progress.steps, run.progress.epoch]
 }
 
+pub(super) fn with_weights<'a>(checkpoint: Checkpoint<'a>, run: &'a Run) -> Checkpoint<'a> {
+    checkpoint.track("model", run.model).track("other_weights", &run.other_weights)
+}
+
 fn with_variables<'a>(checkpoint: Checkpoint<'a>, run: &'a Run) -> Checkpoint<'a> {
-    let checkpoint = checkpoint.track("model", run.model).track("callbacks", &run.callback_state);
-    let checkpoint = checkpoint.track("optimizer", &run.optimizers[0]);
+    let checkpoint = with_weights(checkpoint, run).track("optimizer", &run.optimizers[0]);
     checkpoint.track("other_optimizers", &run.optimizers[1..])
 }
 
@@ -126,7 +133,7 @@ impl Callback for LatestCheckpoint {
         average_statistics(&run.model)?;
         let progress = Checkpoint::of(Stored::of(&run.progress, &self.settings)?);
         self.manager()
-            .save(&with_variables(progress, run))
+            .save(&with_variables(progress, run).track("callbacks", &run.callback_state))
             .map_err(|cause| error!(Io, "no checkpoint can be written: {cause:#}"))?;
         self.note_saved(run);
         Ok(())

@@ -60,9 +60,13 @@ impl Watch {
         Self { monitor, state: None }
     }
 
-    /// Starts a new record, and gives its variable. Mistakes are reported now, and not an epoch
-    /// later.
-    pub(super) fn start(&mut self, run: &Run) -> Result<Variable> {
+    /// Forgets the record.
+    pub(super) fn reset(&mut self) {
+        self.state = None;
+    }
+
+    /// The record's variable, with its name in the checkpoint of a callback of this `kind`.
+    pub(super) fn start(&mut self, kind: &str, run: &Run) -> Result<(String, Variable)> {
         let Monitor { name, should_rise } = &self.monitor;
         ensure!(
             should_rise.is_some(),
@@ -74,8 +78,12 @@ impl Watch {
             InvalidArgument,
             "a callback watches {name:?}, and the fit has no validation data"
         );
-        let state = Variable::builder([f64::INFINITY, 0.0, 0.0]).name(name).trainable(false);
-        Ok(self.state.insert(state.build()?).clone())
+        if self.state.is_none() {
+            self.state =
+                Some(Variable::builder([f64::INFINITY, 0.0, 0.0]).trainable(false).build()?);
+        }
+        let goal = if *should_rise == Some(true) { "max" } else { "min" };
+        Ok((format!("{kind}_{goal}_{name}"), self.state()?.clone()))
     }
 
     fn state(&self) -> Result<&Variable> {

@@ -3,6 +3,7 @@
 use super::monitor::{Monitor, Watch};
 use crate::engine::error::ensure;
 use crate::engine::ops::convert;
+use crate::neural::optimizers::Optimizer;
 use crate::train::callback::Callback;
 use crate::train::run::Run;
 use crate::{DType, Result, Variable, constant};
@@ -58,7 +59,7 @@ impl ReduceLrOnPlateau {
 }
 
 impl Callback for ReduceLrOnPlateau {
-    fn state(&mut self, run: &Run) -> Result<Vec<Variable>> {
+    fn state(&mut self, run: &Run) -> Result<Vec<(String, Variable)>> {
         let factor = self.factor;
         ensure!(
             (0.0..1.0).contains(&factor),
@@ -70,7 +71,8 @@ impl Callback for ReduceLrOnPlateau {
             InvalidArgument,
             "a schedule sets the learning rate, so `ReduceLrOnPlateau` cannot lower it"
         );
-        Ok(vec![self.watch.start(run)?])
+        self.watch.reset();
+        Ok(vec![self.watch.start("plateau", run)?])
     }
 
     fn on_epoch_end(&mut self, run: &mut Run) -> Result<()> {

@@ -38,7 +38,22 @@ impl ProgressBar {
     }
 }
 
+/// A closed terminal or a full disk is no reason to lose the training.
+fn say(line: std::fmt::Arguments) {
+    let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
 impl Callback for ProgressBar {
+    fn on_start(&mut self, run: &mut Run) -> Result<()> {
+        if self.writes_lines && run.saved_settings().is_some() && Strategy::current().is_chief() {
+            let (steps, epoch, epochs) = (run.steps_done(), run.epochs_done(), run.epochs());
+            say(format_args!(
+                "going on from a checkpoint after step {steps} ({epoch}/{epochs} epochs)"
+            ));
+        }
+        Ok(())
+    }
+
     fn on_epoch_start(&mut self, run: &mut Run) -> Result<()> {
         let (bar, template) = match run.batches {
             Some(len) => (
@@ -69,9 +84,7 @@ impl Callback for ProgressBar {
     fn on_epoch_end(&mut self, run: &mut Run) -> Result<()> {
         if let Some(time) = self.clear().filter(|_| self.writes_lines) {
             let (epoch, epochs) = (run.epochs_done(), run.epochs());
-            let line = format!("epoch {epoch}/{epochs} ({time:.1?}): {}\n", run.measures());
-            // A closed terminal or a full disk is no reason to lose the training.
-            let _ = std::io::stderr().write_all(line.as_bytes());
+            say(format_args!("epoch {epoch}/{epochs} ({time:.1?}): {}", run.measures()));
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ pub(super) fn in_groups(
 ) -> Result<Tensor> {
     match query.shape()?.size(1) {
         Some(heads) if heads == shared => return attend([query, key, value], visible),
-        Some(heads) => check_groups(heads, shared)?,
+        Some(heads) => check_shared_heads(heads, shared)?,
         None => {}
     }
     let [batch, heads, steps, depth] = [0, 1, 2, 3].map(|axis| query.dim(axis));
@@ -26,7 +26,7 @@ pub(super) fn in_groups(
     Ok(reshape(&mixed, dims![mixed.dim(0), heads, mixed.dim(3), mixed.dim(4)]))
 }
 
-pub(super) fn check_groups(heads: usize, shared: usize) -> Result<()> {
+pub(super) fn check_shared_heads(heads: usize, shared: usize) -> Result<()> {
     ensure!(
         heads.is_multiple_of(shared),
         Shape,

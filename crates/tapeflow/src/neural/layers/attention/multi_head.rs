@@ -1,6 +1,7 @@
 use super::cache::KeyValueCache;
-use super::heads::{check_groups, in_groups, require_step_mask};
+use super::heads::{check_shared_heads, in_groups, require_step_mask};
 use super::projection::Projection;
+use crate::engine::error::ensure;
 use crate::engine::op::try_compose;
 use crate::engine::ops::attention::{Visibility, check_rotary, composed, fused, without_padding};
 use crate::engine::ops::cast::compose_in_full_precision;
@@ -125,6 +126,9 @@ impl MultiHeadAttention {
         mask: Option<Tensor>,
     ) -> Tensor {
         self.around(thrice(like(x, self.dtype())), |inputs| {
+            let advice =
+                "a cache serves only causal attention; build the layer with `causal(true)`";
+            ensure!(self.causal, InvalidArgument, "{advice}");
             let start = Dim::from(cache.position());
             let [query, key, value] = self.heads(&inputs, start.clone(), start);
             Ok(cache.attend(query, key, value, mask))
@@ -327,7 +331,7 @@ impl MultiHeadAttentionBuilder {
             ],
         )?;
         try_compose(NAME, [], |[]| {
-            check_groups(self.num_heads, self.num_key_value_heads)?;
+            check_shared_heads(self.num_heads, self.num_key_value_heads)?;
             self.rotary_base.map_or(Ok(()), |base| check_rotary(self.key_dim, base))
         })?;
         // The fans are those of the matrix that a kernel stands for.

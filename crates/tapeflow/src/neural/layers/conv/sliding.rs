@@ -104,6 +104,8 @@ fn as_images(
 #[track_caller]
 pub(super) fn spread2d(x: Tensor, kernel: Tensor, options: ConvOptions<2>) -> Tensor {
     compose("Conv2DTranspose", [x, kernel], |[x, kernel]| {
+        let is_causal = options.padding == Padding::Causal;
+        ensure!(!is_causal, InvalidArgument, "a transposed convolution has no causal padding");
         let size = |axis: usize| {
             let (stride, taps) = (options.strides[axis], kernel.dim(axis as isize));
             let overhang = (taps - 1) * options.dilations[axis] + 1 - stride;

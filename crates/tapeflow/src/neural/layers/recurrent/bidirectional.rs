@@ -4,6 +4,7 @@ use super::sequences::{Recurred, Recurrent, RecurrentOptions};
 use crate::engine::error::ensure;
 use crate::engine::op::{compose, try_compose};
 use crate::engine::ops::require::require_like;
+use crate::engine::tensor::like;
 use crate::neural::layers::{Layer, Mode, setters};
 use crate::{IntoTensor, Module, Result, Tensor, concat, expand_dims, reverse, select};
 
@@ -66,14 +67,14 @@ impl<R: Recurrent> Bidirectional<R> {
     /// `return_sequences` to the outputs at each step. There is no dropout.
     #[track_caller]
     pub fn call(&self, x: impl IntoTensor) -> Tensor {
-        self.forward_masked(x.into_tensor(), None, Mode::Inference).0
+        self.forward_masked(like(x, self.forward_layer.dtype()), None, Mode::Inference).0
     }
 
     /// As [`call`](Self::call), giving every step's output and the last state. A state is that of
     /// the forward layer followed by that of the backward one.
     #[track_caller]
     pub fn run(&self, x: impl IntoTensor, options: RecurrentOptions) -> Result<Recurred> {
-        try_compose("Bidirectional", [x.into_tensor()], |[x]| {
+        try_compose("Bidirectional", [like(x, self.forward_layer.dtype())], |[x]| {
             let is_turned = options.go_backwards == Some(true);
             ensure!(!is_turned, InvalidArgument, "the layer goes both ways, so not backwards");
             let [mut onward, mut back] = [false, true].map(|way| options.clone().go_backwards(way));

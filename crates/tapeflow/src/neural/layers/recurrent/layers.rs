@@ -132,6 +132,10 @@ macro_rules! recurrent {
                 self.run(x, options)
             }
 
+            fn dtype(&self) -> DType {
+                self.kernel.dtype()
+            }
+
             fn returns_sequences(&self) -> bool {
                 self.settings.return_sequences
             }
@@ -154,8 +158,8 @@ macro_rules! recurrent {
         impl $builder {
             setters! {
                 in settings:
-                /// Whether the layer gives the output of every step, and not only of the last, as
-                /// it does by default.
+                /// Whether the layer gives the output of every step. By default it gives only the
+                /// last.
                 return_sequences: bool;
                 /// Whether to take the steps from the last. The outputs are in the order in which
                 /// they are made. By default, from the first.

@@ -72,6 +72,8 @@ pub(super) mod sealed {
         fn recur(&self, x: Tensor, options: RecurrentOptions) -> Result<Recurred>;
 
         fn returns_sequences(&self) -> bool;
+
+        fn dtype(&self) -> crate::DType;
     }
 }
 

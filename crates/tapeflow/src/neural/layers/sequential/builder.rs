@@ -1,6 +1,6 @@
 //! Making a model layer by layer, and finding each one's input on the way.
 
-use std::any::type_name;
+use std::any::{Any, type_name};
 use std::collections::HashSet;
 use std::fmt;
 use std::panic::Location;
@@ -14,7 +14,7 @@ use crate::engine::error::{bail, ensure, error};
 use crate::engine::graph::trace::Trace;
 use crate::engine::op::{NodeName, Origin, try_compose};
 use crate::neural::layers::{Embedding, Layer, Mode, with_penalties};
-use crate::{DType, Error, Result, Shape, Tensor, TensorSpec};
+use crate::{DType, Error, Result, Shape, Tensor, TensorSpec, Variable};
 
 impl Sequential {
     /// Starts a model for examples of this shape, which leaves out the batch. A size that may vary,
@@ -62,6 +62,8 @@ struct Entry {
 struct Flow {
     values: TensorSpec,
     mask: Option<TensorSpec>,
+    /// Whether the layer that made it used a variable.
+    uses_variables: bool,
 }
 
 impl SequentialBuilder {
@@ -75,7 +77,10 @@ impl SequentialBuilder {
 
     /// Adds a layer that has been made already: a built-in one, your own, or another model.
     #[track_caller]
-    pub fn layer(self, layer: impl Layer + Send + Sync + 'static) -> Self {
+    pub fn layer(mut self, layer: impl Layer + Send + Sync + 'static) -> Self {
+        if let Some(inner) = (&layer as &dyn Any).downcast_ref::<Sequential>() {
+            self.prefer_input(inner.input.dtype);
+        }
         self.push(kind_of(&layer), |_| Ok(Box::new(layer)))
     }
 
@@ -98,9 +103,10 @@ impl SequentialBuilder {
         self.sized(|features, _| make(features))
     }
 
-    /// Adds a function, such as an activation. The model does not know of any variables in it.
+    /// Adds a function, such as an activation. The model does not know of any variables in it,
+    /// and cannot be [copied](crate::Module::copy) if there are some.
     ///
-    /// A mask is passed on, unless the function takes the axis of the steps away.
+    /// A mask is passed on. A function that may have summed over the steps refuses it.
     #[track_caller]
     pub fn map(self, function: impl Fn(Tensor) -> Tensor + Send + Sync + 'static) -> Self {
         self.layer(Map(Arc::new(function)))
@@ -132,11 +138,12 @@ impl SequentialBuilder {
                 Some(Failure::Misuse(rule)) => bail!(InvalidArgument, "{rule}"),
                 None => ensure!(!made.is_empty(), InvalidArgument, "a model needs a layer"),
             }
-            let step = |(at, (layer, flow)): (usize, (_, Flow))| Step {
+            let step = |(at, (layer, flow)): (usize, (Box<dyn AnyLayer>, Flow))| Step {
                 name: names[at].clone(),
                 kind: entries[at].kind,
                 label: NodeName::new(&label(at)),
                 line: entries[at].line,
+                hides_variables: flow.uses_variables && (&*layer as &dyn Any).is::<Map>(),
                 layer,
                 output: flow.values.shape,
             };
@@ -168,13 +175,12 @@ impl SequentialBuilder {
         kind: &'static str,
         make: impl FnOnce(&TensorSpec) -> Result<Box<dyn AnyLayer>>,
     ) -> Self {
-        let takes_indices = self.entries.is_empty() && kind == bare_name(type_name::<Embedding>());
-        if takes_indices && self.input.dtype == DType::F32 {
-            self.input.dtype = DType::I32;
+        if kind == bare_name(type_name::<Embedding>()) {
+            self.prefer_input(DType::I32);
         }
         self.entries.push(Entry { name: None, kind, line: Location::caller() });
         if self.failure.is_none() {
-            let first = || Flow { values: self.input.clone(), mask: None };
+            let first = || Flow { values: self.input.clone(), mask: None, uses_variables: false };
             let input = self.made.last().map_or_else(first, |(_, output)| output.clone());
             let origin = Origin::caller();
             let made = Origin::scope(Some(origin), || {
@@ -187,6 +193,13 @@ impl SequentialBuilder {
             }
         }
         self
+    }
+
+    /// Lets the first layer replace the default dtype of the examples.
+    fn prefer_input(&mut self, dtype: DType) {
+        if self.entries.is_empty() && self.input.dtype == DType::F32 {
+            self.input.dtype = dtype;
+        }
     }
 
     fn requiring(mut self, condition: bool, rule: &'static str) -> Self {
@@ -207,7 +220,10 @@ impl Flow {
         // The layer's penalties are symbolic too, and must reach no loss.
         let (y, mask) = with_penalties(&(), || without_recording(traced)).0?;
         let spec = |x: Tensor| x.spec_unchecked().clone();
-        Ok(Self { values: spec(y), mask: mask.map(spec) })
+        let is_variable = |input: &Tensor| Variable::of_handle(input).is_some();
+        let uses_variables =
+            trace.contents().nodes.iter().any(|node| node.inputs.iter().any(is_variable));
+        Ok(Self { values: spec(y), mask: mask.map(spec), uses_variables })
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use crate::engine::error::ensure;
 use crate::engine::ops::require::require_shape;
 use crate::neural::layers::{Layer, Mode};
-use crate::{DType, Module, Result, Tensor};
+use crate::{Module, Result, Shape, Tensor};
 
 #[derive(Module)]
 pub(super) struct Map(#[module(skip)] pub(super) Arc<dyn Fn(Tensor) -> Tensor + Send + Sync>);
@@ -16,20 +17,26 @@ impl Layer for Map {
 
     fn forward_masked(&self, x: Tensor, mask: Option<Tensor>, _: Mode) -> (Tensor, Option<Tensor>) {
         let Some(mask) = mask else { return (self.0(x), None) };
-        let (rank, y) = (x.rank(), self.0(x));
-        let mask = rank.and_then(|rank| remaining_mask(mask, rank, &y)).transpose();
-        (y, mask.map(|mask| Tensor::or_failed(DType::Bool, mask)))
+        let (shape, y) = (x.shape().cloned(), self.0(x));
+        match shape.and_then(|shape| remaining_mask(mask, &shape, &y)) {
+            Ok(mask) => (y, Some(mask)),
+            Err(error) => (Tensor::failed(y.dtype(), error), None),
+        }
     }
 }
 
-/// `mask`, unless the function that made `y` from a tensor of `rank` has taken the steps away.
-/// Ranks decide, since a trace may not know the sizes.
-fn remaining_mask(mask: Tensor, rank: usize, y: &Tensor) -> Result<Option<Tensor>> {
+/// `mask`, if the function that made `y` from a tensor of `shape` has kept the steps. Ranks decide,
+/// since a trace may not know the sizes.
+fn remaining_mask(mask: Tensor, shape: &Shape, y: &Tensor) -> Result<Tensor> {
     let masked_axes = mask.rank()?;
-    if y.rank()? < rank.min(masked_axes + 1).max(masked_axes) {
-        return Ok(None);
-    }
-    require_shape(mask, &y.dynamic_shape()[..masked_axes], "the mask of the result").map(Some)
+    let has_features = shape.iter().skip(masked_axes).any(|size| size != Some(1));
+    ensure!(
+        y.rank()? >= masked_axes + usize::from(has_features),
+        Unsupported,
+        "the function is given a mask, and may have counted the padding; use `drop_mask` before \
+         it, or a layer that takes masks, such as `global_average_pooling`"
+    );
+    require_shape(mask, &y.dynamic_shape()[..masked_axes], "the mask of the result")
 }
 
 #[derive(Module)]

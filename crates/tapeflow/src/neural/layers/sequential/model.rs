@@ -8,6 +8,7 @@ use super::summary::Summary;
 use crate::engine::error::{error, some_of};
 use crate::engine::op::try_compose;
 use crate::neural::copying::{Copied, Copier};
+use crate::neural::layers::masking::losing_mask;
 use crate::neural::layers::{Layer, Mode};
 use crate::{Module, Result, Tensor, TensorSpec};
 
@@ -28,7 +29,7 @@ use crate::{Module, Result, Tensor, TensorSpec};
 /// ```
 ///
 /// A layer's variables are saved under its [name](super::SequentialBuilder::name), so a checkpoint
-/// still fits after a layer of another kind has been put in.
+/// still fits after a layer without variables has been put in.
 pub struct Sequential {
     /// A batch of examples.
     pub(super) input: TensorSpec,
@@ -105,8 +106,13 @@ fn downcast<L: 'static>(step: &Step) -> Result<&L> {
 }
 
 impl Layer for Sequential {
+    /// In training it is an error if the result has a mask, which the loss would then lack.
+    #[track_caller]
     fn forward(&self, x: Tensor, mode: Mode) -> Tensor {
-        self.forward_masked(x, None, mode).0
+        match self.forward_masked(x, None, mode) {
+            (y, Some(_)) if mode == Mode::Training => losing_mask(y.dtype()),
+            (y, _) => y,
+        }
     }
 
     fn forward_masked(

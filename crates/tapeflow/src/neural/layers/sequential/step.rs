@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::panic::Location;
 
+use crate::engine::error::ensure;
 use crate::engine::op::{NodeName, Origin};
 use crate::neural::copying::Copier;
 use crate::neural::layers::{Layer, Mode};
@@ -31,10 +32,19 @@ pub(super) struct Step {
     pub(super) layer: Box<dyn AnyLayer>,
     /// The shape of a batch of its results.
     pub(super) output: Shape,
+    /// Whether it is a function that uses variables, which a copy would share.
+    pub(super) hides_variables: bool,
 }
 
 impl Step {
     pub(super) fn copy(&self, copier: &mut Copier) -> Result<Self> {
+        ensure!(
+            !self.hides_variables,
+            Unsupported,
+            "{} uses a variable, which a copy would share; make a second model, and fill it with \
+             `assign_from`",
+            self.label.text()
+        );
         let layer = (*self.layer).copy_layer(&self.name, copier)?;
         Ok(Self { name: self.name.clone(), layer, output: self.output.clone(), ..*self })
     }

@@ -3,21 +3,17 @@
 use tapeflow_formats::keras_metadata::Constraint;
 
 use crate::engine::error::bail;
-use crate::{Result, Tensor, Variable, clip_by_value, keep_dims, maximum, norm};
-
-/// Keras adds this to a norm before it divides.
-const EPSILON: f64 = 1e-7;
+use crate::neural::constraints::{min_max_norm, non_neg};
+use crate::{Axes, Result, Tensor, Variable};
 
 /// The value of `weight` once it meets the constraint.
 pub(super) fn constrained(weight: &Variable, constraint: &Constraint) -> Result<Tensor> {
     let value = weight.value();
     Ok(match constraint {
-        Constraint::NonNegative => maximum(value, 0),
+        Constraint::NonNegative => non_neg()(value),
         Constraint::Norm { axes, range: [least, greatest], rate } => {
-            let present = norm(&value, axes.clone().map_or(keep_dims(..), keep_dims));
-            let wanted =
-                clip_by_value(&present, *least, *greatest) * *rate + &present * (1.0 - rate);
-            value * (wanted / (present + EPSILON))
+            let axes = axes.clone().map_or(Axes::from(..), Axes::from);
+            min_max_norm(*least, *greatest, *rate, axes)(value)
         }
         Constraint::Other(name) => bail!(
             Unsupported,
