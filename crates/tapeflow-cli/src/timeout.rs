@@ -47,14 +47,6 @@ impl Timeout {
         Ok(Self { end, has_work_to_save })
     }
 
-    pub(crate) fn is_set(&self) -> bool {
-        self.end.is_some()
-    }
-
-    pub(crate) fn has_passed(&self) -> bool {
-        self.end.is_some_and(|end| Instant::now() >= end)
-    }
-
     /// Runs `body`, in which a model fails once the time has passed.
     pub(crate) fn limit<R>(&self, body: impl FnOnce() -> R) -> R {
         match self.end {

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tapeflow::data::Batches;
 use tapeflow::io::NamedTensors;
 use tapeflow::saved_model::Signature;
+use tapeflow::train::Data;
 use tapeflow::{self as tf, DType, Tensor};
 
 use crate::arrays::{ArrayFile, Input, is_finite, place_of_false};
@@ -121,6 +122,18 @@ impl Dataset {
         self.batches.epoch(epoch).map(|(inputs, labels)| {
             (inputs.into_iter().chain(self.settings.clone()).collect(), labels)
         })
+    }
+}
+
+impl Data for &Dataset {
+    type Batch = Batch;
+
+    fn batches(
+        &self,
+        epoch: usize,
+        _: Option<u64>,
+    ) -> tf::Result<impl Iterator<Item = tf::Result<Batch>>> {
+        Ok(self.epoch(epoch).map(Ok))
     }
 }
 

@@ -9,6 +9,7 @@ use std::{fmt, io};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 use tapeflow::distribute::Strategy;
+use tapeflow::train::{Callback, Run};
 
 use crate::messages::say;
 use crate::timeout;
@@ -31,8 +32,21 @@ impl Interrupt {
         Ok(Self(has_come))
     }
 
-    pub(super) fn has_come(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
+    fn heed(&self, run: &mut Run) -> tapeflow::Result<()> {
+        if self.0.load(Ordering::Relaxed) {
+            run.stop();
+        }
+        Ok(())
+    }
+}
+
+impl Callback for Interrupt {
+    fn on_epoch_start(&mut self, run: &mut Run) -> tapeflow::Result<()> {
+        self.heed(run)
+    }
+
+    fn on_step_end(&mut self, run: &mut Run) -> tapeflow::Result<()> {
+        self.heed(run)
     }
 }
 

@@ -1,40 +1,39 @@
 //! The command `train`.
 
-mod checkpoints;
+mod callbacks;
 mod dataset;
 mod destination;
-mod epochs;
 mod interrupt;
-mod logs;
+mod learner;
 mod loss;
-mod loss_scale;
-mod means;
+mod method;
 mod objective;
-mod trainer;
 mod weights;
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use glob::Pattern;
-use tapeflow::distribute::Strategy;
 use tapeflow::saved_model::{Predictor, SavedModel, Signature};
+use tapeflow::train::{LatestCheckpoint, ProgressBar, Step, TensorBoard, Trainer};
+use tapeflow::{CheckpointManager, ErrorKind, Module};
 
 use crate::devices::on_host;
 use crate::messages::note;
 use crate::model::{ModelPath, SignatureName, output_name};
 use crate::timeout::Timeout;
-use checkpoints::Checkpoints;
+use callbacks::{EachStepFinite, PureValidation, Report, Resumption};
 use dataset::{Dataset, checksum};
 use destination::Destination;
-use epochs::{Ending, Epochs};
 pub(crate) use interrupt::Interrupted;
-use interrupt::Work;
+use interrupt::{Cause, Interrupt, Work};
+use learner::Learner;
 use loss::Loss;
-use objective::{Mode, Objective};
-use trainer::{Method, Trainer};
+use method::Method;
+use objective::{Objective, Regime};
 use weights::Weights;
 
 /// Fine-tunes a SavedModel, and saves it for TensorFlow to load
@@ -120,27 +119,76 @@ impl Train {
             objective.spare_frozen_statistics(&weights, &data).map(|()| objective)
         })?;
 
-        let trainer = Trainer::new(&objective, weights, self.optimizer, self.learning_rate)?;
-        let checkpoints = self.checkpoint_dir.as_ref().map(|folder| {
-            Checkpoints::new(folder, &trainer, on_host(|| self.settings(&trainer, &data))?)
-        });
-        let mut epochs = Epochs {
-            trainer: &trainer,
-            data: &data,
-            non_finite_data: data.non_finite()?,
-            validation: validation.as_ref(),
-            count: self.epochs.get(),
-            seed: self.seed,
-            timeout,
-            checkpoints: checkpoints.transpose()?,
-            logs: logs::Logs::default(),
-        };
-        let progress = epochs.resume(self.learning_rate)?;
-        if let Some(folder) = &self.logdir {
-            epochs.logs = logs::Logs::new(folder, validation.is_some()).context("--logdir")?;
+        let learner = Learner::new(objective, weights, self.optimizer, self.learning_rate)?;
+        self.fit(&learner, &data, validation.as_ref(), timeout)?;
+        self.destination.save(&model)
+    }
+
+    fn fit(
+        &self,
+        learner: &Learner,
+        data: &Dataset,
+        validation: Option<&Dataset>,
+        timeout: &Timeout,
+    ) -> Result<()> {
+        let model = learner.objective.model;
+        let mut variables = BTreeMap::from_iter(model.named_variables());
+        variables.retain(|_, variable| variable.is_initialized());
+        let step = |batch, step: &mut Step| learner.step(batch, step);
+        let trainer = Trainer::with_step(&variables, &learner.optimizer, step)
+            .traced(learner.is_traceable(data.first()?));
+
+        let (non_finite_data, mut report) = (data.non_finite()?, Report::new(learner));
+        let mut fit = trainer.fit(data).epochs(self.epochs.get()).seed(self.seed).verbose(false);
+        if let Some(validation) = validation {
+            fit = fit.validation(validation).callback(PureValidation::default());
         }
-        self.describe(&trainer);
-        self.save(&model, epochs.run(progress)?)
+        if let Some(folder) = &self.checkpoint_dir {
+            CheckpointManager::new(folder).check_save().context("--checkpoint-dir")?;
+            let lines = on_host(|| self.settings(learner, data))?;
+            let (rate, steps_per_epoch, settings) = (self.learning_rate, data.len(), lines.len());
+            fit = fit.callback(LatestCheckpoint::new(folder).settings(lines));
+            fit = fit.callback(Resumption { learner, rate, steps_per_epoch, settings });
+        }
+        if let Some(folder) = &self.logdir {
+            std::fs::create_dir_all(folder).with_context(|| format!("--logdir {folder:?}"))?;
+            fit = fit.callback(TensorBoard::new(folder).histograms(true));
+        }
+        let fit = fit
+            .callbacks(non_finite_data.as_ref().map(|_| EachStepFinite))
+            .callback(ProgressBar::new())
+            .callback(&mut report)
+            .callback(Interrupt::listen()?);
+
+        self.describe(learner);
+        timeout.leave_time_to_save();
+        match timeout.limit(|| fit.run()) {
+            Ok(history) if history.epochs().len() == self.epochs.get() => Ok(()),
+            Ok(_) => Err(self.interrupted(model, Cause::Signal)?.into()),
+            Err(error) => match error.kind() {
+                ErrorKind::DeadlineExceeded => Err(self.interrupted(model, Cause::Timeout)?.into()),
+                ErrorKind::NotFinite => {
+                    let usual = "lower --learning-rate, or scale the data";
+                    let advice = non_finite_data.as_deref().unwrap_or(usual);
+                    bail!("{error:#}, so nothing is saved; {advice}")
+                }
+                ErrorKind::Io if report.has_trained => {
+                    let path = self.destination.save_aside(model, "interrupted");
+                    let place = path.map(|path| format!("; the model so far is in {path:?}"));
+                    bail!("{error:#}{}", place.unwrap_or_default())
+                }
+                _ => Err(error.into()),
+            },
+        }
+    }
+
+    /// Saves the model, unless a checkpoint holds it.
+    fn interrupted(&self, model: &SavedModel, cause: Cause) -> Result<Interrupted> {
+        let work = match &self.checkpoint_dir {
+            Some(folder) => Work::Checkpoints(folder.clone()),
+            None => Work::Model(self.destination.save_aside(model, "interrupted")?),
+        };
+        Ok(Interrupted { cause, work })
     }
 
     fn objective<'a>(
@@ -156,13 +204,12 @@ impl Train {
                 "the model's training mode cannot be run (--inference-mode trains without it)",
             )?;
         let loss = Loss::new(self.loss, self.from_logits, predictor.last_layer())?;
-        let mode = if has_training_mode { Mode::Training } else { Mode::Serving };
-        let strategy = Strategy::current();
-        Ok(Objective { strategy, model, signature, output, predictor, mode, loss })
+        let regime = if has_training_mode { Regime::Training } else { Regime::Serving };
+        Ok(Objective { model, signature, output, predictor, regime, loss })
     }
 
     /// Says what a user who knows the model from Keras may not expect.
-    fn describe(&self, Trainer { objective, weights, .. }: &Trainer) {
+    fn describe(&self, Learner { objective, weights, .. }: &Learner) {
         if weights.frozen_in_keras > 0 {
             let count = weights.frozen_in_keras;
             note(format_args!("the layers frozen in Keras are left alone (variables: {count})"));
@@ -179,54 +226,35 @@ impl Train {
         if objective.may_count_padding() {
             note("the file does not give its mask to the loss, which counts padded steps too");
         }
-        match objective.mode {
-            Mode::FrozenStatistics => note(
+        match objective.regime {
+            Regime::FrozenStatistics => note(
                 "--freeze names batch statistics, so the whole model runs as in inference, without \
                  dropout; to keep that, freeze those layers in Keras",
             ),
-            Mode::Serving if objective.predictor.has_effects() => note(
+            Regime::Serving if objective.predictor.has_effects() => note(
                 "the file holds no training mode apart from this signature, which itself draws \
                  random numbers or changes variables, and does so in validation too",
             ),
-            Mode::Serving if !self.inference_mode => note(
+            Regime::Serving if !self.inference_mode => note(
                 "the file holds no training mode for this signature, so it is trained as in \
                  inference: with fixed batch statistics, and without dropout, regularisers, Keras 3's \
                  constraints or a mask on the loss",
             ),
-            Mode::Training if objective.predictor.has_masks().is_none() => note(
+            Regime::Training if objective.predictor.has_masks().is_none() => note(
                 "the file does not describe its layers, so their constraints and a mask on the \
                  loss, if they had any, are not applied",
             ),
-            Mode::Serving | Mode::Training => {}
-        }
-    }
-
-    fn save(&self, model: &SavedModel, ending: Ending) -> Result<()> {
-        let save_so_far = || self.destination.save_aside(model, "interrupted");
-        match (ending, &self.checkpoint_dir) {
-            (Ending::Finished, _) => self.destination.save(model),
-            (Ending::Interrupted(cause), Some(folder)) => {
-                Err(Interrupted { cause, work: Work::Checkpoints(folder.clone()) }.into())
-            }
-            (Ending::Interrupted(cause), None) => {
-                Err(Interrupted { cause, work: Work::Model(save_so_far()?) }.into())
-            }
-            (Ending::CheckpointFailed(error), _) => Err(error.context(match save_so_far() {
-                Ok(path) => {
-                    format!("no checkpoint can be written; the model so far is in {path:?}")
-                }
-                Err(_) => "no checkpoint can be written".to_owned(),
-            })),
+            Regime::Serving | Regime::Training => {}
         }
     }
 
     /// All that a run must keep the same to go on from a checkpoint. It is stored there, and
     /// compared line by line, so a new line goes last.
-    fn settings(&self, trainer: &Trainer, data: &Dataset) -> Result<Vec<String>> {
+    fn settings(&self, learner: &Learner, data: &Dataset) -> Result<Vec<String>> {
         fn name(choice: impl ValueEnum) -> String {
             choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
         }
-        let objective = trainer.objective;
+        let objective = &learner.objective;
         let mut weights = crate::model::weights(objective.model);
         weights.retain(|(_, weight)| weight.is_initialized());
         Ok(vec![
@@ -244,11 +272,11 @@ impl Train {
                 name(self.loss),
                 if self.from_logits { " --from-logits" } else { "" }
             ),
-            trainer.weights.fingerprint(),
-            match objective.mode {
-                Mode::Training => "the training mode",
-                Mode::FrozenStatistics => "--freeze of batch statistics",
-                Mode::Serving => "--inference-mode",
+            learner.weights.fingerprint(),
+            match objective.regime {
+                Regime::Training => "the training mode",
+                Regime::FrozenStatistics => "--freeze of batch statistics",
+                Regime::Serving => "--inference-mode",
             }
             .into(),
         ])

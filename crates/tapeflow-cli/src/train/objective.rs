@@ -2,21 +2,18 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use tapeflow::distribute::Strategy;
+use tapeflow::layers::Mode;
 use tapeflow::saved_model::{Predictor, SavedModel, Signature};
-use tapeflow::{self as tf, Module, Tensor, Variable};
+use tapeflow::{self as tf, DType, Module, Variable};
 
 use super::dataset::{Batch, Dataset};
 use super::loss::{Loss, Measures};
-use super::means::Means;
 use super::weights::{Snapshot, Weights};
 use crate::devices::on_host;
 
-/// What measures a batch, and may learn from it.
-pub(super) type Measure<'a> = &'a dyn Fn(Batch) -> tf::Result<Measures>;
-
 /// How a step runs the model.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Mode {
+pub(super) enum Regime {
     /// In the file's training mode, with its regularisers.
     Training,
     /// With the regularisers, but in inference, since `--freeze` names batch statistics.
@@ -26,31 +23,28 @@ pub(super) enum Mode {
 }
 
 pub(super) struct Objective<'a> {
-    pub(super) strategy: Strategy,
     pub(super) model: &'a SavedModel,
     pub(super) signature: &'a Signature,
     pub(super) output: &'a str,
     pub(super) predictor: Predictor<'a>,
-    pub(super) mode: Mode,
+    pub(super) regime: Regime,
     pub(super) loss: Loss,
 }
 
 impl Objective<'_> {
-    /// The measures of this rank's part of `batch` in a training step, and its number of rows.
-    pub(super) fn measure_for_step(&self, batch: Batch) -> tf::Result<(Measures, Tensor)> {
-        self.measure_part(batch, self.mode == Mode::Training)
+    /// The measures of `batch`, in a step of the trainer.
+    pub(super) fn measure(&self, batch: Batch, mode: Mode) -> tf::Result<Measures> {
+        let (inputs, labels) = batch;
+        let is_training = mode == Mode::Training && self.regime == Regime::Training;
+        self.loss.measure(&labels, self.predictor.predict(&inputs, is_training)?)
     }
 
-    /// The measures of the whole batch, in inference.
-    pub(super) fn measure(&self, batch: Batch) -> tf::Result<Measures> {
-        let (measures, rows) = self.measure_part(batch, false)?;
-        self.strategy.weighted_mean(measures, rows)
-    }
-
-    fn measure_part(&self, batch: Batch, is_training: bool) -> tf::Result<(Measures, Tensor)> {
-        let ((inputs, labels), rows) = self.strategy.split(batch)?;
-        let prediction = self.predictor.predict(&inputs.into_iter().collect(), is_training)?;
-        Ok((self.loss.measure(&labels, prediction)?, rows))
+    /// The loss of `batch` over all ranks, outside a fit.
+    fn try_out(&self, batch: Batch, mode: Mode) -> Result<f64> {
+        let strategy = Strategy::current();
+        let ((inputs, labels), rows) = strategy.split(batch)?;
+        let loss = strategy.weighted_mean(self.measure((inputs.into(), labels), mode)?.0, rows)?;
+        Ok(on_host(|| tf::cast(loss, DType::F64)).scalar()?)
     }
 
     /// Fails unless the labels suit what the model makes of the first batch, or if the inputs hold
@@ -64,7 +58,7 @@ impl Objective<'_> {
         {
             bail!(nan);
         }
-        let ((inputs, _), _) = self.strategy.split(data.first()?)?;
+        let ((inputs, _), _) = Strategy::current().split(data.first()?)?;
         let output =
             self.without_effects(|| Ok(self.signature.call(inputs)?.remove(self.output)?));
         output
@@ -72,7 +66,8 @@ impl Objective<'_> {
             .with_context(|| format!("with the examples in {:?}", data.path))?;
         // Where the inputs are finite, the first batch shows whether the model is sound.
         let batches = if non_finite.is_some() { data.len() } else { 1 };
-        let loss = self.mean_of(data.epoch(0).take(batches), &|batch| self.measure(batch))?.loss();
+        let losses = data.epoch(0).take(batches).map(|batch| self.try_out(batch, Mode::Inference));
+        let loss: f64 = self.without_effects(|| losses.sum())?;
         ensure!(
             loss.is_finite(),
             "the loss is {loss} before the first step: {}",
@@ -82,12 +77,12 @@ impl Objective<'_> {
     }
 
     /// Applies the weights' constraints. Each rank has the same weights, so it does this alone.
-    pub(super) fn constrain(&self, variables: &[Variable]) -> Result<()> {
-        Ok(self.strategy.alone(|| self.predictor.constrain(variables))?)
+    pub(super) fn constrain(&self, variables: &[Variable]) -> tf::Result<()> {
+        Strategy::current().alone(|| self.predictor.constrain(variables))
     }
 
     pub(super) fn check_constraints(&self, weights: &Weights) -> Result<()> {
-        self.without_effects(|| self.constrain(&weights.trained_variables())).context(
+        self.without_effects(|| Ok(self.constrain(&weights.trained_variables())?)).context(
             "a constraint cannot be applied (--freeze leaves its weight alone, and \
              --inference-mode trains without it)",
         )
@@ -110,29 +105,19 @@ impl Objective<'_> {
         if weights.frozen_statistics.is_empty() {
             return Ok(());
         }
-        let first_changed = |is_training| {
+        let first_changed = |mode| {
             self.without_effects(|| {
-                self.measure_part(data.first()?, is_training)?;
-                weights.frozen_statistics.first_changed()
+                self.try_out(data.first()?, mode)?;
+                Ok(weights.frozen_statistics.first_changed()?)
             })
         };
-        if let Some(label) = first_changed(false)? {
+        if let Some(label) = first_changed(Mode::Inference)? {
             bail!("--freeze names {label:?}, which the signature itself changes");
         }
-        if self.mode == Mode::Training && first_changed(true)?.is_some() {
-            self.mode = Mode::FrozenStatistics;
+        if self.regime == Regime::Training && first_changed(Mode::Training)?.is_some() {
+            self.regime = Regime::FrozenStatistics;
         }
         Ok(())
-    }
-
-    pub(super) fn evaluate(&self, data: &Dataset, measure: Measure) -> Result<Means> {
-        self.mean_of(data.epoch(0), measure)
-    }
-
-    fn mean_of(&self, mut batches: impl Iterator<Item = Batch>, measure: Measure) -> Result<Means> {
-        let mut means = Means::default();
-        self.without_effects(|| batches.try_for_each(|batch| means.add(batch, measure)))?;
-        Ok(means)
     }
 
     /// Runs `body`, and undoes what the model has done to its own variables.

@@ -50,10 +50,6 @@ pub(super) struct Weights {
     pub(super) left_out: Fixed,
     /// The float variables that `--freeze` names and that are not trainable.
     pub(super) frozen_statistics: Fixed,
-    /// The variables that only the model itself may change, such as batch statistics.
-    state: Vec<Variable>,
-    /// The variables that may change, and were finite at the start.
-    finite: Vec<Weight>,
 }
 
 impl Weights {
@@ -78,12 +74,8 @@ impl Weights {
             if frozen.is_empty() { "" } else { "; the layers frozen in Keras stay so" }
         );
 
-        let mut finite = trained.clone();
         for weight in &trained {
             ensure!(weight.is_finite()?, "the model's weight {:?} is not finite", weight.label);
-        }
-        for weight in &state {
-            finite.extend(weight.is_finite()?.then(|| weight.clone()));
         }
         let is_statistic = |weight: &&Weight| weight.variable.dtype().is_floating();
         Ok(Self {
@@ -93,8 +85,6 @@ impl Weights {
             frozen_statistics: Fixed::of(
                 state.iter().filter(is_statistic).filter(|own| is_named(own)),
             ),
-            state: state.into_iter().map(|weight| weight.variable).chain(frozen).collect(),
-            finite,
         })
     }
 
@@ -107,23 +97,6 @@ impl Weights {
         let keys: Vec<_> = self.trained.iter().map(|weight| &*weight.key).collect();
         let checksum = crc32c::crc32c(keys.join("\n").as_bytes());
         format!("--freeze of {} weights, with checksum {checksum:08x}", self.left_out.0.len())
-    }
-
-    /// The present values of what the model itself may change.
-    pub(super) fn state(&self) -> Snapshot {
-        Snapshot::of(self.state.iter().cloned())
-    }
-
-    /// Fails, with `advice`, if training has made a weight NaN or infinite.
-    pub(super) fn check_finite(&self, advice: &str) -> Result<()> {
-        for weight in &self.finite {
-            ensure!(
-                weight.is_finite()?,
-                "the weight {:?} is no longer finite, so nothing is saved; {advice}",
-                weight.label
-            );
-        }
-        Ok(())
     }
 }
 
@@ -141,7 +114,7 @@ impl Fixed {
     }
 
     /// The label of the first variable that has changed all the same.
-    pub(super) fn first_changed(&self) -> Result<Option<&str>> {
+    pub(super) fn first_changed(&self) -> tf::Result<Option<&str>> {
         for (weight, first) in &self.0 {
             if tf::reduce_any(tf::not_equal(&weight.variable, first), ..).scalar()? {
                 return Ok(Some(&weight.label));
@@ -160,8 +133,8 @@ impl Snapshot {
         Self(initialized.map(|variable| (variable.clone(), variable.value())).collect())
     }
 
-    pub(super) fn restore(&self) -> Result<()> {
+    pub(super) fn restore(&self) -> tf::Result<()> {
         let undo = || self.0.iter().try_for_each(|(variable, value)| variable.assign(value));
-        Ok(Strategy::current().alone(undo)?)
+        Strategy::current().alone(undo)
     }
 }

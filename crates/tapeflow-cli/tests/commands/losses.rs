@@ -98,7 +98,7 @@ fn rows_that_are_not_finite_are_named() -> tf::Result<()> {
     // Only the gradient is spoilt.
     save(&shell, &[1.0], |x, w| tf::select(tf::math::is_nan(x), 0, x * w))?;
     put(&shell, "data.npz", &[1.0, 1.0, 1.0, nan, 1.0], [0; 5]);
-    refused("", "in step 2 (epoch 1/1)");
+    refused("", "no longer finite after step 2");
     refused("", "holds NaN or an infinity in row 3");
     Ok(())
 }

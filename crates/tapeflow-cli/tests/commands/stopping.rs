@@ -43,7 +43,7 @@ fn a_run_goes_on_from_its_checkpoint_and_from_no_other() -> tf::Result<()> {
     // That rate is now the checkpoint's.
     shell.succeeds(&resume("--epochs 6"));
     assert_eq!(kernel(&shell, "parts"), kernel(&shell, "whole"));
-    shell.fails(&resume("--epochs 2"), "--epochs 2 has only 10");
+    shell.fails(&resume("--epochs 2"), "has reached epoch 6, and the fit has only 2");
     shell.fails(&resume("--epochs 9 --seed 1"), "had \"--seed 0\", and this one has \"--seed 1\"");
     shell.fails(&resume("--epochs 9 --freeze bias"), "this one has \"--freeze of 1 weights");
     shell.fails(&format!("{CLASSIFY} --output new --logdir new/logs"), "lies in --output");

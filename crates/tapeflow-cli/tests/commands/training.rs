@@ -196,10 +196,11 @@ fn a_run_is_logged() -> tf::Result<()> {
     let events = |run: &str| {
         tf::data::RecordReader::open(folder.join(run).join(&listing(folder.join(run))[0]))
     };
-    // A header and a graph; 15 steps; and for each epoch two numbers and two histograms.
+    // A header, two marks of a start and a graph; 15 steps; and for each epoch two numbers and two
+    // histograms.
     assert_eq!(
         [events("train")?.count(), events("validation")?.count()],
-        [2 + 15 + 3 * 4, 1 + 3 * 2]
+        [4 + 15 + 3 * 4, 3 + 3 * 2]
     );
     std::fs::write(folder.join("printed.txt"), output.stdout).unwrap();
     Ok(())
