@@ -270,6 +270,8 @@ mod manual {
     struct LossesAndMetrics;
     #[doc = include_str!("../../../docs/tensorflow-files.md")]
     struct TensorFlowFiles;
+    #[doc = include_str!("../../../docs/training.md")]
+    struct Training;
     #[doc = include_str!("../../../docs/long-runs.md")]
     struct LongRuns;
     #[doc = include_str!("../../../docs/language-models.md")]
