@@ -13,13 +13,14 @@ use smallvec::SmallVec;
 use crate::buffer::with_scratch;
 use crate::map::{Kernel, Source, repeat};
 use crate::parallel::{part, task_count};
-use crate::simd::{Isa, Vector, on_widest};
+use crate::simd::{Isa, Vector, on_widest, prefetch};
 use crate::{Ordered, threads};
 
 /// The vectors of a tile. Every processor has registers for them and a few more.
 const VECTORS: usize = 12;
 /// The elements of a tile of the widest vectors.
 const MAX_TILE: usize = VECTORS * 16;
+const TILES_AHEAD: usize = 2;
 const F32: usize = size_of::<f32>();
 
 /// What the registers can do to `f32`.
@@ -421,6 +422,10 @@ impl<'a> Arrays<'a> {
             arrays.iter().map(own).for_each(|(place, cursor)| places[place] = cursor);
             let mut first = 0;
             while first + tile <= span.len() {
+                // A tile reads its arrays in bursts, and memory would idle during its arithmetic.
+                for &(place, ..) in arrays {
+                    prefetch(places[place].at(first + TILES_AHEAD * tile), tile * widths[place]);
+                }
                 // SAFETY: `new` has checked that each array has the span.
                 unsafe { self.routine.run_tile(isa, places, first, tile) };
                 first += tile;

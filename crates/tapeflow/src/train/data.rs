@@ -1,7 +1,7 @@
 //! What a trainer takes its batches from.
 
 use crate::data::Batches;
-use crate::{Nest, Result, Tensor};
+use crate::{Error, Nest, Result, Tensor};
 
 /// The rows of a batch where plain tensors are given, as in Keras.
 const BATCH_SIZE: usize = 32;
@@ -79,7 +79,10 @@ macro_rules! tensors {
                 epoch: usize,
                 seed: Option<u64>,
             ) -> Result<impl Iterator<Item = Result<Self::Batch>>> {
-                let batches = seed.into_iter().fold(Batches::new(self, BATCH_SIZE)?, Batches::shuffle);
+                // The error's line would be this one, and not the user's.
+                let bare = |cause: Error| Error::new(cause.kind(), format!("{cause:#}"));
+                let batches = Batches::new(self, BATCH_SIZE).map_err(bare)?;
+                let batches = seed.into_iter().fold(batches, Batches::shuffle);
                 Ok(batches.into_epoch(epoch).map(Ok))
             }
         }
