@@ -41,9 +41,13 @@ impl Copier {
 
     /// The error for the present part, which is a `T`.
     pub(super) fn refusal<T: ?Sized>(&self, cause: &str) -> Error {
+        self.refusal_of(type_name::<T>(), cause)
+    }
+
+    fn refusal_of(&self, kind: &str, cause: &str) -> Error {
         let part = match self.path.is_empty() {
-            true => format!("a `{}`", type_name::<T>()),
-            false => format!("{:?}, a `{}`,", self.path.join("/"), type_name::<T>()),
+            true => format!("a `{kind}`"),
+            false => format!("{:?}, a `{kind}`,", self.path.join("/")),
         };
         error!(
             Unsupported,

@@ -83,11 +83,7 @@ pub trait Module {
     /// Every variable with its path, depth first. A shared variable is listed once, at its first
     /// path.
     fn named_variables(&self) -> Vec<(String, Variable)> {
-        let mut found = Vec::new();
-        collect(self, "", &mut Vec::new(), &mut found);
-        let mut seen = HashSet::new();
-        found.retain(|(_, variable)| seen.insert(variable.id()));
-        found
+        distinct_variables(&self)
     }
 
     /// Every variable, once, in the order of [`named_variables`](Self::named_variables).
@@ -187,8 +183,15 @@ pub struct Slot<'a> {
 /// A module's place in memory and its type. The place alone is also that of its first field.
 pub(crate) type Address = (usize, &'static str);
 
-fn collect<M: Module + ?Sized>(
-    module: &M,
+fn distinct_variables(module: &dyn Module) -> Vec<(String, Variable)> {
+    let (mut found, mut seen) = (Vec::new(), HashSet::new());
+    collect(module, "", &mut Vec::new(), &mut found);
+    found.retain(|(_, variable)| seen.insert(variable.id()));
+    found
+}
+
+fn collect(
+    module: &dyn Module,
     path: &str,
     ancestors: &mut Vec<Address>,
     found: &mut Vec<(String, Variable)>,

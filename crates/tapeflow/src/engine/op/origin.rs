@@ -4,7 +4,7 @@ use std::panic::Location;
 
 use super::NodeName;
 use crate::engine::{context, device};
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Device, Result, Tensor, TensorSpec};
 
 /// Where an op comes from: the line that called it, and the composite op, imported node or layer
 /// that it is a part of, if any.
@@ -138,8 +138,13 @@ pub(crate) fn try_compose<const N: usize, R>(
     body: impl FnOnce([Tensor; N]) -> Result<R>,
 ) -> Result<R> {
     let whole = Composition::begin(name, &inputs)?;
-    let specs = inputs.each_ref().map(|input| input.spec_unchecked().clone());
+    let specs = specs_of(&inputs);
     body(inputs).map_err(|error| error.at(name, &specs, whole.origin))
+}
+
+/// Inside [`try_compose`], this closure would be compiled again for each caller.
+fn specs_of<const N: usize>(inputs: &[Tensor; N]) -> [TensorSpec; N] {
+    inputs.each_ref().map(|input| input.spec_unchecked().clone())
 }
 
 /// Gives its origin to every op until it is dropped. This is the part of [`try_compose`] that need

@@ -11,7 +11,6 @@ use super::schedules::Schedule;
 use super::state::{Accumulation, Clipping, State};
 use super::weight::{ACCUMULATED, AVERAGE, Weight, counter};
 use crate::engine::error::ensure;
-use crate::engine::graph::LruCache;
 use crate::engine::tensor::IdSet;
 use crate::neural::module::SlotKeeper;
 use crate::{Module, Result, Variable};
@@ -68,7 +67,7 @@ impl<R: ?Sized> Descent<R> {
 
     fn with(mut self, set: impl FnOnce(&mut State) -> Result<()>) -> Self {
         let outcome = set(&mut self.0);
-        (self.0.options, self.0.steps) = (self.0.options.and(outcome), LruCache::default());
+        self.0.note_option(outcome);
         self
     }
 

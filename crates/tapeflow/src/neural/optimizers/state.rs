@@ -108,6 +108,11 @@ impl State {
         })
     }
 
+    /// Keeps the first error of an option, and forgets the steps that were traced without it.
+    pub(super) fn note_option(&mut self, outcome: Result<()>) {
+        (self.options, self.steps) = (self.options.clone().and(outcome), LruCache::default());
+    }
+
     /// Makes the slots that the rule needs, unless they are the ones that exist.
     pub(super) fn make_slots(&mut self) -> Result<()> {
         let rule = &self.rule;
