@@ -81,7 +81,7 @@ fn results(runs: &[(usize, &str)]) -> Result<NamedTensors> {
 }
 
 fn assert_alike(found: &NamedTensors, expected: &NamedTensors, tolerance: f64) -> Result<()> {
-    assert_eq!(expected.len(), 5);
+    assert_eq!(expected.iter().count(), 5);
     expected.iter().try_for_each(|(name, expected)| {
         assert_eq!(found[name].dims()?, expected.dims()?, "{name}");
         tf::debugging::assert_near(&found[name], expected, tolerance, name)
