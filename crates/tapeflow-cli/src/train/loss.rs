@@ -167,11 +167,14 @@ impl Loss {
         let output = tf::cast(&prediction.output, dtype);
         self.check_batch(&output)?;
         let scores = if self.from_logits { Scores::Logits } else { Scores::Probabilities };
+        let numbers = || on_host(|| tf::cast(labels, dtype));
+        // `check` lets rounding take a label further out of range than the library's losses do.
+        let shares = || on_host(|| tf::clip_by_value(numbers(), 0, 1));
         let each = match self.kind {
-            Kind::Mse => losses::mean_squared_error(on_host(|| tf::cast(labels, dtype)), &output),
+            Kind::Mse => losses::mean_squared_error(numbers(), &output),
             Kind::SparseCrossEntropy => prediction.sparse_categorical_crossentropy(labels, scores),
-            Kind::CrossEntropy => prediction.categorical_crossentropy(labels, scores),
-            Kind::BinaryCrossEntropy => prediction.binary_crossentropy(labels, scores),
+            Kind::CrossEntropy => prediction.categorical_crossentropy(shares(), scores),
+            Kind::BinaryCrossEntropy => prediction.binary_crossentropy(shares(), scores),
         };
         let sums = self.accuracy().map(|accuracy| accuracy.sums(labels.clone(), output, None));
         let penalties = prediction.penalties.into_iter().map(|penalty| tf::cast(penalty, dtype));

@@ -112,3 +112,13 @@ fn a_model_may_take_nan_for_a_missing_value() -> tf::Result<()> {
     assert_eq!(weights(&shell), [1.0 - 0.125 * 5.0]);
     Ok(())
 }
+
+#[test]
+fn a_label_that_is_rounded_past_one_counts_as_one() -> tf::Result<()> {
+    let shell = Shell::new();
+    save(&shell, &[0.0], |x, w| x * w)?;
+    put(&shell, "data.npz", &[1.0], [1.0005]);
+    shell.succeeds(&format!("{TRAIN} --loss binary-cross-entropy --from-logits --learning-rate 1"));
+    assert_eq!(weights(&shell), [0.5]);
+    Ok(())
+}

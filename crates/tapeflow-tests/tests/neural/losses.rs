@@ -284,3 +284,11 @@ fn a_loaded_model_refuses_the_wrong_kind_of_scores() {
     let never = of_loaded(|x| x * 2, c([3]), loss(Scores::Probabilities));
     assert_fails(never, ErrorKind::InvalidArgument, "`Scores::Logits`");
 }
+
+#[test]
+fn a_probability_may_pass_one_only_by_rounding() {
+    let loss =
+        |p: f64| tf::losses::binary_crossentropy(c([[1]]), c([[p]]), Scores::Probabilities).check();
+    assert!(loss(1.0 + 1e-6).is_ok());
+    assert_fails(loss(1.0 + 1e-4), ErrorKind::InvalidArgument, "predicted probabilities");
+}

@@ -42,7 +42,7 @@ impl Domain {
     /// `x` as `dtype`, if it is in this domain. A NaN passes, and makes the loss NaN.
     pub(super) fn admit(self, x: Tensor, dtype: DType, what: &'static str) -> Tensor {
         // Rounding can take a sum of probabilities just past 1.
-        let slack = if x.dtype().is_half() { 1e-2 } else { 1e-3 };
+        let slack = if x.dtype().is_half() { 1e-2 } else { 1e-5 };
         let x = cast_if_needed(x, dtype);
         match self {
             Self::Numbers => x,
