@@ -127,11 +127,14 @@ impl<'a> Run<'a> {
         }
     }
 
+    pub(super) fn trains(&self, variable: &Variable) -> bool {
+        trained(self.optimizers).any(|other| other == variable)
+    }
+
     /// Fails if a variable has been thawed that no optimizer would train.
     pub(super) fn check_thawed(&self) -> Result<()> {
-        let is_trained = |variable| trained(self.optimizers).any(|other| other == variable);
         for (path, variable) in &self.model.named_variables() {
-            if variable.is_thawed() && !is_trained(variable) {
+            if variable.is_thawed() && !self.trains(variable) {
                 bail!(
                     InvalidArgument,
                     "the variable {path:?} has been thawed, and the optimizer does not train it; \

@@ -4,8 +4,7 @@ use super::pull_back;
 use super::recorder::is_recording;
 use super::reroute::Reroute;
 use crate::engine::graph::trace::is_tracing;
-use crate::engine::graph::{Body, Node, Parameter, Penalties, collecting_penalties};
-use crate::engine::graph::{flatten, refill, with_effects};
+use crate::engine::graph::{Body, Node, Parameter, Penalties, flatten, refill, with_effects};
 use crate::engine::op::{OpRef, Origin, Purity, Upstream, apply_built_in};
 use crate::engine::ops::PassOn;
 use crate::{Result, Tensor, Traceable, stop_gradient};
@@ -41,13 +40,8 @@ where
         .iter()
         .map(|x| Ok(Parameter::Tensor(x.spec()?.clone())))
         .collect::<Result<Vec<_>>>()?;
-    let (body, (structure, penalties)) = Body::trace(parameters, |tensors| {
-        let (outputs, added) = collecting_penalties(|| function(refill(&inputs, tensors)));
-        let outputs = outputs?;
-        let mut results = flatten(&outputs);
-        let penalties = Penalties::append(added, &mut results);
-        Ok((results, (outputs, penalties)))
-    })?;
+    let (body, (structure, penalties)) =
+        Body::trace(parameters, |tensors| Penalties::find(|| function(refill(&inputs, tensors))))?;
     let captures = body.captures();
     arguments.extend_from_slice(&captures);
     let mut outputs = with_effects(|| {

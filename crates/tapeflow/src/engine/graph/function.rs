@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::lru::LruCache;
-use super::penalties::{Penalties, are_penalties_wanted, collecting_penalties};
+use super::penalties::{Penalties, are_penalties_wanted};
 use super::retracing::{Form, Retracing};
 use super::trace::{is_tracing, within_graph_of};
 use super::{Argument, Body, Parameter, Takes, Traceable, flatten, layout, refill, with_effects};
@@ -242,12 +242,9 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
         self.trace_count.fetch_add(1, Ordering::Relaxed);
         let (body, (result, aliases, freezes, penalties)) = Body::trace(parameters, |tensors| {
             let call = || Origin::scope(None, || (self.closure)(refill(argument, tensors.clone())));
-            let call = || collecting_penalties(|| call().map(R::into_values));
-            let (((result, added), freezes), aliases) =
-                Aliases::find(&tensors, || Freezes::find(call));
-            let result = result?;
-            let mut results = flatten(&result);
-            let penalties = Penalties::append(added, &mut results);
+            let call = || Penalties::find(|| call().map(R::into_values));
+            let ((found, freezes), aliases) = Aliases::find(&tensors, || Freezes::find(call));
+            let (results, (result, penalties)) = found?;
             Ok((results, (result, aliases, freezes, penalties)))
         })?;
 

@@ -1,8 +1,9 @@
 //! The terms that layers add to a loss, and how they get out of a trace.
 
+use super::{Traceable, flatten};
 use crate::engine::context::{holding, stacks};
 use crate::engine::error::error;
-use crate::{DType, Tensor};
+use crate::{DType, Result, Tensor};
 
 pub(crate) fn add_penalty(penalty: Tensor) {
     stacks(|stacks| {
@@ -10,7 +11,7 @@ pub(crate) fn add_penalty(penalty: Tensor) {
     });
 }
 
-pub(crate) fn are_penalties_wanted() -> bool {
+pub(super) fn are_penalties_wanted() -> bool {
     stacks(|stacks| stacks.penalties.borrow().is_some())
 }
 
@@ -34,16 +35,21 @@ pub(super) fn refusing_penalties<R>(trace: impl FnOnce() -> R) -> R {
 
 /// The penalties of a traced closure. The sound ones are further results of its body.
 pub(crate) struct Penalties {
-    pub(crate) count: usize,
+    pub(super) count: usize,
     failed: Vec<Tensor>,
 }
 
 impl Penalties {
-    /// Appends the sound ones among `found` to `results`.
-    pub(crate) fn append(found: Vec<Tensor>, results: &mut Vec<Tensor>) -> Self {
+    /// Runs `closure` in a trace. Gives the results for its body, what it returned, and its
+    /// penalties.
+    pub(crate) fn find<R: Traceable>(
+        closure: impl FnOnce() -> Result<R>,
+    ) -> Result<(Vec<Tensor>, (R, Self))> {
+        let (returned, found) = collecting_penalties(closure);
+        let returned = returned?;
         let (sound, failed): (Vec<_>, _) = found.into_iter().partition(|x| x.check().is_ok());
-        results.extend_from_slice(&sound);
-        Self { count: sound.len(), failed }
+        let penalties = Self { count: sound.len(), failed };
+        Ok(([flatten(&returned), sound].concat(), (returned, penalties)))
     }
 
     pub(crate) fn is_empty(&self) -> bool {

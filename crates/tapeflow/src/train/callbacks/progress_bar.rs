@@ -39,7 +39,7 @@ impl ProgressBar {
 }
 
 /// A closed terminal or a full disk is no reason to lose the training.
-fn say(line: std::fmt::Arguments) {
+pub(super) fn say(line: std::fmt::Arguments) {
     let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 

@@ -1,8 +1,8 @@
 //! Logging a fit for TensorBoard, laid out as Keras does it.
 
-use std::io::Write;
 use std::path::PathBuf;
 
+use super::progress_bar::say;
 use crate::engine::device::on_host;
 use crate::summary::Writer;
 use crate::train::callback::Callback;
@@ -64,8 +64,7 @@ impl TensorBoard {
 
 fn write(log: &mut Option<Writer>, body: impl FnOnce(&Writer) -> Result<()>) {
     if let Some(Err(error)) = log.as_ref().map(|writer| on_host(|| body(writer))) {
-        let _ =
-            writeln!(std::io::stderr(), "note: the training goes on without its log: {error:#}");
+        say(format_args!("note: the training goes on without its log: {error:#}"));
         *log = None;
     }
 }
@@ -101,10 +100,7 @@ impl Callback for TensorBoard {
 
     fn on_epoch_end(&mut self, run: &mut Run) -> Result<()> {
         let mut weights = if self.has_histograms { run.model.named_variables() } else { vec![] };
-        weights.retain(|(_, weight)| {
-            let mut trained = run.optimizers.iter().map(|own| own.trained_variables());
-            weight.dtype().is_floating() && trained.any(|trained| trained.contains(weight))
-        });
+        weights.retain(|(_, weight)| weight.dtype().is_floating() && run.trains(weight));
         let weights = weights.into_iter().map(|(path, weight)| (path, weight.snapshot())).collect();
         self.ended =
             Some(Epoch { number: run.epochs_done() as u64, measures: run.measures(), weights });

@@ -11,9 +11,10 @@ use super::model::Sequential;
 use super::step::{AnyLayer, Step, apply, bare_name, kind_of, snake_case};
 use crate::engine::autodiff::without_recording;
 use crate::engine::error::{bail, ensure, error};
+use crate::engine::graph::collecting_penalties;
 use crate::engine::graph::trace::Trace;
 use crate::engine::op::{NodeName, Origin, try_compose};
-use crate::neural::layers::{Embedding, Layer, Mode, with_penalties};
+use crate::neural::layers::{Embedding, Layer, Mode};
 use crate::{DType, Error, Result, Shape, Tensor, TensorSpec, Variable};
 
 impl Sequential {
@@ -218,7 +219,7 @@ impl Flow {
         let input = (trace.symbol(self.values), self.mask.map(|mask| trace.symbol(mask)));
         let traced = || trace.enter(|| apply(layer, input, Mode::Inference));
         // The layer's penalties are symbolic too, and must reach no loss.
-        let (y, mask) = with_penalties(&(), || without_recording(traced)).0?;
+        let (y, mask) = collecting_penalties(|| without_recording(traced)).0?;
         let spec = |x: Tensor| x.spec_unchecked().clone();
         let is_variable = |input: &Tensor| Variable::of_handle(input).is_some();
         let uses_variables =

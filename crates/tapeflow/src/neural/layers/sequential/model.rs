@@ -59,7 +59,8 @@ impl Sequential {
     /// As [`layer`](Self::layer), to change the layer, as [`Lora`](crate::layers::Lora) does.
     #[track_caller]
     pub fn layer_mut<L: Layer + 'static>(&mut self, name: &str) -> Result<&mut L> {
-        let index = self.layer::<L>(name).and(self.index_of(name))?;
+        let index = self.index_of(name)?;
+        self.layer_at::<L>(index)?;
         let layer: &mut dyn Any = &mut *self.steps[index].layer;
         Ok(layer.downcast_mut().expect("its type was checked"))
     }

@@ -10,6 +10,11 @@ fn m_and_v() -> Vec<Slot> {
     vec![Slot::new("m"), Slot::new("v")]
 }
 
+/// The root of the mean square `v` after the correction of its bias, plus `epsilon`.
+fn corrected_size(v: Tensor, beta_2: f64, number: &Tensor, epsilon: f64) -> Tensor {
+    sqrt(v / progress(beta_2, number)) + beside_root(epsilon)
+}
+
 optimizer! {
     /// Adam, of Kingma and Ba. Its slots are `m`, `v` and, for AMSGrad, `vhat`.
     Adam(AdamRule) {
@@ -131,7 +136,7 @@ impl Rule for NadamRule {
         slots[2] *= &now;
         let (of_mean, of_gradient) = (&next / (1 - &slots[2] * &next), (1 - now) / (1 - &slots[2]));
         let [m, v] = moments(slots, &gradient, [self.beta_1, self.beta_2]);
-        let size = sqrt(v / progress(self.beta_2, &number)) + beside_root(self.epsilon);
+        let size = corrected_size(v, self.beta_2, &number, self.epsilon);
         Ok(weight - (m * of_mean + gradient * of_gradient) * learning_rate / size)
     }
 }
@@ -157,7 +162,7 @@ impl Rule for LambRule {
     fn update(&self, step: Step, slots: &mut [Tensor]) -> Result<Tensor> {
         let Step { weight, gradient, learning_rate, number, .. } = step;
         let [m, v] = moments(slots, &gradient, [self.beta_1, self.beta_2]);
-        let size = sqrt(v / progress(self.beta_2, &number)) + beside_root(self.epsilon);
+        let size = corrected_size(v, self.beta_2, &number, self.epsilon);
         let direction = m / progress(self.beta_1, &number) / size;
         let [own, of_step] = [&weight, &direction].map(|x| sqrt(reduce_sum(square(x), ..)));
         let trust = divide_no_nan(own, of_step);
@@ -198,7 +203,7 @@ impl Rule for ScheduleFreeRule {
         let mean = (weight - &z * (1.0 - self.beta_1)) / self.beta_1;
 
         let v = track(&mut slots[1], &square(&gradient), self.beta_2);
-        let size = sqrt(v / progress(self.beta_2, &number)) + beside_root(self.epsilon);
+        let size = corrected_size(v, self.beta_2, &number, self.epsilon);
         slots[0] = z - gradient * rate / size;
         let mean = (&slots[0] - &mean) / number + mean;
         Ok(mean * self.beta_1 + &slots[0] * (1.0 - self.beta_1))
