@@ -33,4 +33,9 @@ pub enum Task {
     /// Gives the eigenvalues from the smallest and the eigenvectors as columns, reading only the
     /// lower triangle of a Hermitian matrix.
     Eigen,
+    /// Gives the eigenvalues of any complex matrix, from the smallest in magnitude, and its
+    /// eigenvectors as columns.
+    GeneralEigen,
+    /// Gives `l` and `u` in one matrix, and which row of `a` each of their rows is.
+    Lu,
 }

@@ -7,10 +7,13 @@
 //! Outputs may hold stale values on entry. Arrays are row-major.
 
 pub mod attention;
+pub mod bilinear;
 pub mod buffer;
 pub mod conv;
+pub mod ctc;
 pub mod depthwise;
 pub mod factor;
+pub mod fingerprint;
 #[cfg(feature = "fft")]
 pub mod fourier;
 pub mod gemm;
@@ -27,6 +30,7 @@ pub mod reduce;
 pub mod rows;
 pub mod special;
 pub mod strided;
+pub mod suppression;
 pub mod threads;
 pub mod window;
 

@@ -136,6 +136,42 @@ impl Philox {
     }
 }
 
+impl Philox {
+    /// Sample number `index` of a gamma distribution of scale 1, by the method of Marsaglia and
+    /// Tsang. Each sample has a stretch of the stream to itself.
+    pub fn gamma(self, alpha: f64, index: usize) -> f64 {
+        let mut place = self.skip(index as u128 * COUNTS_PER_VALUE);
+        // A block gives two numbers, of which TensorFlow takes the second first.
+        let mut next = |spare: &mut Option<f64>, pair: fn(&[u32]) -> [f64; 2]| {
+            spare.take().unwrap_or_else(|| {
+                let [bits] = place.blocks();
+                place = place.skip(1);
+                let [later, now] = pair(&bits);
+                *spare = Some(later);
+                now
+            })
+        };
+        let uniforms = |bits: &[u32]| [f64::from_words(bits), f64::from_words(&bits[2..])];
+        let (mut normal, mut uniform) = (None, None);
+        if !(alpha > 0.0 && alpha.is_finite()) {
+            return if alpha >= 0.0 { alpha } else { f64::NAN };
+        }
+        if (alpha - 1.0).abs() < f64::EPSILON {
+            return -(1.0 - next(&mut uniform, uniforms)).ln();
+        }
+        // A shape below 1 is drawn as one that is 1 larger, and then scaled.
+        let d = alpha + if alpha < 1.0 { 2.0 / 3.0 } else { -1.0 / 3.0 };
+        loop {
+            let x = next(&mut normal, box_muller);
+            let v = (1.0 + x / (3.0 * d.sqrt())).powi(3);
+            if v > 0.0 && next(&mut uniform, uniforms).ln() < 0.5 * x * x + d * (1.0 - v + v.ln()) {
+                let scale = (alpha < 1.0).then(|| next(&mut uniform, uniforms).powf(alpha.recip()));
+                return d * v * scale.unwrap_or(1.0);
+            }
+        }
+    }
+}
+
 /// Two words as one, the first being the low half.
 pub fn join(low: u32, high: u32) -> u64 {
     u64::from(low) | u64::from(high) << 32

@@ -7,6 +7,7 @@ mod dense;
 mod householder;
 mod rotations;
 mod scalar;
+mod schur;
 mod spectra;
 mod tasks;
 mod triangular;

@@ -5,7 +5,7 @@ use num_complex::Complex;
 use super::dense::Dense;
 use super::scalar::{Scalar, largest, power_of_two_near};
 use super::triangular::{self, Lu, Triangle};
-use super::{householder, spectra};
+use super::{householder, schur, spectra};
 use crate::FlushDenormals;
 use crate::factor::Task;
 
@@ -87,6 +87,23 @@ fn factor<T: Scalar>(
         }
         Task::Determinant => outputs[0][0] = determinant(&Lu::of(a)),
         Task::Cofactors => store(&cofactors(a)?, outputs[0]),
+        Task::Lu => {
+            let (lu, rows) = (Lu::of(a), &mut *outputs[1]);
+            require_pivots(&lu.factors)?;
+            rows.iter_mut().enumerate().for_each(|(row, out)| *out = T::real(row as f64));
+            lu.swaps.iter().for_each(|&(a, b)| rows.swap(a, b));
+            store(&lu.factors, outputs[0]);
+        }
+        Task::GeneralEigen => {
+            let a = Dense {
+                values: bytemuck::cast_slice(&a.values).to_vec(),
+                rows: a.rows,
+                cols: a.cols,
+            };
+            let (values, vectors) = schur::eigen(a).ok_or(DIVERGED)?;
+            outputs[0].copy_from_slice(bytemuck::cast_slice(&values));
+            outputs[1].copy_from_slice(bytemuck::cast_slice(&vectors.values));
+        }
         Task::Eigen => decompose(task, a.lower_triangle(), outputs)?,
         _ => decompose(task, a, outputs)?,
     }
