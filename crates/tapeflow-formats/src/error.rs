@@ -72,6 +72,12 @@ impl From<prost::DecodeError> for Error {
     }
 }
 
+/// The error of a codec that this build leaves out.
+#[cfg(not(all(feature = "audio", feature = "images")))]
+pub(crate) fn feature_is_off(feature: &str) -> Error {
+    error!(Unsupported, "this op needs a build of tapeflow with the feature `{feature}`")
+}
+
 /// Runs `work`, and names `path` in its error.
 pub(crate) fn at<T>(path: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
     work().map_err(|error| error.in_file(path))

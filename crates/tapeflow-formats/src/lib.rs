@@ -8,7 +8,9 @@
 pub mod bundle;
 pub mod chrome;
 pub mod events;
+pub mod example;
 pub mod files;
+pub mod image;
 pub mod keras_metadata;
 pub mod model;
 pub mod npy;
@@ -17,6 +19,7 @@ pub mod proto;
 pub mod records;
 pub mod safetensors;
 pub mod state;
+pub mod wav;
 
 mod array;
 mod checksum;

@@ -22,6 +22,8 @@ use crate::files::{self, Location, Lock, Staged, StagedFolder};
 
 /// The file of the graphs.
 pub const DEFINITION: &str = "saved_model.pb";
+/// The same as text, which counts only where there is no binary one. It is never written.
+pub const TEXT_DEFINITION: &str = "saved_model.pbtxt";
 /// The folder of the files that the graphs read.
 pub const ASSETS: &str = "assets";
 /// The files and folders that are copied when a loaded model is saved. We call them its companions.
@@ -48,7 +50,11 @@ pub fn definition_in(folder: &Location) -> Location {
     let incoming = folder.join(INCOMING).join(DEFINITION);
     // As a link, the subfolder could lead a reader anywhere.
     let is_incoming = incoming.is_file() && !folder.join(INCOMING).is_symlink();
-    if is_incoming { incoming } else { folder.join(DEFINITION) }
+    match [DEFINITION, TEXT_DEFINITION].map(|name| folder.join(name)) {
+        _ if is_incoming => incoming,
+        [binary, text] if !binary.is_file() && text.is_file() => text,
+        [binary, _] => binary,
+    }
 }
 
 /// Where the model that was loaded from `folder` is now, if a writer has since moved it into place.

@@ -178,3 +178,18 @@ impl Writer {
         })
     }
 }
+
+/// The bytes that a stream of gzip, or else of zlib, holds. It has the limit of a record.
+pub fn inflated(stream: &[u8], is_gzip: bool) -> Result<Vec<u8>> {
+    let reader = || -> Box<dyn Read> {
+        match is_gzip {
+            true => Box::new(flate2::bufread::MultiGzDecoder::new(stream)),
+            false => Box::new(flate2::bufread::ZlibDecoder::new(stream)),
+        }
+    };
+    // A stream does not declare its length, so that is counted before any memory is claimed.
+    let len = std::io::copy(&mut reader().take(1 << 31), &mut std::io::sink())?;
+    ensure!(len < 1 << 31, TooLarge, "a compressed string holds 2 GiB or more");
+    let mut bytes = crate::array::filled(0, len as usize)?;
+    Ok(reader().read_exact(&mut bytes).map(|()| bytes)?)
+}

@@ -431,3 +431,40 @@ fn a_vector_that_became_a_tensor_keeps_no_spare_capacity_and_is_not_cached() {
     drop(x);
     assert!(held() < MB, "{}", held());
 }
+
+/// `count` strings that no other `round` has.
+fn fresh_words(round: usize, count: usize) -> Result<Tensor> {
+    Tensor::from_vec((0..count).map(|place| format!("word {place} of {round}")).collect(), [count])
+}
+
+#[test]
+fn memory_does_not_grow_with_the_strings_that_have_been_seen() {
+    let prepare = || {
+        let model = SavedModel::load(tapeflow_tests::fixture("parsers"))?;
+        let (vocabulary, latest) =
+            (tf::lookup::StaticVocabularyTable::new(["of"], 5)?, Variable::new(["", "", ""])?);
+        let serve = move |round| {
+            let words = fresh_words(round, 20)?;
+            for name in ["shout", "count", "forget"] {
+                model.signature(name)?.call([("x", &words)])?;
+            }
+            latest.scatter_update([round % 3], words.slice(tf::s![..1]))?;
+            vocabulary.lookup(tf::strings::split(words, "").values()).check()
+        };
+        (0..20).try_for_each(&serve).map(|()| serve)
+    };
+    // Keeping those strings would take over 600 kB.
+    assert!(growth(prepare, |serve| (20..2000).try_for_each(serve)) < 32_000);
+}
+
+#[test]
+fn a_loop_over_ten_times_the_strings_takes_at_most_twelve_times_the_memory() {
+    let peak = |count| {
+        let prepare = || {
+            let model = SavedModel::load(tapeflow_tests::fixture("parsers"))?;
+            Ok((model, fresh_words(0, count)?))
+        };
+        growth(prepare, |(model, words)| model.signature("shout")?.call([("x", words)]).map(drop))
+    };
+    assert!(peak(40_000) <= 12 * peak(4_000));
+}

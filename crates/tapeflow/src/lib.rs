@@ -97,6 +97,7 @@ pub use engine::ops::order::{
     Direction, Side, argsort, searchsorted, sort, unique, unique_with_counts,
 };
 pub use engine::ops::pad::{PadMode, pad, pad_with};
+pub use engine::ops::ragged::RaggedTensor;
 pub use engine::ops::rearrange::{meshgrid, reverse_sequence, roll, sequence_mask};
 pub use engine::ops::reduce::{Axes, IntoAxes, keep_dims};
 pub use engine::ops::reshape::{expand_dims, reshape, squeeze, transpose};
@@ -202,12 +203,43 @@ pub mod sparse {
     };
 }
 
-/// Ops on images.
+/// Ops on images. [`io::decode_image`](crate::io::decode_image) reads them from their files.
 pub mod image {
     pub use crate::engine::ops::formulas::extract_patches;
-    pub use crate::engine::ops::resize::{
+    pub use crate::engine::ops::image::augment::{
+        random_crop, random_flip_left_right, random_flip_up_down,
+    };
+    pub use crate::engine::ops::image::colour::{
+        adjust_brightness, adjust_contrast, adjust_hue, adjust_saturation, convert_image_dtype,
+        hsv_to_rgb, rgb_to_grayscale, rgb_to_hsv,
+    };
+    pub use crate::engine::ops::image::resize::{
         ResizeMethod, ResizeOptions, Sampling, resize, resize_with,
     };
+    pub use crate::engine::ops::image::sample::{Fill, crop_and_resize, projective_transform};
+    pub use crate::engine::ops::image::suppression::non_max_suppression;
+}
+
+/// Ops on strings, which are bytes of any length. Regular expressions need the feature `regex`.
+pub mod strings {
+    pub use crate::engine::ops::strings::Unit;
+    pub use crate::engine::ops::strings::edit::{length, lower, strip, substr, upper};
+    pub use crate::engine::ops::strings::hash::{to_hash_bucket_fast, to_hash_bucket_strong};
+    pub use crate::engine::ops::strings::join::{join, reduce_join};
+    pub use crate::engine::ops::strings::numbers::to_number;
+    pub use crate::engine::ops::strings::patterns::{regex_full_match, regex_replace};
+    pub use crate::engine::ops::strings::split::{ngrams, split};
+}
+
+/// Tables from keys to values, such as a vocabulary.
+pub mod lookup {
+    pub use crate::engine::ops::lookup::{StaticHashTable, StaticVocabularyTable};
+}
+
+/// Sound from its files, which needs the feature `audio`.
+#[cfg(feature = "files")]
+pub mod audio {
+    pub use crate::data::decode::sound::decode_wav;
 }
 
 /// The ops of neural networks.

@@ -1,5 +1,6 @@
 //! A file of examples and their labels.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -9,15 +10,19 @@ use tapeflow::saved_model::Signature;
 use tapeflow::train::Data;
 use tapeflow::{self as tf, DType, Tensor};
 
+use super::composite::Composite;
 use crate::arrays::{ArrayFile, Input, is_finite, place_of_false};
 use crate::devices::on_host;
 
-/// Some inputs, and their labels.
-pub(super) type Batch = (NamedTensors, Tensor);
+/// Some labels, and their inputs. The labels come first, since a trainer counts the rows of the
+/// first tensor, and the parts of a sparse input have others.
+pub(super) type Batch = (Tensor, NamedTensors);
 
 pub(super) struct Dataset {
     pub(super) path: PathBuf,
-    batches: Batches<Batch>,
+    /// The labels, the dense inputs, and the number of each row.
+    batches: Batches<(Batch, Tensor)>,
+    composites: Vec<Composite>,
     inputs: NamedTensors,
     pub(super) labels: Tensor,
     /// The inputs that are scalars, and so the same for every batch.
@@ -53,13 +58,16 @@ impl Dataset {
         }
         let count = labels.dims()?.first().copied().unwrap_or(0);
         ensure!(count > 0 && !inputs.is_empty(), "{path:?} holds no examples");
-        for (name, array) in &inputs {
+        let mut dense: BTreeMap<_, _> = inputs.iter().cloned().collect();
+        let composites = on_host(|| Composite::take_all(&mut dense, count));
+        for (name, array) in &dense {
             let rows = array.dims()?[0];
             ensure!(rows == count, "{path:?} has {count} labels, but {rows} rows of {name:?}");
         }
-        let fixed = signature.inputs().find_map(|(_, info)| info.shape()?.iter().next()?);
+        let is_alone = tapeflow::distribute::Strategy::current().size() == 1;
+        let mut of_rows = signature.inputs().filter(|(name, _)| dense.contains_key(*name));
+        let fixed = of_rows.find_map(|(_, info)| info.shape()?.iter().next()?);
         if let Some(fixed) = fixed {
-            let is_alone = tapeflow::distribute::Strategy::current().size() == 1;
             ensure!(is_alone, "the model takes only batches of {fixed}, so ranks cannot share one");
             let fits = fixed == batch_size.min(count) && count.is_multiple_of(fixed);
             ensure!(
@@ -68,11 +76,15 @@ impl Dataset {
                  of that many examples, not {count}"
             );
         }
-        let inputs: NamedTensors = inputs.into_iter().collect();
-        let batches = Batches::new((inputs.clone(), labels.clone()), batch_size)?;
+        ensure!(is_alone || composites.is_empty(), "ranks cannot share a sparse or a ragged input");
+        let (inputs, rows) =
+            (inputs.into_iter().collect(), tf::constant((0..count).collect::<Vec<_>>()));
+        let batches =
+            Batches::new(((labels.clone(), dense.into_iter().collect()), rows), batch_size)?;
         Ok(Self {
             path: path.to_owned(),
             batches: seed.into_iter().fold(batches, Batches::shuffle),
+            composites,
             inputs,
             labels,
             settings: settings.into_iter().collect(),
@@ -119,8 +131,10 @@ impl Dataset {
     }
 
     pub(super) fn epoch(&self, epoch: usize) -> impl ExactSizeIterator<Item = Batch> {
-        self.batches.epoch(epoch).map(|(inputs, labels)| {
-            (inputs.into_iter().chain(self.settings.clone()).collect(), labels)
+        self.batches.epoch(epoch).map(|((labels, inputs), rows)| {
+            let rows = rows.as_slice().expect("the numbers of rows are `i64`");
+            let parts = self.composites.iter().flat_map(|own| on_host(|| own.gather(rows)));
+            (labels, inputs.into_iter().chain(parts).chain(self.settings.clone()).collect())
         })
     }
 }

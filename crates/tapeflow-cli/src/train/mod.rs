@@ -1,6 +1,7 @@
 //! The command `train`.
 
 mod callbacks;
+mod composite;
 mod dataset;
 mod destination;
 mod interrupt;
@@ -198,7 +199,7 @@ impl Train {
         data: &Dataset,
     ) -> Result<Objective<'a>> {
         let output = output_name(signature, self.of.as_deref())?;
-        let mut predictor = Predictor::new(signature, output, &data.first()?.0)?;
+        let mut predictor = Predictor::new(signature, output, &data.first()?.1)?;
         let has_training_mode = !self.inference_mode
             && predictor.use_training_mode(model).context(
                 "the model's training mode cannot be run (--inference-mode trains without it)",

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tapeflow::distribute::Strategy;
 use tapeflow::layers::Mode;
 use tapeflow::saved_model::{Predictor, SavedModel, Signature};
-use tapeflow::{self as tf, DType, Module, Variable};
+use tapeflow::{self as tf, DType, Module, Tensor, Variable};
 
 use super::dataset::{Batch, Dataset};
 use super::loss::{Loss, Measures};
@@ -31,19 +31,28 @@ pub(super) struct Objective<'a> {
     pub(super) loss: Loss,
 }
 
+/// This rank's part of `batch`, and its number of rows. A rank that is alone may have sparse inputs.
+fn own_part(batch: Batch) -> Result<(Batch, Tensor)> {
+    let (strategy, rows) = (Strategy::current(), tf::constant(batch.0.dims()?[0]));
+    if strategy.size() == 1 {
+        return Ok((batch, rows));
+    }
+    let ((labels, inputs), rows) = strategy.split(batch)?;
+    Ok(((labels, inputs.into()), rows))
+}
+
 impl Objective<'_> {
     /// The measures of `batch`, in a step of the trainer.
     pub(super) fn measure(&self, batch: Batch, mode: Mode) -> tf::Result<Measures> {
-        let (inputs, labels) = batch;
+        let (labels, inputs) = batch;
         let is_training = mode == Mode::Training && self.regime == Regime::Training;
         self.loss.measure(&labels, self.predictor.predict(&inputs, is_training)?)
     }
 
     /// The loss of `batch` over all ranks, outside a fit.
     fn try_out(&self, batch: Batch, mode: Mode) -> Result<f64> {
-        let strategy = Strategy::current();
-        let ((inputs, labels), rows) = strategy.split(batch)?;
-        let loss = strategy.weighted_mean(self.measure((inputs.into(), labels), mode)?.0, rows)?;
+        let (part, rows) = own_part(batch)?;
+        let loss = Strategy::current().weighted_mean(self.measure(part, mode)?.0, rows)?;
         Ok(on_host(|| tf::cast(loss, DType::F64)).scalar()?)
     }
 
@@ -58,7 +67,7 @@ impl Objective<'_> {
         {
             bail!(nan);
         }
-        let ((inputs, _), _) = Strategy::current().split(data.first()?)?;
+        let ((_, inputs), _) = own_part(data.first()?)?;
         let output =
             self.without_effects(|| Ok(self.signature.call(inputs)?.remove(self.output)?));
         output

@@ -17,6 +17,8 @@ fn command_for(files: &Files) -> String {
         "run in/graph.meta --checkpoint in --fetch y:0 --inputs x.npz --output out.npz".into()
     } else if has("graph.pb") {
         "run in/graph.pb --fetch y:0 --inputs x.npz --output out.npz".into()
+    } else if has("graph.pbtxt") {
+        "run in/graph.pbtxt --fetch y:0 --inputs x.npz --output out.npz".into()
     } else {
         let name = files.0.keys().find(|name| name.starts_with("a.")).unwrap_or(&"");
         format!("convert in/{name} out.npz --skip iterator*")

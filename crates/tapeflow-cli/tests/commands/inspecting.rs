@@ -13,7 +13,7 @@ fn show_describes_every_kind_of_file() {
         model["signatures"]["serving_default"]["inputs"],
         json!([{"name": "x", "dtype": "float32", "shape": [null]}])
     );
-    assert_eq!(model["unsupported_ops"], json!(["DecodeBase64", "DecodeWav"]));
+    assert_eq!(model["unsupported_ops"], json!(["MatchingFiles", "ReadFile"]));
     assert_eq!(shell.json("show @/frozen.pb --json")["outputs"][0]["name"], "y:0");
     assert!(shell.succeeds("show @/module").contains("not trainable"));
     assert!(shell.succeeds("show @/dtypes").contains("variant"));
@@ -139,7 +139,7 @@ fn what_does_not_fit_is_named() {
     shell.put("in.npz", [("x", "text")]);
     shell.fails(
         "run @/module --signature rare --inputs in.npz --output out.npz",
-        "error: unsupported ops DecodeBase64, DecodeWav\n",
+        "error: unsupported ops MatchingFiles, ReadFile\n",
     );
     shell.fails("run @/module --inputs in.npz --output in.npz", "--force");
     shell.fails("grad @/module --of z --output out.npz", "it has [\"y\"]");

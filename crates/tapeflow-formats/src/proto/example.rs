@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::{Bytes, BytesList, messages};
+use super::{BytesList, messages};
 
 messages! {
-    /// Named lists. Only a `SequenceExample`, which starts alike, has `sequences`.
+    /// Named lists, for writing. The module `example` reads them.
     Example {
         1 features: [Option<Features>] as (message, optional),
-        2 sequences: [Option<Bytes>] as (bytes = "bytes", optional),
     }
 
     /// The lists of an [`Example`].

@@ -83,6 +83,20 @@ messages! {
         1 name: [String] as (string),
         2 dtype: [i32] as (int32),
         3 shape: [Option<TensorShapeProto>] as (message, optional),
+        4 sparse: [Option<SparseNames>] as (message, optional),
+        5 composite: [Option<Components>] as (message, optional),
+    }
+
+    /// The tensors that a sparse one is made of.
+    SparseNames {
+        1 values: [String] as (string),
+        2 indices: [String] as (string),
+        3 dense_shape: [String] as (string),
+    }
+
+    /// The tensors that a ragged one, or the like, is made of.
+    Components {
+        2 parts: [Vec<TensorInfo>] as (message, repeated),
     }
 
     /// A file under `assets/`, and the tensor that takes its path.

@@ -10,6 +10,7 @@ mod graph;
 mod meta_graph;
 mod objects;
 mod tensor;
+pub mod text;
 
 pub use event::*;
 pub use example::*;

@@ -128,7 +128,8 @@ messages! {
 
     /// The place of a sparse or ragged tensor, a variable or the like in a structure.
     TypeSpecProto {
-        3 class_name: [String] as (string),
+        1 class: [i32] as (int32),
+        2 state: [Option<Box<StructuredValue>>] as (message, optional, boxed),
     }
 
     /// A list or a tuple.
@@ -158,7 +159,10 @@ messages! {
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct StructuredValue {
     /// `None` for a kind that is not declared here.
-    #[prost(oneof = "Structured", tags = "1, 11, 12, 13, 14, 33, 34, 35, 51, 52, 53, 54, 55")]
+    #[prost(
+        oneof = "Structured",
+        tags = "1, 11, 12, 13, 14, 31, 32, 33, 34, 35, 51, 52, 53, 54, 55"
+    )]
     pub kind: Option<Structured>,
 }
 
@@ -180,6 +184,12 @@ pub enum Structured {
     /// A flag.
     #[prost(bool, tag = 14)]
     Bool(bool),
+    /// A shape.
+    #[prost(message, tag = 31)]
+    Shape(TensorShapeProto),
+    /// The number of a dtype.
+    #[prost(int32, tag = 32)]
+    DType(i32),
     /// The place of a tensor.
     #[prost(message, tag = 33)]
     Spec(TensorSpecProto),

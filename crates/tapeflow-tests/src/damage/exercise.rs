@@ -1,6 +1,7 @@
 //! Doing with some files all that a user would.
 
 use std::path::Path;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use tapeflow::data::{RecordReader, parse_example};
@@ -9,7 +10,7 @@ use tapeflow::{Checkpoint, CheckpointReader, Graph, Module, Session, Shape};
 
 use super::Files;
 use crate::prelude::*;
-use crate::scratch;
+use crate::{fixture, scratch};
 
 /// A damaged loop may never end.
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -23,7 +24,7 @@ impl Files {
         self.write(folder);
         let use_file = |&name: &&str| match name {
             "saved_model.pb" => model(folder),
-            "graph.pb" | "graph.meta" => graph(folder, name),
+            "graph.pb" | "graph.pbtxt" | "graph.meta" => graph(folder, name),
             "ckpt.index" => checkpoint(folder),
             "a.npy" | "a.npz" | "a.safetensors" => {
                 Ok(tf::io::read(folder.join(name))?.names().len())
@@ -31,6 +32,7 @@ impl Files {
             "a.tfrecord" => Ok(successes(
                 RecordReader::open(folder.join(name))?.map(|record| parse_example(&record?)),
             )),
+            "sample" => parse(&folder.join(name)),
             _ => Ok(0),
         };
         tf::with_timeout(TIMEOUT, || self.0.keys().map(use_file).flat_map(printed).sum())
@@ -47,6 +49,17 @@ fn printed<T>(result: Result<T>) -> Option<T> {
 
 fn successes<T>(results: impl Iterator<Item = Result<T>>) -> usize {
     results.filter_map(printed).count()
+}
+
+/// Gives a file's bytes to each op that parses any, as a request to a served model would.
+fn parse(file: &Path) -> Result<usize> {
+    static PARSERS: LazyLock<SavedModel> =
+        LazyLock::new(|| SavedModel::load(fixture("parsers")).unwrap());
+    let request = tf::expand_dims(tf::io::read_file(file)?, 0);
+    let is_parser = |own: &&Signature| !["count", "forget", "shout"].contains(&own.name());
+    let parsed = PARSERS.signatures().filter(is_parser).map(|own| own.call([("x", &request)]));
+    // Transcoding takes any bytes, so its success shows nothing.
+    Ok(successes(parsed).saturating_sub(1))
 }
 
 fn checkpoint(folder: &Path) -> Result<usize> {

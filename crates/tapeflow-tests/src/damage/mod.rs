@@ -17,7 +17,7 @@ use messages::{Field, Value};
 pub use seeds::Target;
 
 /// Every name that a file may have. Its place here is its tag when packed.
-const NAMES: [&str; 16] = [
+const NAMES: [&str; 18] = [
     "saved_model.pb",
     "variables/variables.index",
     "variables/variables.data-00000-of-00001",
@@ -34,6 +34,8 @@ const NAMES: [&str; 16] = [
     "a.npz",
     "a.safetensors",
     "a.tfrecord",
+    "graph.pbtxt",
+    "sample",
 ];
 
 /// The contents of a folder, by name.

@@ -19,15 +19,18 @@ pub enum Target {
     Records,
     /// SavedModels and bare graphs.
     Model,
+    /// What a served model is sent: images, sound, records, lines of CSV and patterns.
+    Requests,
 }
 
 impl Target {
     /// Each, with the name of its fuzz target.
-    pub const ALL: [(Self, &str); 4] = [
+    pub const ALL: [(Self, &str); 5] = [
         (Self::Checkpoint, "checkpoint"),
         (Self::Arrays, "arrays"),
         (Self::Records, "records"),
         (Self::Model, "model"),
+        (Self::Requests, "requests"),
     ];
 
     /// The fixtures of the family.
@@ -56,7 +59,23 @@ impl Target {
                     .map(|name| Files::read(&fixture(name)));
                 let mut meta = file("graph.meta", "version_1/model.ckpt.meta");
                 meta.0.extend(checkpoint("version_1/model.ckpt").0);
-                models.into_iter().chain([meta, file("graph.pb", "frozen.pb")]).collect()
+                models
+                    .into_iter()
+                    .chain([
+                        meta,
+                        file("graph.pb", "frozen.pb"),
+                        file("graph.pbtxt", "frozen.pbtxt"),
+                    ])
+                    .collect()
+            }
+            Self::Requests => {
+                let samples = fs::read_dir(fixture("samples")).unwrap();
+                let mut names: Vec<_> = samples.map(|own| own.unwrap().file_name()).collect();
+                names.sort();
+                names
+                    .iter()
+                    .map(|name| file("sample", &format!("samples/{}", name.display())))
+                    .collect()
             }
         }
     }

@@ -18,6 +18,7 @@ mod numbers;
 mod optimizers;
 mod other_threads;
 mod padding;
+mod preprocessing;
 mod random;
 mod refusals;
 mod sparse;

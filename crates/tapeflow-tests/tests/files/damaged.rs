@@ -3,14 +3,18 @@
 use prost::Message;
 use tapeflow::{Graph, Session};
 use tapeflow_formats::proto::{Attr, AttrKind, GraphDef, NodeDef, TensorProto, TensorShapeProto};
-use tapeflow_tests::damage::{Rng, Target, damage_bytes};
+use tapeflow_tests::damage::{Files, Rng, Target, damage_bytes};
 
 use crate::prelude::*;
 use crate::scratch;
 
 /// Some of the damaged files must still work, or else only the first check of each has been tried.
 fn survives(target: Target, runs: u64) {
-    let seeds: Vec<_> = target.seeds().into_iter().map(|files| files.trimmed()).collect();
+    survives_from(target.seeds(), runs);
+}
+
+fn survives_from(seeds: Vec<Files>, runs: u64) {
+    let seeds: Vec<_> = seeds.into_iter().map(|files| files.trimmed()).collect();
     assert!(seeds.iter().all(|files| files.exercise() > 0));
     let works = |&seed: &u64| {
         println!("seed {seed}");
@@ -42,10 +46,20 @@ fn damaged_models_give_errors() {
     survives(Target::Model, 300);
 }
 
+#[test]
+fn damaged_models_that_parse_give_errors() {
+    survives_from(vec![Files::read(&crate::fixture("parsers"))], 200);
+}
+
+#[test]
+fn damaged_requests_give_errors() {
+    survives(Target::Requests, 2000);
+}
+
 /// The fixtures hold few of the ops, so this gives every one some inputs that do not fit it.
 #[test]
 fn no_op_panics_on_inputs_of_the_wrong_rank_or_dtype() -> Result<()> {
-    const TRIES: usize = 40;
+    const TRIES: usize = 80;
     const DIMS: [&[usize]; 7] = [&[], &[0], &[1], &[2], &[2, 2], &[2, 0], &[1, 2, 2, 1]];
     let constant = |(number, (dims, dtype)): (usize, (&[usize], i32))| {
         let shape = Some(TensorShapeProto::new(dims.iter().copied().map(Some)));
@@ -54,13 +68,15 @@ fn no_op_panics_on_inputs_of_the_wrong_rank_or_dtype() -> Result<()> {
             shape,
             floats: vec![1.0],
             small_ints: vec![1],
+            int64s: vec![1],
+            strings: vec!["1".into()],
             ..TensorProto::default()
         };
         let attrs = vec![Attr::new("value", AttrKind::Tensor(Box::new(ones)))];
         NodeDef { name: format!("c{number}"), op: "Const".into(), attrs, ..NodeDef::default() }
     };
-    let floats_and_integers = DIMS.into_iter().flat_map(|dims| [(dims, 1), (dims, 3)]);
-    let constants: Vec<_> = floats_and_integers.enumerate().map(constant).collect();
+    let of_each_dtype = DIMS.into_iter().flat_map(|dims| [1, 3, 7, 9].map(|dtype| (dims, dtype)));
+    let constants: Vec<_> = of_each_dtype.enumerate().map(constant).collect();
     let (folder, mut rng, mut successes) = (scratch(), Rng::with_seed(0), 0);
     for op in tf::saved_model::supported_ops() {
         let node = |number| {

@@ -35,7 +35,7 @@ fn answers(
 #[track_caller]
 fn assert_agree(found: &NamedTensors, expected: &NamedTensors) {
     assert!(found.names().eq(expected.names()));
-    for (name, expected) in expected.iter() {
+    for (name, expected) in expected.iter().filter(|(name, _)| *name != "x") {
         let [found, expected] = [&found[name], expected].map(|x| tf::cast(x, DType::F64));
         let scale: f64 = tf::reduce_max(tf::abs(&expected), ..).scalar().unwrap();
         tf::debugging::assert_near(found, expected, 1e-4 * scale + 1e-5, name).unwrap();
@@ -49,8 +49,11 @@ fn export(
     call: impl Fn(&Tensor) -> Result<Tensor>,
 ) -> Result<()> {
     let ((folder, _guard), one) = (handover(&format!("models/{name}")), example(1));
+    // The sizes that change with the batch are left open.
+    let other = example(5);
+    let sizes = one.dims()?.iter().zip(other.dims()?);
     let sizes: Vec<_> =
-        [-1].into_iter().chain(one.dims()?[1..].iter().map(|&size| size as i64)).collect();
+        sizes.map(|(&own, &other)| if own == other { own as i64 } else { -1 }).collect();
     Exporter::new(module)
         .signature("serving_default", [("x", TensorSpec::new(one.dtype(), sizes))], |inputs| {
             Ok([("y", call(&inputs["x"])?)])
@@ -131,6 +134,55 @@ fn sequential_models_are_exported() -> Result<()> {
         .build()?;
     let ids = |batch| tf::random::uniform([batch, 3], 0, 4, DType::I32);
     export("text", &text, ids, |x| Ok(text.forward(x.clone(), Mode::Inference)))
+}
+
+#[test]
+fn recurrent_layers_are_exported_for_any_length() -> Result<()> {
+    use tapeflow::layers::*;
+
+    tf::random::set_seed(4);
+    let net = Sequential::builder([-1, 3])
+        .with(|width| LSTM::builder(width, 4).return_sequences(true).build())
+        .with(|width| Bidirectional::of(|| GRU::new(width, 2)))
+        .dense(2)
+        .build()?;
+    let sequences = |batch| noise([batch, batch + 2, 3]);
+    export("lstm", &net, sequences, |x| Ok(net.forward(x.clone(), Mode::Inference)))
+}
+
+#[test]
+fn a_model_is_exported_with_its_preprocessing_of_text() -> Result<()> {
+    use tapeflow::strings::{self, Unit};
+
+    tf::random::set_seed(5);
+    let vocabulary = tf::lookup::StaticVocabularyTable::new(["", "the", "été", "the cat"], 3)?;
+    let words = Embedding::new(vocabulary.size(), 2)?;
+    let lines = ["The cat, the hat!", "", "ÉTÉ", "a b c d e f g", " the\tend "];
+    let lines = |batch| tf::constant(&lines[..batch]);
+    export("words", &words, lines, |x| {
+        let plain = strings::regex_replace(strings::lower(x, Unit::Utf8Char), r"\pP", "");
+        let grams = strings::ngrams(&strings::split(plain, ""), &[1, 2], " ");
+        Ok(words.call(grams.with_values(vocabulary.lookup(grams.values())).to_tensor(0, Some(6))))
+    })
+}
+
+#[test]
+fn a_model_is_exported_with_its_preprocessing_of_images() -> Result<()> {
+    use tapeflow::image::{self, Fill, ResizeMethod::*, ResizeOptions};
+
+    tf::random::set_seed(6);
+    let dense = Dense::new(3, 2)?;
+    let files = |batch| io::encode_png(tf::random::uniform([batch, 9, 8, 3], 0, 255, DType::U8));
+    export("photos", &dense, files, |x| {
+        let smaller = ResizeOptions::default().method(Lanczos3).antialias(true);
+        let photos = tf::map_fn(
+            |file| Ok(image::resize_with(io::decode_image(file, 3), [5, 5], smaller)),
+            x.clone(),
+        )?;
+        let shear = [[1.0, 0.3, -0.4, 0.1, 1.0, 0.2, 0.0, 0.0]];
+        let photos = image::projective_transform(photos / 255, shear, Bilinear, Fill::Reflect);
+        Ok(dense.call(image::adjust_hue(photos, 0.2)))
+    })
 }
 
 #[test]

@@ -96,11 +96,11 @@ fn a_model_is_saved_over_itself_and_over_nothing_else() -> Result<()> {
 #[test]
 fn missing_ops_fail_only_the_signature_that_needs_them_and_are_all_named() -> Result<()> {
     let model = SavedModel::load(fixture("module"))?;
-    assert_eq!(model.signature("rare")?.unsupported_ops()?, ["DecodeBase64", "DecodeWav"]);
+    assert_eq!(model.signature("rare")?.unsupported_ops()?, ["MatchingFiles", "ReadFile"]);
     assert_fails(
         call(&model, "rare", "x"),
         ErrorKind::Unsupported,
-        "unsupported ops DecodeBase64, DecodeWav\n",
+        "unsupported ops MatchingFiles, ReadFile\n",
     );
     Ok(())
 }

@@ -16,6 +16,7 @@ mod loaded;
 mod owning;
 mod records;
 mod released;
+mod requests;
 mod resuming;
 mod sources;
 mod summaries;

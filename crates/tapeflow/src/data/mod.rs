@@ -29,7 +29,9 @@
 mod batch;
 mod batches;
 #[cfg(feature = "files")]
-mod records;
+pub(crate) mod decode;
+#[cfg(feature = "files")]
+pub(crate) mod records;
 mod shuffle;
 mod threads;
 

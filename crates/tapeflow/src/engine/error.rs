@@ -96,6 +96,11 @@ impl Error {
         self.0.kind
     }
 
+    /// The cause in words, without the op and the line.
+    pub(crate) fn message(&self) -> &str {
+        &self.0.message
+    }
+
     /// Records the op in which the error happened, unless an op has been recorded already.
     #[cold]
     pub(crate) fn at<'a>(
@@ -116,6 +121,17 @@ impl Error {
     pub(crate) fn within(mut self, place: impl fmt::Display) -> Self {
         Arc::make_mut(&mut self.0).message += &format!(", in {place}");
         self
+    }
+
+    /// Says which run of a loop's body met bad data. In a map over a batch, that is the row.
+    #[cold]
+    pub(crate) fn in_iteration(self, iteration: usize) -> Self {
+        match self.kind() {
+            ErrorKind::Damaged | ErrorKind::TooLarge | ErrorKind::Unsupported => {
+                self.within(format_args!("row {iteration} of a loop"))
+            }
+            _ => self,
+        }
     }
 
     /// [`at`](Self::at) the caller's line, for an op without inputs to show.

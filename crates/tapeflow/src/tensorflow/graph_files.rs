@@ -13,7 +13,7 @@ use crate::engine::error::{ensure, error};
 use crate::files::{ToSource, from_file};
 use crate::tensorflow::checkpoint::{SAVING, write_entries};
 use crate::tensorflow::recognize::{self, GraphMessage};
-use crate::tensorflow::{Binding, Imported, encoded, graph_def};
+use crate::tensorflow::{Binding, Imported, TableBinding, encoded, graph_def};
 use crate::{CheckpointReader, Graph, Result, Session};
 
 /// A node of the file that a [`Graph`] was imported from.
@@ -31,7 +31,7 @@ pub struct ImportedNode<'a> {
 }
 
 impl Graph {
-    /// Reads a binary `GraphDef`, such as a frozen `.pb`, or else a `.meta` file.
+    /// Reads a `GraphDef`, such as a frozen `.pb` or as text a `.pbtxt`, or else a `.meta` file.
     ///
     /// Its tensors and ops are found by their names, and any tensor can be fed. A node whose op
     /// tapeflow lacks is an error only in a run that needs it. The tensors below such a node, or
@@ -50,7 +50,7 @@ impl Graph {
     /// ```
     pub fn import(source: impl ToSource) -> Result<Self> {
         let path = source.to_source().0;
-        let (kind, bytes) = (recognize::graph(&path)?, path.read().map_err(from_file)?);
+        let (kind, bytes) = (recognize::graph(&path)?, recognize::read_message(&path, "GraphDef")?);
         let meta = match kind {
             GraphMessage::MetaGraphDef => MetaGraphDef::decode(bytes),
             GraphMessage::GraphDef => GraphDef::decode(bytes)
@@ -108,6 +108,11 @@ impl Graph {
             .extend(self.variables().into_iter().skip(covered).map(by_name));
         bindings.unwrap_or_default()
     }
+
+    /// The mutable tables that a checkpoint holds. All the sessions of a graph share them.
+    fn tables(&self) -> impl Iterator<Item = &TableBinding> {
+        self.imported().into_iter().flat_map(|imported| &imported.tables)
+    }
 }
 
 impl Session {
@@ -116,6 +121,7 @@ impl Session {
     pub fn save(&self, prefix: impl AsRef<Path>) -> Result<()> {
         let mut entries = BTreeMap::new();
         self.scope(|| Binding::gather(&self.graph().bindings(), &mut entries))?;
+        self.graph().tables().try_for_each(|table| table.gather(&mut entries))?;
         ensure!(!entries.is_empty(), InvalidArgument, "the graph has no variables to save");
         on_chief(SAVING, || write_entries(prefix.as_ref(), &entries))
     }
@@ -124,6 +130,7 @@ impl Session {
     /// changes none. `source` is whatever [`CheckpointReader::open`] takes.
     pub fn restore(&self, source: impl ToSource) -> Result<()> {
         let reader = CheckpointReader::open(source)?;
-        self.scope(|| Binding::restore(&self.graph().bindings(), &reader))
+        self.scope(|| Binding::restore(&self.graph().bindings(), &reader))?;
+        self.graph().tables().try_for_each(|table| table.restore(&reader))
     }
 }

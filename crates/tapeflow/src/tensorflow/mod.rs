@@ -23,5 +23,6 @@ pub(crate) use export::{Functions, Writer, attr, graph_def};
 pub use graph_files::ImportedNode;
 pub use import::supported_ops;
 pub(crate) use import::{
-    Binding, Callable, Capture, CustomGradient, Imported, Library, Network, Port, Value,
+    Binding, Callable, Capture, CustomGradient, Imported, Library, Network, Port, TableBinding,
+    Value,
 };

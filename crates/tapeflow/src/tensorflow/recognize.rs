@@ -6,11 +6,13 @@ use std::path::Path;
 
 use tapeflow_formats::bundle::index_of;
 use tapeflow_formats::files::{Location, folder_of};
-use tapeflow_formats::model::{DEFINITION, definition_in};
+use tapeflow_formats::model::{DEFINITION, TEXT_DEFINITION, definition_in};
+use tapeflow_formats::proto::{Bytes, text};
 use tapeflow_formats::{npy, safetensors};
 
 use crate::Result;
 use crate::engine::error::{bail, ensure};
+use crate::files::from_file;
 
 /// The file that lists the checkpoints of a folder.
 const CHECKPOINT_LIST: &str = "checkpoint";
@@ -109,8 +111,21 @@ pub(super) fn checkpoint(path: &Location) -> Result<CheckpointAt> {
 
 /// The folder of the SavedModel that `path` names, itself or by its `saved_model.pb`.
 pub(super) fn model_folder(path: &Location) -> &Path {
-    let names_definition = path.path().ends_with(DEFINITION) && !path.is_dir();
-    if names_definition { folder_of(path.path()) } else { path.path() }
+    if names_definition(path) && !path.is_dir() { folder_of(path.path()) } else { path.path() }
+}
+
+fn names_definition(path: &Location) -> bool {
+    [DEFINITION, TEXT_DEFINITION].iter().any(|name| path.path().ends_with(name))
+}
+
+/// The binary form of the `message` in a file, which may be text.
+pub(super) fn read_message(file: &Location, message: &'static str) -> Result<Bytes> {
+    let bytes = file.read().map_err(from_file)?;
+    if file.path().extension() != Some("pbtxt".as_ref()) {
+        return Ok(bytes);
+    }
+    let binary = text::to_binary(&bytes, message).map_err(|error| error.in_file(file.path()));
+    binary.map(Bytes::from).map_err(from_file)
 }
 
 /// Where the definition would be of a SavedModel that `path` names.
@@ -131,11 +146,6 @@ pub(super) fn check_model(path: &Location, definition: &Location) -> Result<()> 
         let is_named_so = definition.path().extension() == Some(extension.as_ref());
         definition.with_extension(extension).is_file() && (!definition.is_file() || is_named_so)
     };
-    ensure!(
-        !is_saved_as("pbtxt"),
-        Unsupported,
-        "the model in {folder:?} is saved as text; load it in TensorFlow and save it again"
-    );
     ensure!(
         !is_saved_as("cpb"),
         Unsupported,
@@ -160,13 +170,9 @@ pub(super) enum GraphMessage {
 /// Fails, saying what to do, if `file` is a model or a graph in another form.
 pub(super) fn graph(file: &Location) -> Result<GraphMessage> {
     refuse_foreign(file)?;
-    let is_model = file.join(DEFINITION).is_file() || file.path().ends_with(DEFINITION);
+    let is_model = definition_in(file).is_file() || names_definition(file);
     ensure!(!is_model, InvalidArgument, "{file:?} is a SavedModel, which `SavedModel::load` reads");
     match file.path().extension().and_then(|text| text.to_str()) {
-        Some("pbtxt") => bail!(
-            Unsupported,
-            "{file:?} is a graph as text; write it from TensorFlow with `as_text=False`"
-        ),
         Some("meta") => Ok(GraphMessage::MetaGraphDef),
         _ => Ok(GraphMessage::GraphDef),
     }

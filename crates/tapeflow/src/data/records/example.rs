@@ -1,41 +1,94 @@
 //! `tf.train.Example`, as named tensors.
 
+use std::collections::BTreeMap;
+
+use tapeflow_formats::DataType;
+use tapeflow_formats::example::{self, Element, List, Map};
 use tapeflow_formats::proto::{
     Bytes, BytesList, Example, Feature, Features, FloatList, Int64List, Message,
 };
 
 use crate::engine::error::{bail, ensure, error};
 use crate::engine::ops::convert;
-use crate::files::NamedTensors;
+use crate::engine::tensor::Pool;
+use crate::files::{NamedTensors, from_file};
 use crate::{DType, Result, Tensor};
 
 /// The features of a serialized `tf.train.Example`, each a vector of `f32`, `i64` or strings. The
 /// format has no shapes. A feature that holds no list at all is left out.
 pub fn parse_example(record: &[u8]) -> Result<NamedTensors> {
-    let example = Example::decode(record)
-        .map_err(|error| error!(Damaged, "the record is no Example: {error}"))?;
-    ensure!(
-        example.sequences.is_none(),
-        Unsupported,
-        "the record is a SequenceExample, and not an Example"
-    );
-    let features = example.features.unwrap_or_default().by_name.into_iter();
-    features
-        .filter_map(|(name, feature)| Some(as_vector(feature)?.map(|vector| (name, vector))))
-        .collect()
+    let (mut features, mut has_sequences) = (BTreeMap::new(), false);
+    let mut note = |name, feature| features.extend([(name, feature)]);
+    example::entries(record, Map::Features, &mut note).map_err(from_file)?;
+    example::entries(record, Map::Sequences, |_, _| has_sequences = true).map_err(from_file)?;
+    ensure!(!has_sequences, Unsupported, "the record is a SequenceExample, and not an Example");
+    let mut tensors = Vec::new();
+    for (name, feature) in features {
+        let name = str::from_utf8(name).map_err(|_| error!(Damaged, "a name is not UTF-8"))?;
+        if let Some(list) = example::list(feature).map_err(from_file)? {
+            let mut elements = Elements::of(dtype_of_list(&list))?;
+            elements.extend(&list)?;
+            tensors.push((name, elements.into_vector()?));
+        }
+    }
+    Ok(tensors.into_iter().collect())
 }
 
-fn as_vector(feature: Feature) -> Option<Result<Tensor>> {
-    fn vector<T: crate::Element>(values: Vec<T>) -> Result<Tensor> {
-        let len = values.len();
-        Tensor::from_vec(values, [len])
+fn dtype_of_list(list: &List) -> DType {
+    match list.dtype {
+        DataType::F32 => DType::F32,
+        DataType::I64 => DType::I64,
+        _ => DType::String,
     }
-    let strings = |list: BytesList| {
-        vector(list.values.iter().map(|text| Box::<[u8]>::from(&**text)).collect())
-    };
-    (feature.strings.map(strings))
-        .or(feature.floats.map(|list| vector(list.values)))
-        .or(feature.integers.map(|list| vector(list.values)))
+}
+
+/// The elements of some features, end to end.
+pub(crate) enum Elements {
+    Floats(Vec<f32>),
+    Integers(Vec<i64>),
+    Strings(Pool),
+}
+
+impl Elements {
+    pub(crate) fn of(dtype: DType) -> Result<Self> {
+        match dtype {
+            DType::F32 => Ok(Self::Floats(Vec::new())),
+            DType::I64 => Ok(Self::Integers(Vec::new())),
+            DType::String => Ok(Self::Strings(Pool::default())),
+            other => Err(error!(DType, "an Example cannot hold {other}")),
+        }
+    }
+
+    fn dtype_and_len(&self) -> (DType, usize) {
+        match self {
+            Self::Floats(floats) => (DType::F32, floats.len()),
+            Self::Integers(integers) => (DType::I64, integers.len()),
+            Self::Strings(pool) => (DType::String, pool.len()),
+        }
+    }
+
+    /// Adds the elements of `list`, and gives their number.
+    pub(crate) fn extend(&mut self, list: &List) -> Result<usize> {
+        let ((dtype, before), found) = (self.dtype_and_len(), dtype_of_list(list));
+        ensure!(dtype == found, Damaged, "expected a list of {dtype}, found one of {found}");
+        let mut room = Ok(());
+        let read = list.for_each(|element| match (&mut *self, element) {
+            (Self::Floats(floats), Element::Float(float)) => floats.push(float),
+            (Self::Integers(integers), Element::Integer(integer)) => integers.push(integer),
+            (Self::Strings(pool), Element::Bytes(bytes)) if room.is_ok() => room = pool.push(bytes),
+            _ => {}
+        });
+        read.map_err(from_file).and(room).map(|()| self.dtype_and_len().1 - before)
+    }
+
+    pub(crate) fn into_vector(self) -> Result<Tensor> {
+        let (_, len) = self.dtype_and_len();
+        match self {
+            Self::Floats(floats) => Tensor::from_vec(floats, [len]),
+            Self::Integers(integers) => Tensor::from_vec(integers, [len]),
+            Self::Strings(pool) => pool.into_vector(),
+        }
+    }
 }
 
 pub(super) fn serialize_example(tensors: &NamedTensors) -> Result<Vec<u8>> {
@@ -45,7 +98,7 @@ pub(super) fn serialize_example(tensors: &NamedTensors) -> Result<Vec<u8>> {
         Ok((name.to_owned(), feature?))
     };
     let features = Features { by_name: tensors.iter().map(named).collect::<Result<_>>()? };
-    Ok(Example { features: Some(features), sequences: None }.encode_to_vec())
+    Ok(Example { features: Some(features) }.encode_to_vec())
 }
 
 fn as_feature(tensor: &Tensor) -> Result<Feature> {

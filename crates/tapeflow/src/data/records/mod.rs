@@ -8,6 +8,7 @@ use std::path::Path;
 
 use tapeflow_formats::records;
 
+pub(crate) use example::Elements;
 pub use example::parse_example;
 
 use crate::Result;

@@ -84,7 +84,7 @@ pub(super) fn branch<R: Traceable, B: FnOnce() -> Result<R>>(
         common_specs(&specs, first, other, "the branches")
     })?;
     let outputs = Origin::scope(Some(origin), || {
-        Control::apply(Flow::Branch, vec![selector], bodies, specs)
+        Control::apply(Flow::Branch, vec![selector], bodies, specs, None)
     })?;
     Ok(refill(first, outputs))
 }

@@ -56,7 +56,10 @@ impl ControlPlan {
         };
         match self.flow {
             Flow::Branch => self.export_branch(&inputs[0], captures, &replay),
-            Flow::Loop(carried) => self.export_loop(&inputs[..carried], captures, &replay),
+            Flow::Loop(carried) => {
+                let trips = self.trip_count.map(|place| cast(&inputs[place], DType::I32));
+                self.export_loop(&inputs[..carried], trips, captures, &replay)
+            }
         }
     }
 
@@ -95,9 +98,13 @@ impl ControlPlan {
 
     /// TensorFlow's gradient of a loop expects its state to start with a counter and a limit. After
     /// those come our state, a list for each result that is stacked, and the captures.
+    ///
+    /// Where the number of `trips` is known, the lists have that length from the start. The
+    /// converters to ONNX and to LiteRT take no other lists.
     fn export_loop(
         &self,
         state: &[Tensor],
+        trips: Option<Tensor>,
         captures: Vec<Tensor>,
         replay: Replay,
     ) -> Result<Vec<Tensor>> {
@@ -111,8 +118,7 @@ impl ControlPlan {
             Some(place) if carried[place].shape == result.spec_unchecked().shape => {
                 crate::shape(&state[place])
             }
-            _ => crate::DynamicShape::from(&crate::DynamicShape::from(&spec.shape)[1..])
-                .to_vector(DType::I32),
+            _ => stated(spec),
         };
         let shapes: Vec<_> =
             stacked.iter().zip(&step.results[state.len()..]).map(element_shape).collect();
@@ -120,9 +126,21 @@ impl ControlPlan {
             Raw::new(op, operands).attr("element_dtype", spec.dtype)
         };
         let empty = |(spec, shape): (&TensorSpec, &Tensor)| {
-            on_list("EmptyTensorList", vec![shape.clone(), constant(-1)], spec)
-                .attr("shape_type", DType::I32)
-                .gives_one(Tensor::OPAQUE)
+            let list = |op, operands| {
+                on_list(op, operands, spec).attr("shape_type", DType::I32).gives_one(Tensor::OPAQUE)
+            };
+            let (Some(trips), is_computed) = (trips.clone(), shape.known_value().is_none()) else {
+                return list("EmptyTensorList", vec![shape.clone(), constant(-1)]);
+            };
+            if !is_computed {
+                return list("TensorListReserve", vec![shape.clone(), trips]);
+            }
+            // LiteRT reserves only elements of a fixed shape, but makes a list of any tensor. For
+            // tf2onnx the list must then be resized, here to the length that it has.
+            let sizes = crate::concat([crate::expand_dims(&trips, 0), shape.clone()], 0);
+            let rows =
+                list("TensorListFromTensor", vec![crate::zeros(sizes, spec.dtype), stated(spec)]);
+            Raw::new("TensorListResize", [rows, trips]).gives_one(Tensor::OPAQUE)
         };
         let lists: Vec<_> = stacked.iter().zip(&shapes).map(empty).collect();
         let counters = [constant(0), constant(-1)];
@@ -143,12 +161,17 @@ impl ControlPlan {
         })?;
         let (body, ()) = Body::trace(parameters(), |mut x| {
             let results = replay(1, &x[2..lists_at], &x[captures_at..])?;
-            x[0] = &x[0] + 1;
+            let index = x[0].clone();
+            x[0] = &index + 1;
             x[2..lists_at].clone_from_slice(&results[..state.len()]);
             for (list, element) in x[lists_at..].iter_mut().zip(&results[state.len()..]) {
-                let operands = vec![list.clone(), element.clone()];
-                *list = on_list("TensorListPushBack", operands, element.spec()?)
-                    .gives_one(Tensor::OPAQUE);
+                let (op, operands) = match trips {
+                    Some(_) => {
+                        ("TensorListSetItem", vec![list.clone(), index.clone(), element.clone()])
+                    }
+                    None => ("TensorListPushBack", vec![list.clone(), element.clone()]),
+                };
+                *list = on_list(op, operands, element.spec()?).gives_one(Tensor::OPAQUE);
             }
             Ok((x, ()))
         })?;
@@ -205,7 +228,7 @@ impl ControlPlan {
             Ok(((count + 1, next), state))
         };
         let ((count, end), history) =
-            trace_loop((constant(0i64), start.to_vec()), &test, &step, Origin::caller())?;
+            trace_loop((constant(0i64), start.to_vec()), &test, &step, None, Origin::caller())?;
 
         // The gradients of the state go from step to step, and those of the captures add up.
         let flowing: Vec<_> =
@@ -246,6 +269,11 @@ impl ControlPlan {
             .map(|(_, x)| x)
             .collect())
     }
+}
+
+/// The shape of an element of the stack `spec`, with -1 for a size that is not known.
+fn stated(spec: &TensorSpec) -> Tensor {
+    crate::DynamicShape::from(&crate::DynamicShape::from(&spec.shape)[1..]).to_vector(DType::I32)
 }
 
 /// Replays a body, given the state and the captures that are passed.

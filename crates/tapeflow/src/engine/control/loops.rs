@@ -36,7 +36,7 @@ pub fn while_loop<S: Traceable<Values = S>>(
     let origin = Origin::caller().within("WhileLoop");
     let step = |state| Ok((body(state)?, ()));
     let result = match is_tracing() {
-        true => trace_loop(state, &condition, &step, origin).map(|(state, ())| state),
+        true => trace_loop(state, &condition, &step, None, origin).map(|(state, ())| state),
         false => run_loop(state, &condition, &step).map(|(state, _)| state),
     };
     result.map_err(|error| error.at("WhileLoop", [], origin))
@@ -97,7 +97,7 @@ fn over_rows<X: Traceable, S: Traceable, Y: Traceable>(
     });
     // With no row to call `step` on, only tracing it can tell the shapes of its results.
     let stacked = if is_tracing() || count.known() == Some(0) {
-        trace_loop(start, &goes_on, &body, origin)?.1
+        trace_loop(start, &goes_on, &body, Some(&limit), origin)?.1
     } else {
         let (_, results) = run_loop(start, &goes_on, &body)?;
         Origin::scope(Some(origin), || stack_each(&results))?
@@ -180,11 +180,12 @@ fn stack_each<Y: Traceable>(results: &[Y]) -> Result<Y> {
 }
 
 /// Adds a loop to the graph. Gives the last state, and the stacks of what the iterations give
-/// beside it.
+/// beside it. A `trip_count` is the number of iterations, which the condition reads.
 pub(super) fn trace_loop<S: Traceable, Y: Traceable>(
     state: S,
     condition: Condition<S>,
     step: Iteration<S, Y>,
+    trip_count: Option<&Tensor>,
     origin: Origin,
 ) -> Result<(S, Y)> {
     let parameters =
@@ -210,7 +211,7 @@ pub(super) fn trace_loop<S: Traceable, Y: Traceable>(
     };
     specs.extend(specs_of(&beside)?.into_iter().map(stacked));
     let outputs = Origin::scope(Some(origin), || {
-        Control::apply(flow, flatten(&state), vec![test, body], specs)
+        Control::apply(flow, flatten(&state), vec![test, body], specs, trip_count)
     })?;
     Ok(refill(&(state, beside), outputs))
 }

@@ -11,6 +11,7 @@ use crate::engine::autodiff::{ForwardOp, Trail};
 use crate::engine::context::check_deadline;
 use crate::engine::graph::trace::isolated;
 use crate::engine::graph::{Body, Node, require_group, token};
+use crate::engine::op::StringUse;
 use crate::engine::op::{
     Backward, Gradients, Keep, Op, Primitive, Purity, Several, Upstream, apply_opaque_many,
 };
@@ -43,6 +44,8 @@ pub(crate) struct ControlPlan {
     /// The places among the inputs of the handles of the variables that are read.
     pub(super) read_handles: Vec<usize>,
     pub(super) outputs: Vec<TensorSpec>,
+    /// The place among the inputs of a loop's number of iterations, if it has that beforehand.
+    pub(super) trip_count: Option<usize>,
 }
 
 type Call = fn(&Body, Vec<Tensor>) -> Result<Vec<Tensor>>;
@@ -53,6 +56,7 @@ impl Control {
         mut inputs: Vec<Tensor>,
         bodies: Vec<Body>,
         outputs: Vec<TensorSpec>,
+        trip_count: Option<&Tensor>,
     ) -> Result<Vec<Tensor>> {
         let mut seen = IdSet::default();
         let captures: Vec<_> = bodies
@@ -85,7 +89,9 @@ impl Control {
         }
         let bodies = bodies.into_iter().map(|body| body.with_extra_parameters(&captures)).collect();
         let count = outputs.len();
-        let plan = Arc::new(ControlPlan { flow, bodies, purity, read_handles, outputs });
+        let trip_count = trip_count.and_then(|own| inputs.iter().position(|x| x.id() == own.id()));
+        let plan =
+            Arc::new(ControlPlan { flow, bodies, purity, read_handles, outputs, trip_count });
         Ok(apply_opaque_many(Self { plan, leaves_trail: true }, inputs)?
             .into_iter()
             .take(count)
@@ -128,10 +134,13 @@ impl ControlPlan {
         };
         let (captures, mut state) = (&inputs.split_off(carried)[..], inputs);
         let mut collected = vec![Vec::new(); self.outputs.len() - carried];
-        while call(&self.bodies[0], [&state, captures].concat())?[0].scalar()? {
+        for iteration in 0.. {
+            if !call(&self.bodies[0], [&state, captures].concat())?[0].scalar()? {
+                break;
+            }
             check_deadline()?;
             state.extend_from_slice(captures);
-            state = call(&self.bodies[1], state)?;
+            state = call(&self.bodies[1], state).map_err(|error| error.in_iteration(iteration))?;
             collected
                 .iter_mut()
                 .zip(state.drain(carried..))
@@ -192,6 +201,10 @@ impl Op for Control {
 }
 
 impl Primitive for Control {
+    fn use_of_strings(&self) -> StringUse {
+        StringUse::Reads
+    }
+
     fn runs_on_host(&self) -> bool {
         true
     }

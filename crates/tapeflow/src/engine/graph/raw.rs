@@ -6,16 +6,16 @@ use std::ops::Range;
 use crate::engine::error::bail;
 use crate::engine::graph::{Body, Parameter, token};
 use crate::engine::op::{
-    Backward, Op, Primitive, Purity, Saved, Several, Upstream, apply_opaque_many,
+    Backward, Op, Primitive, Purity, Saved, Setting, Several, Upstream, apply_opaque_many,
 };
 use crate::engine::tensor::owned_specs;
-use crate::{DType, Result, Shape, Tensor, TensorSpec, Variable};
+use crate::{DType, Result, Tensor, TensorSpec, Variable};
 
 /// A TensorFlow op, by its name and attributes. Build one up, and then add it to the trace with
 /// `gives`, `gives_one` or `has_effect`. It cannot run.
 pub(crate) struct Raw {
     pub(crate) op: &'static str,
-    pub(crate) attrs: Vec<(&'static str, Attribute)>,
+    pub(crate) attrs: Vec<(String, Attribute)>,
     pub(crate) rule: Option<GradientFunction>,
     /// Whether TensorFlow's op has no output, so that this one gives a token instead.
     pub(crate) gives_token: bool,
@@ -56,10 +56,6 @@ impl WireType {
         }
     }
 
-    fn scalar(dtype: DType) -> Self {
-        Self::Tensor(TensorSpec::new(dtype, []))
-    }
-
     pub(crate) fn spec(&self) -> TensorSpec {
         if let Self::Tensor(spec) = self { spec.clone() } else { Tensor::OPAQUE }
     }
@@ -85,8 +81,8 @@ impl Raw {
         Self::new(op, inputs).attr("T", dtype)
     }
 
-    pub(crate) fn attr(mut self, name: &'static str, value: impl Into<Attribute>) -> Self {
-        self.attrs.push((name, value.into()));
+    pub(crate) fn attr(mut self, name: &str, value: impl Into<Attribute>) -> Self {
+        self.attrs.push((name.to_owned(), value.into()));
         self
     }
 
@@ -180,39 +176,35 @@ pub(crate) fn with_gradient(
 
 /// The value of one of a [`Raw`] op's attributes.
 pub(crate) enum Attribute {
-    Bool(bool),
-    Int(i64),
-    Ints(Vec<usize>),
-    Text(String),
+    Plain(Setting),
     Type(WireType),
     Types(Vec<WireType>),
-    Shape(Shape),
     /// The shapes of these wires.
     Shapes(Vec<WireType>),
     Function(Box<Subgraph>),
     Functions(Vec<Subgraph>),
 }
 
-macro_rules! attributes {
-    ($($type:ty: |$value:ident| $attribute:expr;)*) => {$(
-        impl From<$type> for Attribute {
-            fn from($value: $type) -> Self {
-                $attribute
-            }
-        }
-    )*};
+impl<T: Into<Setting>> From<T> for Attribute {
+    fn from(value: T) -> Self {
+        Self::Plain(value.into())
+    }
 }
 
-attributes! {
-    bool: |flag| Self::Bool(flag);
-    i64: |number| Self::Int(number);
-    usize: |number| Self::Int(number as i64);
-    Vec<usize>: |numbers| Self::Ints(numbers);
-    &str: |text| Self::Text(text.to_owned());
-    DType: |dtype| Self::Type(WireType::scalar(dtype));
-    Vec<DType>: |dtypes| Self::Types(dtypes.into_iter().map(WireType::scalar).collect());
-    &[WireType]: |types| Self::Types(types.to_vec());
-    &Shape: |shape| Self::Shape(shape.clone());
-    Subgraph: |function| Self::Function(function.into());
-    Vec<Subgraph>: |functions| Self::Functions(functions);
+impl From<&[WireType]> for Attribute {
+    fn from(types: &[WireType]) -> Self {
+        Self::Types(types.to_vec())
+    }
+}
+
+impl From<Subgraph> for Attribute {
+    fn from(function: Subgraph) -> Self {
+        Self::Function(function.into())
+    }
+}
+
+impl From<Vec<Subgraph>> for Attribute {
+    fn from(functions: Vec<Subgraph>) -> Self {
+        Self::Functions(functions)
+    }
 }

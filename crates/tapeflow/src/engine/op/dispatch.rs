@@ -2,10 +2,10 @@
 
 use tapeflow_kernels::FlushDenormals;
 
-use super::{Origin, Primitive, Several};
+use super::{Origin, Primitive, Several, StringUse};
 use crate::engine::error::{ensure, error};
 use crate::engine::profiler::Timing;
-use crate::engine::tensor::with_shared_codes;
+use crate::engine::tensor::{comparable, with_shared_pool};
 use crate::engine::{debugging, device, ops};
 use crate::{DType, Device, Result, Tensor, TensorSpec};
 
@@ -91,7 +91,13 @@ pub(crate) fn run_checked(
     let outputs = if has(DType::is_half) && op.computes_halves_in_f32() {
         run_in_f32(op, inputs, specs)?
     } else if has(|dtype| dtype == DType::String) {
-        with_shared_codes(inputs, |inputs| op.run(inputs, specs))?
+        match op.use_of_strings() {
+            StringUse::Moves if specs.iter().any(|spec| spec.dtype == DType::String) => {
+                with_shared_pool(inputs, |inputs| op.run(inputs, specs))?
+            }
+            StringUse::Compares => op.run(&mut comparable(inputs)?, specs)?,
+            StringUse::Moves | StringUse::Reads => op.run(inputs, specs)?,
+        }
     } else {
         op.run(inputs, specs)?
     };

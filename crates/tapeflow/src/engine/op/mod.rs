@@ -45,6 +45,7 @@ mod door;
 mod node_name;
 mod origin;
 mod primitive;
+mod routine;
 mod several;
 
 use std::any::Any;
@@ -59,7 +60,8 @@ pub(crate) use door::{apply_built_in, apply_built_in_many, apply_static, enter};
 pub(crate) use door::{apply_opaque, apply_opaque_many, locate};
 pub(crate) use node_name::NodeName;
 pub(crate) use origin::{Origin, compose, try_compose};
-pub(crate) use primitive::{BuiltIn, FloatBits, OpRef, Primitive, Purity};
+pub(crate) use primitive::{BuiltIn, FloatBits, OpRef, Primitive, Purity, StringUse};
+pub(crate) use routine::{Routine, Setting};
 pub use several::Several;
 
 use crate::engine::error::bail;

@@ -51,6 +51,11 @@ pub(crate) trait Primitive: Op {
         Ok(Vec::new())
     }
 
+    /// What [`run`](Op::run) does with inputs that are strings.
+    fn use_of_strings(&self) -> StringUse {
+        StringUse::Moves
+    }
+
     /// Whether tapes treat the outputs as constants.
     fn blocks_gradients(&self) -> bool {
         false
@@ -83,6 +88,17 @@ pub(crate) enum Purity {
     Reads,
     /// Has an effect.
     Changes,
+}
+
+/// How a kernel needs its string inputs.
+#[derive(Clone, Copy)]
+pub(crate) enum StringUse {
+    /// It copies their codes into its outputs, so they must share a pool.
+    Moves,
+    /// It compares their codes, so equal strings must have equal ones.
+    Compares,
+    /// It reads their bytes, or hands the tensors to other ops.
+    Reads,
 }
 
 /// A primitive that is fully described by its attributes, so that two equal ones compute the same.

@@ -415,6 +415,7 @@ impl Primitive for SizesOf {
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let sizes = Raw::of("Shape", inputs).attr("out_type", DType::I64);
         let sizes = sizes.gives_one(TensorSpec::new(DType::I64, [outputs.len()]));
-        Raw::of("Unpack", [sizes]).attr("num", outputs.len()).gives(outputs)
+        // LiteRT cannot unpack `i64`.
+        Ok((0..outputs.len()).map(|axis| sizes.slice(crate::s![axis])).collect())
     }
 }

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 use tapeflow_kernels::reduce::Axis;
 use tapeflow_kernels::strided::{self, View};
 
+use super::cast::cast_if_needed;
 use super::dims::{Sizes, checked_size};
 use super::reshape::read_view;
 use super::specs;
@@ -282,13 +283,23 @@ impl Primitive for Split {
     }
 
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
-        let (x, axis) = (inputs[0].clone(), crate::constant(self.axis as i32));
+        // LiteRT cannot split flags.
+        let dtype = if inputs[0].dtype() == crate::DType::Bool {
+            crate::DType::I32
+        } else {
+            inputs[0].dtype()
+        };
+        let (x, axis) =
+            (cast_if_needed(inputs[0].clone(), dtype), crate::constant(self.axis as i32));
         let raw = match &self.parts {
-            Parts::Equal(_) => Raw::new("Split", [axis, x]).attr("T", inputs[0].dtype()),
+            Parts::Equal(_) => Raw::new("Split", [axis, x]).attr("T", dtype),
             Parts::Sized(sizes) => {
                 Raw::of("SplitV", [x, sizes.vector(inputs), axis]).attr("Tlen", crate::DType::I32)
             }
         };
-        raw.attr("num_split", outputs.len()).gives(outputs)
+        let specs: Vec<_> =
+            outputs.iter().map(|own| TensorSpec::of(dtype, own.shape.clone())).collect();
+        let parts = raw.attr("num_split", outputs.len()).gives(&specs)?;
+        Ok(parts.into_iter().map(|part| cast_if_needed(part, inputs[0].dtype())).collect())
     }
 }

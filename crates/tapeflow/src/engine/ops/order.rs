@@ -6,6 +6,7 @@ use super::dims::{Sizes, apply_shaped};
 use super::specs;
 use crate::engine::error::{ensure, try_with_capacity};
 use crate::engine::graph::Raw;
+use crate::engine::op::StringUse;
 use crate::engine::op::{
     Op, Primitive, Several, apply_built_in, apply_built_in_many, compose, try_compose,
 };
@@ -280,7 +281,8 @@ impl Op for Distinct {
     }
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
-        let (mut seen, mut firsts) = (HashMap::new(), Vec::new());
+        let mut seen = HashMap::<_, _, foldhash::fast::RandomState>::default();
+        let mut firsts = Vec::new();
         let place = |(key, index): (u64, i32)| {
             // No NaN equals another.
             let is_nan = key == NAN_KEY && inputs[0].dtype().is_floating();
@@ -295,6 +297,10 @@ impl Op for Distinct {
 }
 
 impl Primitive for Distinct {
+    fn use_of_strings(&self) -> StringUse {
+        StringUse::Compares
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let specs = [TensorSpec::new(inputs[0].dtype(), [-1]), outputs[1].clone()];
         let found = Raw::of("Unique", [stop_gradient(&inputs[0])]).gives(&specs)?;

@@ -7,6 +7,7 @@ use super::reshape::read_view;
 use super::slicing::{SliceItem, Slicing};
 use super::specs;
 use crate::engine::error::ensure;
+use crate::engine::graph::Raw;
 use crate::engine::op::{
     Backward, Cut, Gradients, Indexing, Keep, Op, Primitive, Several, Upstream, apply_built_in,
     compose,
@@ -204,6 +205,22 @@ impl Primitive for SliceUpdate {
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let part = sliced(inputs[0].clone(), self.0.clone(), self.0.bounds(inputs).to_vec());
         let values = crate::broadcast_to(&inputs[1], part.dynamic_shape());
-        self.0.as_raw("TensorStridedSliceUpdate", inputs, Some(values)).gives(outputs)
+        let (shape, is_real) = (&outputs[0].shape, outputs[0].dtype.is_floating());
+        let has_room = |margins: &Vec<[i64; 2]>| {
+            let fits = |(size, [before, after]): (Option<usize>, &[i64; 2])| {
+                size.map_or([*before, *after] == [0, 0], |size| {
+                    before.saturating_add(*after) <= size as i64
+                })
+            };
+            is_real && shape.rank() > 0 && shape.iter().zip(margins).all(fits)
+        };
+        let Some(margins) = self.0.stated_margins(shape.rank()).filter(has_room) else {
+            return self.0.as_raw("TensorStridedSliceUpdate", inputs, Some(values)).gives(outputs);
+        };
+        // The converters to ONNX and to LiteRT lack that op, and a padded image is the usual case.
+        let margins = crate::cast(margins, crate::DType::I32);
+        let padded = |x: Tensor| Raw::of("Pad", [x, margins.clone()]).gives_one(outputs[0].clone());
+        let is_inside = crate::greater(padded(crate::ones_like(&values)), 0);
+        Ok(crate::select(is_inside, padded(values), &inputs[0]).into())
     }
 }

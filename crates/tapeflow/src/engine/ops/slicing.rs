@@ -266,6 +266,21 @@ impl Slicing {
             .attr("shrink_axis_mask", mask(|item, _| matches!(item, Item::Index(_))))
     }
 
+    /// How many cells lie before and after the slice along each of `rank` axes, if it is a box that
+    /// is measured from the two ends of each, as the inside of a padding is.
+    pub(crate) fn stated_margins(&self, rank: usize) -> Option<Vec<[i64; 2]>> {
+        let margins = |item: &SliceItem| match item.0 {
+            Item::Span(Span { start, end, includes_end: false, step: 1 }) => {
+                let is_inside =
+                    start.is_none_or(|start| start >= 0) && end.is_none_or(|end| end < 0);
+                is_inside.then(|| [start.unwrap_or(0), end.unwrap_or(0).saturating_neg()])
+            }
+            _ => None,
+        };
+        let is_box = !self.is_computed && self.items.len() == rank;
+        self.items.iter().map(margins).collect::<Option<_>>().filter(|_| is_box)
+    }
+
     fn choices(&self, rank: usize) -> Result<SmallVec<[Choice; 4]>> {
         let count = |is_counted: fn(&Item) -> bool| {
             self.items.iter().filter(|item| is_counted(&item.0)).count()

@@ -26,6 +26,7 @@
 
 mod choices;
 pub(crate) mod dropout;
+pub(crate) mod gamma;
 pub(crate) mod sample;
 pub(crate) mod stream;
 

@@ -62,12 +62,12 @@ impl Tensor {
         }
         let start = start * spec.dtype.width();
         let storage = self.storage()?.part(start..start + byte_len(spec)?)?;
-        Ok(Self::new(spec.clone(), Value::Dense(storage, self.dictionary().cloned())))
+        Ok(Self::new(spec.clone(), Value::Dense(storage, self.pool().cloned())))
     }
 
     /// The same elements, in the host's memory.
     pub(crate) fn host_copy(&self) -> Result<Self> {
-        let value = Value::Dense(self.storage()?.clone(), self.dictionary().cloned());
+        let value = Value::Dense(self.storage()?.clone(), self.pool().cloned());
         Ok(Self::new(self.inner.spec.clone(), value))
     }
 
@@ -162,7 +162,7 @@ impl Tensor {
     #[inline]
     pub(crate) fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         if !self.is_unshared() {
-            let value = Value::Dense(Storage::copy_of(self.bytes()?)?, self.dictionary().cloned());
+            let value = Value::Dense(Storage::copy_of(self.bytes()?)?, self.pool().cloned());
             self.inner = Arc::new(Inner::new(self.inner.spec.clone(), value));
         }
         let bytes = Inner::unshared_value(&mut self.inner).and_then(|value| match value {

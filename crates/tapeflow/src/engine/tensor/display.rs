@@ -96,12 +96,12 @@ fn lay_out(
 fn cells(tensor: &Tensor, positions: &[usize], precision: usize) -> Result<Vec<String>> {
     let dtype = tensor.dtype();
     if dtype == DType::String {
-        let codes = tensor.values::<u32>()?;
+        let strings = tensor.strings()?;
         let quoted = |bytes| match str::from_utf8(bytes) {
             Ok(text) => format!("{text:?}"),
             Err(_) => format!("b\"{}\"", <[u8]>::escape_ascii(bytes)),
         };
-        return Ok(positions.iter().map(|&at| quoted(tensor.decode(codes[at]))).collect());
+        return Ok(positions.iter().map(|&at| quoted(strings.get(at))).collect());
     }
     let values: Vec<Wide> = dispatch!(stored, dtype, T => {
         let stored = tensor.values()?;

@@ -38,7 +38,7 @@ pub enum DType {
     Complex64,
     /// [`Complex<f64>`](crate::Complex).
     Complex128,
-    /// Bytes of any length, which ops move and compare.
+    /// Bytes of any length. See [`strings`](crate::strings).
     String,
 }
 
@@ -91,8 +91,7 @@ impl DType {
         if self.real() == Self::F64 { Self::Complex128 } else { Self::Complex64 }
     }
 
-    /// The bytes that an element takes in storage. A string is stored as its number in a
-    /// dictionary.
+    /// The bytes that an element takes in storage. A string is stored as its code in a pool.
     pub(crate) fn width(self) -> usize {
         use DType::*;
         match self {

@@ -178,7 +178,7 @@ impl sealed::Transfer for Box<[u8]> {
     }
 
     fn unpack(tensor: &Tensor) -> Result<Vec<Self>> {
-        Ok(tensor.strings()?.map(Box::from).collect())
+        Ok(tensor.strings()?.iter().map(Box::from).collect())
     }
 }
 
@@ -196,6 +196,6 @@ impl sealed::Transfer for String {
             Ok(text) => Ok(text.to_owned()),
             Err(_) => Err(error!(DType, "string {index} is not UTF-8; read it as `Box<[u8]>`")),
         };
-        tensor.strings()?.enumerate().map(text).collect()
+        tensor.strings()?.iter().enumerate().map(text).collect()
     }
 }

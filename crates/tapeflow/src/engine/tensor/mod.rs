@@ -28,7 +28,7 @@ pub(crate) use literal::{Unseen, adapt, alike, like};
 pub use shape::{Integer, Integers, Shape, TensorSpec};
 pub(crate) use shape::{MAX_AXES, resolve_axis, sizes_agree};
 use storage::Storage;
-pub(crate) use strings::with_shared_codes;
+pub(crate) use strings::{Pool, Strings, comparable, with_shared_pool};
 
 use crate::engine::autodiff::Marks;
 use crate::engine::device::HAS_BACKENDS;
@@ -94,8 +94,8 @@ impl Inner {
 }
 
 enum Value {
-    /// Row-major elements, with a dictionary if they are codes of strings.
-    Dense(Storage, Option<strings::Dictionary>),
+    /// Row-major elements, with a pool if they are codes of strings.
+    Dense(Storage, Option<Arc<Pool>>),
     Resident(Box<resident::Resident>),
     Sparse(Box<RowSparse>),
     Symbolic(Symbol),

@@ -1,117 +1,251 @@
 //! String tensors.
 //!
-//! An element is a `u32` code into a dictionary of distinct strings, where 0 is the empty string.
-//! Once an op's inputs share a dictionary, the kernels that move, zero and compare numbers do the
-//! same for strings.
+//! An element is a `u32` code into a pool of strings, where 0 is the empty string. Once an op's
+//! inputs share a pool, the kernels that move and zero numbers do the same for strings. A pool may
+//! hold one string twice, so only an op that compares strings pays for hashing them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{Shape, Value};
-use crate::engine::error::error;
+use super::{Inner, Shape, Value};
+use crate::engine::error::{ensure, error};
 use crate::{DType, Result, Tensor, TensorSpec};
 
-/// The strings for codes 1 and up.
-pub(super) type Dictionary = Arc<Vec<Box<[u8]>>>;
-
+/// Strings that lie end to end. Fill one, and then make it a tensor.
 #[derive(Default)]
-struct Encoder<'a> {
-    codes: HashMap<&'a [u8], u32>,
-    strings: Vec<Box<[u8]>>,
+pub(crate) struct Pool {
+    bytes: Vec<u8>,
+    /// Where the string of each code from 1 up ends.
+    ends: Vec<usize>,
 }
 
-impl<'a> Encoder<'a> {
-    /// A tensor of codes that has no dictionary yet.
-    fn encode(
+impl Pool {
+    pub(crate) fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    /// Adds `part` to the string that is being written.
+    #[inline]
+    pub(crate) fn write(&mut self, part: &[u8]) -> Result<()> {
+        self.reserve(part.len(), 0)?;
+        self.bytes.extend_from_slice(part);
+        Ok(())
+    }
+
+    /// Adds `last` to the string that is being written, and ends that string.
+    #[inline]
+    pub(crate) fn push(&mut self, last: &[u8]) -> Result<()> {
+        self.reserve(last.len(), 1)?;
+        self.bytes.extend_from_slice(last);
+        self.ends.push(self.bytes.len());
+        Ok(())
+    }
+
+    /// Adds one string: `parts` with a `separator` between each two.
+    pub(crate) fn push_joined<'a>(
         &mut self,
-        mut strings: impl Iterator<Item = &'a [u8]>,
-        shape: Shape,
-    ) -> Result<Tensor> {
-        Tensor::build_as(&TensorSpec::of(DType::String, shape), |codes: &mut [u32]| {
-            for (code, string) in codes.iter_mut().zip(&mut strings) {
-                *code = self.code(string)?;
+        parts: impl IntoIterator<Item = &'a [u8]>,
+        separator: &[u8],
+    ) -> Result<()> {
+        for (place, part) in parts.into_iter().enumerate() {
+            self.write(if place > 0 { separator } else { &[] })?;
+            self.write(part)?;
+        }
+        self.push(&[])
+    }
+
+    /// Makes room for `count` more strings, of `bytes` in all.
+    #[inline]
+    pub(crate) fn reserve(&mut self, bytes: usize, count: usize) -> Result<()> {
+        let has_codes = count < u32::MAX as usize - self.len();
+        ensure!(has_codes, TooLarge, "a tensor holds under 2³² strings");
+        let room = self.bytes.try_reserve(bytes).and_then(|()| self.ends.try_reserve(count));
+        room.map_err(|_| error!(TooLarge, "there is no memory for the strings"))
+    }
+
+    /// The tensor of these strings, in order. It has as many elements as there are strings.
+    pub(crate) fn into_tensor(self, shape: impl Into<Shape>) -> Result<Tensor> {
+        let shape = super::holding(shape.into(), self.len())?;
+        let codes =
+            Tensor::build_as(&TensorSpec::of(DType::String, shape), |codes: &mut [u32]| {
+                codes.iter_mut().zip(1..).for_each(|(code, next)| *code = next);
+                Ok(())
+            })?;
+        Ok(codes.with_pool(&Arc::new(self)))
+    }
+
+    pub(crate) fn into_vector(self) -> Result<Tensor> {
+        let len = self.len();
+        self.into_tensor([len])
+    }
+
+    #[inline]
+    fn get(&self, code: u32) -> &[u8] {
+        match code as usize {
+            0 => &[],
+            1 => &self.bytes[..self.ends[0]],
+            code => &self.bytes[self.ends[code - 2]..self.ends[code - 1]],
+        }
+    }
+
+    /// Adds the strings of `tensor`, and gives its codes here, with no pool yet.
+    fn absorb(&mut self, tensor: &Tensor) -> Result<Tensor> {
+        let (Strings { codes, pool }, offset) = (tensor.strings()?, self.len() as u32);
+        // Many elements may share a few strings, or a few may be picked from a large pool.
+        let takes_whole = pool.len() <= codes.len();
+        if takes_whole {
+            self.reserve(pool.bytes.len(), pool.len())?;
+            self.ends.extend(pool.ends.iter().map(|end| end + self.bytes.len()));
+            self.bytes.extend_from_slice(&pool.bytes);
+        }
+        Tensor::build_as(tensor.spec()?, |out: &mut [u32]| {
+            for (out, &code) in out.iter_mut().zip(codes) {
+                *out = match code {
+                    0 => 0,
+                    _ if takes_whole => offset + code,
+                    _ => self.push(pool.get(code)).map(|()| self.len() as u32)?,
+                };
             }
             Ok(())
         })
     }
+}
 
-    fn code(&mut self, string: &'a [u8]) -> Result<u32> {
-        if string.is_empty() {
-            return Ok(0);
-        }
-        let next = u32::try_from(self.strings.len() + 1);
-        let next =
-            next.map_err(|_| error!(TooLarge, "a tensor holds under 2³² distinct strings"))?;
-        Ok(*self.codes.entry(string).or_insert_with(|| {
-            self.strings.push(string.into());
-            next
-        }))
+/// The elements of a string tensor.
+#[derive(Clone, Copy)]
+pub(crate) struct Strings<'a> {
+    codes: &'a [u32],
+    pool: &'a Pool,
+}
+
+impl<'a> Strings<'a> {
+    pub(crate) fn len(self) -> usize {
+        self.codes.len()
+    }
+
+    #[inline]
+    pub(crate) fn get(self, place: usize) -> &'a [u8] {
+        self.pool.get(self.codes[place])
+    }
+
+    pub(crate) fn iter(self) -> impl ExactSizeIterator<Item = &'a [u8]> + Clone {
+        self.codes.iter().map(move |&code| self.pool.get(code))
     }
 }
 
-pub(super) fn pack<'a>(strings: impl Iterator<Item = &'a [u8]>, shape: Shape) -> Result<Tensor> {
-    let mut encoder = Encoder::default();
-    let codes = encoder.encode(strings, shape)?;
-    Ok(codes.with_dictionary(&Arc::new(encoder.strings)))
+pub(super) fn pack<'a>(
+    strings: impl ExactSizeIterator<Item = &'a [u8]> + Clone,
+    shape: Shape,
+) -> Result<Tensor> {
+    let mut pool = Pool::default();
+    pool.reserve(strings.clone().map(<[u8]>::len).sum(), strings.len())?;
+    strings.into_iter().try_for_each(|string| pool.push(string))?;
+    pool.into_tensor(shape)
 }
 
-/// Recodes the string tensors among `inputs` to share one dictionary, calls `run`, and gives that
-/// dictionary to the string outputs.
-pub(crate) fn with_shared_codes<R: AsMut<[Tensor]>>(
+/// Gives the string tensors among `inputs` one pool, calls `run`, and gives that pool to the string
+/// outputs.
+pub(crate) fn with_shared_pool<R: AsMut<[Tensor]>>(
     inputs: &mut [Tensor],
     run: impl FnOnce(&mut [Tensor]) -> Result<R>,
 ) -> Result<R> {
-    let mut dictionaries = inputs.iter().filter_map(Tensor::dictionary);
-    let Some(mut shared) = dictionaries.next().cloned() else { return run(inputs) };
-    if !dictionaries.all(|other| Arc::ptr_eq(other, &shared)) {
-        let mut encoder = Encoder::default();
-        let mut recoded = Vec::new();
-        for input in inputs.iter().filter(|input| input.dictionary().is_some()) {
-            recoded.push(encoder.encode(input.strings()?, input.shape()?.clone())?);
-        }
-        shared = Arc::new(encoder.strings);
-        for (input, codes) in
-            inputs.iter_mut().filter(|input| input.dictionary().is_some()).zip(recoded)
-        {
-            *input = codes.with_dictionary(&shared);
-        }
-    }
+    let mut pools = inputs.iter().filter_map(Tensor::pool);
+    let Some(first) = pools.next() else { return run(inputs) };
+    let shared = match pools.all(|other| Arc::ptr_eq(other, first)) {
+        true => first.clone(),
+        false => merge_pools(inputs)?,
+    };
     let mut outputs = run(inputs)?;
     for output in outputs.as_mut() {
-        *output = output.with_dictionary(&shared);
+        *output = output.with_pool(&shared);
     }
     Ok(outputs)
 }
 
+/// Where nothing else uses the first input's pool, the others' strings are added to it. A loop that
+/// writes one string at a time then takes linear time.
+fn merge_pools(inputs: &mut [Tensor]) -> Result<Arc<Pool>> {
+    let [first, rest @ ..] = inputs else { return Ok(Arc::default()) };
+    let absorbed = |pool: &mut Pool, tensor: &Tensor| match tensor.pool() {
+        Some(_) => pool.absorb(tensor),
+        None => Ok(tensor.clone()),
+    };
+    let absorb_rest = |pool: &mut Pool| -> Result<Vec<_>> {
+        rest.iter().map(|input| absorbed(pool, input)).collect()
+    };
+    let (others, pool) = match first.growable_pool() {
+        Some(pool) => (absorb_rest(pool)?, first.pool().cloned().unwrap_or_default()),
+        None => {
+            let mut pool = Pool::default();
+            let (codes, others) = (absorbed(&mut pool, first)?, absorb_rest(&mut pool)?);
+            let pool = Arc::new(pool);
+            *first = codes.with_pool(&pool);
+            (others, pool)
+        }
+    };
+    rest.iter_mut().zip(others).for_each(|(input, codes)| *input = codes.with_pool(&pool));
+    Ok(pool)
+}
+
+/// The string tensors among `inputs`, as bare codes that are equal just where the strings are.
+pub(crate) fn comparable(inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let mut seen = HashMap::<&[u8], u32, foldhash::fast::RandomState>::default();
+    let mut recoded = inputs.to_vec();
+    for (input, recoded) in inputs.iter().zip(&mut recoded) {
+        let Ok(strings) = input.strings() else { continue };
+        *recoded = Tensor::build_as(input.spec()?, |codes: &mut [u32]| {
+            for (code, string) in codes.iter_mut().zip(strings.iter()) {
+                let next = seen.len() as u32;
+                *code = *seen.entry(string).or_insert(next);
+            }
+            Ok(())
+        })?;
+    }
+    Ok(recoded)
+}
+
 impl Tensor {
-    pub(super) fn dictionary(&self) -> Option<&Dictionary> {
+    pub(super) fn pool(&self) -> Option<&Arc<Pool>> {
         match &self.inner.value {
-            Value::Dense(_, dictionary) => dictionary.as_ref(),
+            Value::Dense(_, pool) => pool.as_ref(),
             _ => None,
         }
     }
 
-    /// Gives bare codes their dictionary, and leaves any other tensor as it is.
-    fn with_dictionary(&self, dictionary: &Dictionary) -> Self {
+    /// The pool, unless it is shared, or has grown to hold far more strings than this tensor uses.
+    fn growable_pool(&mut self) -> Option<&mut Pool> {
+        let most = 2 * self.inner.spec.shape.len()?;
+        let Value::Dense(_, Some(pool)) = Inner::unshared_value(&mut self.inner)? else {
+            return None;
+        };
+        Arc::get_mut(pool).filter(|pool| pool.len() <= most)
+    }
+
+    /// Gives bare codes their pool, and leaves any other tensor as it is.
+    fn with_pool(&self, pool: &Arc<Pool>) -> Self {
         match &self.inner.value {
-            Value::Dense(codes, None) if self.dtype() == DType::String => Self::new(
-                self.inner.spec.clone(),
-                Value::Dense(codes.clone(), Some(dictionary.clone())),
-            ),
+            Value::Dense(codes, None) if self.dtype() == DType::String => {
+                Self::new(self.inner.spec.clone(), Value::Dense(codes.clone(), Some(pool.clone())))
+            }
             _ => self.clone(),
         }
     }
 
-    /// The elements of a string tensor.
-    pub(super) fn strings(&self) -> Result<impl Iterator<Item = &[u8]>> {
-        let codes = self.values::<u32>()?;
-        Ok(codes.iter().map(|&code| self.decode(code)))
+    pub(crate) fn strings(&self) -> Result<Strings<'_>> {
+        static NONE: Pool = Pool { bytes: Vec::new(), ends: Vec::new() };
+        self.spec()?.dtype.same_as(DType::String)?;
+        Ok(Strings { codes: self.values()?, pool: self.pool().map_or(&NONE, |pool| pool) })
     }
 
-    pub(super) fn decode(&self, code: u32) -> &[u8] {
-        match (code.checked_sub(1), self.dictionary()) {
-            (Some(index), Some(dictionary)) => &dictionary[index as usize],
-            _ => &[],
-        }
+    /// The one string of a tensor that has only one.
+    pub(crate) fn string(&self) -> Result<&[u8]> {
+        let strings = self.strings()?;
+        ensure!(strings.len() == 1, Shape, "expected one string, found {}", self.spec()?);
+        Ok(strings.get(0))
+    }
+
+    /// A scalar string of any bytes.
+    pub(crate) fn of_string(string: &[u8]) -> Self {
+        Self::or_failed(DType::String, pack([string].into_iter(), Shape::SCALAR))
     }
 }

@@ -9,6 +9,7 @@ use crate::engine::autodiff::{note_access, note_read};
 use crate::engine::error::error;
 use crate::engine::graph::trace::is_tracing;
 use crate::engine::graph::{Raw, token};
+use crate::engine::op::StringUse;
 use crate::engine::op::{
     Op, OpRef, Origin, Primitive, Purity, Several, apply_built_in, apply_opaque, apply_opaque_many,
     enter,
@@ -239,6 +240,10 @@ impl Op for Update {
 }
 
 impl Primitive for Update {
+    fn use_of_strings(&self) -> StringUse {
+        StringUse::Reads
+    }
+
     fn runs_on_host(&self) -> bool {
         true
     }

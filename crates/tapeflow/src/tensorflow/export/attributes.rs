@@ -5,6 +5,7 @@ use tapeflow_formats::proto::{Attr, AttrKind, AttrList, FunctionName};
 
 use crate::Result;
 use crate::engine::graph::{Attribute, Subgraph, WireType};
+use crate::engine::op::Setting;
 use crate::tensorflow::{dtype_number, shape_proto};
 
 pub(super) fn type_number(wire: &WireType) -> i32 {
@@ -30,17 +31,11 @@ pub(super) fn attr_with_functions(
     let mut named = |function| add_function(function).map(|name| FunctionName { name });
     let (list, empty) = (|list: AttrList| AttrKind::List(list.into()), AttrList::default());
     let kind = match value {
-        Attribute::Bool(flag) => AttrKind::Bool(*flag),
-        Attribute::Int(number) => AttrKind::Int(*number),
-        Attribute::Ints(numbers) => {
-            list(AttrList { ints: numbers.iter().map(|&number| number as i64).collect(), ..empty })
-        }
-        Attribute::Text(text) => AttrKind::Text(text.clone().into()),
+        Attribute::Plain(setting) => plain(setting),
         Attribute::Type(wire) => AttrKind::DType(type_number(wire)),
         Attribute::Types(wires) => {
             list(AttrList { dtypes: wires.iter().map(type_number).collect(), ..empty })
         }
-        Attribute::Shape(shape) => AttrKind::Shape(shape_proto(Some(shape))),
         Attribute::Shapes(wires) => {
             let shapes = wires.iter().map(|wire| shape_proto(Some(&wire.spec().shape))).collect();
             list(AttrList { shapes, ..empty })
@@ -52,4 +47,29 @@ pub(super) fn attr_with_functions(
         }),
     };
     Ok(Attr::new(name, kind))
+}
+
+fn plain(setting: &Setting) -> AttrKind {
+    match setting {
+        Setting::Bool(flag) => AttrKind::Bool(*flag),
+        Setting::Int(number) => AttrKind::Int(*number),
+        Setting::Float(number) => AttrKind::Float(number.get() as f32),
+        Setting::Text(bytes) => AttrKind::Text(bytes.clone().into()),
+        Setting::Type(dtype) => AttrKind::DType(dtype_number(*dtype)),
+        Setting::Shape(shape) => AttrKind::Shape(shape_proto(shape.as_ref())),
+        Setting::List(items) => {
+            let mut list = AttrList::default();
+            for item in items {
+                match plain(item) {
+                    AttrKind::Int(number) => list.ints.push(number),
+                    AttrKind::Float(number) => list.floats.push(number),
+                    AttrKind::Text(bytes) => list.texts.push(bytes),
+                    AttrKind::DType(number) => list.dtypes.push(number),
+                    AttrKind::Shape(shape) => list.shapes.push(shape),
+                    _ => unreachable!("no op has a list of flags or of lists"),
+                }
+            }
+            AttrKind::List(list.into())
+        }
+    }
 }

@@ -218,8 +218,13 @@ impl<'a> Writer<'a> {
 
     /// The name of an output of a node, as an input names it.
     pub(super) fn output(&self, node: &str, op: &str, index: usize) -> String {
+        self.output_with(node, op, &[], index)
+    }
+
+    /// As [`output`](Self::output), for an op whose `attrs` say how many outputs have each name.
+    fn output_with(&self, node: &str, op: &str, attrs: &[Attr], index: usize) -> String {
         match self.function {
-            Some(_) => format!("{node}:{}", output_name(op, index)),
+            Some(_) => format!("{node}:{}", output_name(op, attrs, index)),
             None if index == 0 => node.to_owned(),
             None => format!("{node}:{index}"),
         }
@@ -338,17 +343,17 @@ impl<'a> Writer<'a> {
             self.last_effect = Some(name.clone());
         }
 
-        let written = |(name, value): &(&str, Attribute)| {
+        let written = |(name, value): &(String, Attribute)| {
             attr_with_functions(name, value, |function| self.functions.add(name, function))
         };
         let mut attrs = raw.attrs.iter().map(written).collect::<Result<Vec<_>>>()?;
         if let Some(rule) = &raw.rule {
             attrs.push(attr("_gradient_op_type", &*self.register(rule, kept)?));
         }
-        self.push(&name, raw.op, inputs, attrs);
         for (index, output) in node.outputs.iter().enumerate().filter(|_| !raw.gives_token) {
-            self.define_output(output, self.output(&name, raw.op, index), &name);
+            self.define_output(output, self.output_with(&name, raw.op, &attrs, index), &name);
         }
+        self.push(&name, raw.op, inputs, attrs);
         Ok(())
     }
 

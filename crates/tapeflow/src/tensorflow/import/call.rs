@@ -9,9 +9,10 @@ use super::list::List;
 use super::resources::Resources;
 use super::value::Value;
 use crate::engine::error::{ensure, error};
+use crate::engine::op::{Routine, Setting};
 use crate::engine::ops::dims::checked_size;
 use crate::tensorflow::{dtype_of, from_proto, shape_of};
-use crate::{DType, Dim, DynamicShape, Result, Tensor, Variable};
+use crate::{DType, Dim, DynamicShape, Result, Tensor, TensorSpec, Variable};
 
 /// What a node may ask of the interpreter that runs it.
 pub(super) trait Interpreter {
@@ -25,6 +26,7 @@ pub(super) trait Interpreter {
 }
 
 pub(super) struct Call<'a> {
+    pub(super) op: &'static str,
     pub(super) node: &'a NodeDef,
     /// Where a `Const` keeps its value once that is decoded.
     pub(super) decoded: &'a OnceLock<Tensor>,
@@ -59,6 +61,42 @@ impl Call<'_> {
     /// The inputs from number `first` on.
     pub(super) fn inputs_from(&self, first: usize) -> Vec<Tensor> {
         (first..self.input_count()).map(|index| self.input(index)).collect()
+    }
+
+    /// The first `N` inputs.
+    pub(super) fn inputs<const N: usize>(&self) -> [Tensor; N] {
+        std::array::from_fn(|index| self.input(index))
+    }
+
+    /// The inputs from number `first` on, as lists of these `lengths`.
+    pub(super) fn lists<const N: usize>(
+        &self,
+        first: usize,
+        lengths: [usize; N],
+    ) -> Result<[Vec<Tensor>; N]> {
+        let mut rest = self.inputs_from(first).into_iter();
+        let lists = lengths.map(|len| rest.by_ref().take(len).collect::<Vec<_>>());
+        let are_whole = lists.iter().map(Vec::len).eq(lengths);
+        ensure!(are_whole, Damaged, "the node has fewer inputs than its attributes say");
+        Ok(lists)
+    }
+
+    /// A routine that computes this node's op, and has its attributes.
+    pub(super) fn routine(
+        &self,
+        shape_rule: impl Fn(&[Tensor]) -> Result<Vec<TensorSpec>> + Send + Sync + 'static,
+        kernel: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+    ) -> Result<Routine> {
+        self.describe(Routine::new(self.op, shape_rule, kernel))
+    }
+
+    /// Gives `routine` this node's attributes.
+    pub(super) fn describe(&self, routine: Routine) -> Result<Routine> {
+        let mut names = self.node.attrs.iter().map(|attr| &*attr.name);
+        names.try_fold(routine, |routine, name| match name.starts_with('_') {
+            true => Ok(routine),
+            false => Ok(routine.attr(name, self.attr::<Setting>(name)?)),
+        })
     }
 
     pub(super) fn unary(&self, op: fn(Tensor) -> Tensor) -> Tensor {
@@ -199,6 +237,29 @@ fn text(bytes: &Bytes) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }
 
+impl FromAttr for Setting {
+    fn read(kind: &AttrKind) -> Option<Result<Self>> {
+        let dtype = |&number| dtype_of(number).map(Self::Type);
+        Some(Ok(match kind {
+            AttrKind::Bool(flag) => Self::Bool(*flag),
+            AttrKind::Int(number) => Self::Int(*number),
+            AttrKind::Float(number) => f64::from(*number).into(),
+            AttrKind::Text(bytes) => Self::Text(bytes.to_vec()),
+            AttrKind::DType(number) => return Some(dtype(number)),
+            AttrKind::Shape(shape) => Self::Shape(shape_of(shape)),
+            AttrKind::List(list) => {
+                let plain = (list.ints.iter().map(|&number| Self::Int(number)))
+                    .chain(list.floats.iter().map(|&number| f64::from(number).into()))
+                    .chain(list.texts.iter().map(|bytes| Self::Text(bytes.to_vec())))
+                    .chain(list.shapes.iter().map(|shape| Self::Shape(shape_of(shape))));
+                let items = plain.map(Ok).chain(list.dtypes.iter().map(dtype));
+                return Some(items.collect::<Result<_>>().map(Self::List));
+            }
+            AttrKind::Tensor(_) | AttrKind::Function(_) => return None,
+        }))
+    }
+}
+
 macro_rules! attributes {
     ($($type:ty: $kind:pat => $value:expr;)*) => {$(
         impl FromAttr for $type {
@@ -217,6 +278,7 @@ attributes! {
     usize: Int(number) => Ok(usize::try_from(*number).ok()?);
     f64: Float(number) => Ok(f64::from(*number));
     String: Text(bytes) => Ok(text(bytes));
+    Vec<u8>: Text(bytes) => Ok(bytes.to_vec());
     crate::DType: DType(number) => dtype_of(*number);
     TypeNumber: DType(number) => Ok(TypeNumber(*number));
     Option<crate::Shape>: Shape(shape) => Ok(shape_of(shape));
@@ -226,6 +288,9 @@ attributes! {
     Vec<f32>: List(list) => Ok(list.floats.clone());
     Vec<usize>: List(list) =>
         Ok(list.ints.iter().map(|&number| number.try_into().ok()).collect::<Option<_>>()?);
+    Vec<Box<[u8]>>: List(list) => Ok(list.texts.iter().map(|text| text[..].into()).collect());
+    Vec<crate::DType>: List(list) => list.dtypes.iter().map(|&number| dtype_of(number)).collect();
+    Vec<crate::Shape>: List(list) => Ok(list.shapes.iter().map(shape_of).collect::<Option<_>>()?);
     Vec<Callee>: List(list) =>
         Ok(list.functions.iter().map(|own| Callee(own.name.clone())).collect());
 }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use super::call::Interpreter;
 use super::interpreter;
 use super::library::Library;
-use super::list::is_uneven;
 use super::network::{Network, Port};
 use super::plan::Plan;
 use super::planner::Planner;
+use super::surprise::is_surprise;
 use super::value::Value;
 use crate::engine::autodiff::{is_overriding, is_recording};
 use crate::engine::error::{bail, error};
@@ -145,10 +145,9 @@ impl Callable {
         });
         let obstacle = match traced.as_deref() {
             Ok(Ok(body)) if body.purity() == Purity::Changes => return body.run(arguments),
-            // Only a run can show that a list's elements differ in shape. With no effects to
-            // repeat, the call may then start again.
+            // With no effects to repeat, a call that the trace does not fit may start again.
             Ok(Ok(body)) => match body.run(arguments.clone()) {
-                Err(error) if is_uneven(&error) => error,
+                Err(error) if is_surprise(&error) => error,
                 results => return results,
             },
             Err(error) if error.kind() == ErrorKind::DeadlineExceeded => return Err(error.clone()),

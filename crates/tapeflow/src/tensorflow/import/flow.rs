@@ -70,9 +70,11 @@ pub(super) fn repeat(mut state: Vec<Value>, test: Part, body: Part) -> Result<Ve
             )
         });
     }
+    let mut iteration = 0;
     while goes_on(state.clone())?.scalar()? {
         check_deadline()?;
-        state = body(state)?;
+        state = body(state).map_err(|error| error.in_iteration(iteration))?;
+        iteration += 1;
     }
     Ok(state)
 }

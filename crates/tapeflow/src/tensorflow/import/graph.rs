@@ -17,6 +17,7 @@ use super::library::Library;
 use super::network::{Network, Port};
 use super::plan::{Outcome, Unit, Work};
 use super::planner::Planner;
+use super::table::TableBinding;
 use super::value::Value;
 use crate::engine::error::error;
 use crate::engine::graph::trace::{GraphFile, Trace, isolated};
@@ -30,6 +31,7 @@ pub(crate) struct Imported {
     network: Network,
     /// What the file's saver restores, if it has one.
     pub(crate) bindings: Option<Vec<Binding>>,
+    pub(crate) tables: Vec<TableBinding>,
     pub(crate) variable_count: usize,
     /// Why each node that has no tensors has none.
     failures: HashMap<usize, Error>,
@@ -79,6 +81,7 @@ impl Imported {
 
         let plan = Planner::plan_everything(&network)?;
         let mut imported = Self {
+            tables: library.resources.restored_tables(),
             library,
             network,
             bindings,

@@ -62,7 +62,8 @@ fn lower(vertex: &Vertex, library: &Arc<Library>, mut inputs: Vec<Value>) -> Res
     let unsupported = || error!(Unsupported, "unsupported op {}", node.op.escape_debug());
     let entry = vertex.entry.ok_or_else(unsupported)?;
     let lower = |inputs| {
-        (entry.lower)(&Call { node, decoded, interpreter: library, inputs: RefCell::new(inputs) })
+        let inputs = RefCell::new(inputs);
+        (entry.lower)(&Call { op: entry.op, node, decoded, interpreter: library, inputs })
     };
     let Some(gradient) = &vertex.gradient else { return lower(inputs) };
     let read = inputs.split_off(inputs.len() - gradient.tensors().count());

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use super::surprise::UNEVEN;
 use super::value::Value;
 use crate::engine::control::with_rows;
 use crate::engine::error::{ensure, error};
@@ -14,18 +15,11 @@ use crate::engine::ops::PassOn;
 use crate::engine::ops::dims::checked_size;
 use crate::engine::ops::require::require;
 use crate::engine::ops::scatter::{Merge, Scatter};
-use crate::{DType, Dim, DynamicShape, Error, Result, Shape, Tensor, TensorSpec};
+use crate::{DType, Dim, DynamicShape, Result, Shape, Tensor, TensorSpec};
 use crate::{cast, equal, gather, less, less_equal, maximum, reshape, select, stack, zeros};
 
 /// The most elements of a list that is a vector.
 const MAX_ITEMS: usize = 1 << 24;
-
-/// The complaint of a trace that meets a list which it cannot hold as the rows of one tensor.
-pub(super) const UNEVEN: &str = "the elements of a traced list differ in shape";
-
-pub(super) fn is_uneven(error: &Error) -> bool {
-    error.to_string().contains(UNEVEN)
-}
 
 /// `x`, if the shapes of two elements agree in the sizes that are known only at run time.
 fn require_even(x: Tensor, shape: &[Dim], other: &[Dim]) -> Tensor {
@@ -93,6 +87,19 @@ impl List {
             )),
         };
         Ok(Self { dtype, shape, grows: false, store })
+    }
+
+    /// A list of what are not tensors.
+    pub(super) fn of_values(values: Vec<Value>) -> Self {
+        Self { dtype: None, shape: None, grows: false, store: Store::Items(values.into()) }
+    }
+
+    /// The elements, if they are not tensors.
+    pub(super) fn values(&self) -> Option<&[Value]> {
+        match &self.store {
+            Store::Items(items) if self.dtype.is_none() => Some(items),
+            _ => None,
+        }
     }
 
     pub(super) fn len(&self) -> Dim {

@@ -26,6 +26,7 @@ mod resources;
 mod rows;
 mod scopes;
 mod stored;
+mod surprise;
 mod table;
 mod value;
 
@@ -37,4 +38,5 @@ pub(crate) use library::Library;
 pub(crate) use network::{Network, Port};
 pub(super) use ops::output_name;
 pub use ops::supported_ops;
+pub(crate) use table::TableBinding;
 pub(crate) use value::Value;

@@ -94,7 +94,9 @@ impl Vertex {
     fn first_output(&self, name: &str) -> Option<usize> {
         match (&self.results, self.entry) {
             (Some(results), _) => results.iter().position(|result| result == name),
-            (None, Some(entry)) => entry.outputs.iter().position(|output| *output == name),
+            (None, Some(entry)) => {
+                entry.output_starts(&self.def.attrs).find(|own| own.0 == name).map(|own| own.1)
+            }
             // The op is unsupported, which a plan will report, so any output will do.
             (None, None) => Some(0),
         }

@@ -7,6 +7,7 @@ use tapeflow_formats::files::Bounds;
 use tapeflow_formats::proto::{AttrKind, NodeDef};
 
 use super::stored::Stored;
+use super::table::TableBinding;
 use super::value::Value;
 use crate::{Result, Variable};
 
@@ -19,6 +20,8 @@ pub(crate) struct Resources {
     by_name: Mutex<HashMap<Vec<u8>, Value>>,
     /// Each variable that a restore op has assigned, with the entry that it was given.
     restored: Mutex<Vec<(Variable, Arc<Stored>)>>,
+    /// Each mutable table that a restore op has filled.
+    restored_tables: Mutex<Vec<TableBinding>>,
     /// The only files that an op may read.
     pub(super) bounds: Option<Bounds>,
 }
@@ -54,6 +57,15 @@ impl Resources {
 
     pub(super) fn note_restored(&self, variable: Variable, stored: Arc<Stored>) {
         self.restored.lock().unwrap_or_else(PoisonError::into_inner).push((variable, stored));
+    }
+
+    pub(super) fn note_restored_table(&self, binding: TableBinding) {
+        self.restored_tables.lock().unwrap_or_else(PoisonError::into_inner).push(binding);
+    }
+
+    /// The tables that the saver restores, once [`Binding::of_saver`](super::Binding) has run.
+    pub(crate) fn restored_tables(&self) -> Vec<TableBinding> {
+        self.restored_tables.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     pub(super) fn take_restored(&self) -> Vec<(Variable, Arc<Stored>)> {

@@ -1,5 +1,6 @@
 //! Named tensors in files: NumPy's `.npy` and `.npz`, safetensors, and checkpoints.
-//! They are read from a path, or from a [`Source`] in memory.
+//! They are read from a path, or from a [`Source`] in memory. Also the ops that decode and encode
+//! images.
 //!
 //! ```
 //! use tapeflow::io::{self, NamedTensors};
@@ -23,16 +24,24 @@ use std::path::Path;
 use tapeflow_formats::files;
 
 pub use super::info::TensorInfo;
+pub use crate::data::decode::bytes::decode_base64;
+pub use crate::data::decode::images::{decode_image, encode_jpeg, encode_png};
 pub use crate::files::{NamedTensors, Source, ToSource};
 pub use format::{Format, Metadata};
 
-use crate::Result;
 use crate::files::from_file;
+use crate::{Result, Tensor};
 
 /// Reads a file of the format that its extension names.
 pub fn read(source: impl ToSource) -> Result<NamedTensors> {
     let source = source.to_source();
     Format::of(&source).read(source)
+}
+
+/// The bytes of a file, as a scalar string, which is what the ops that decode take.
+pub fn read_file(source: impl ToSource) -> Result<Tensor> {
+    let bytes = Tensor::of_string(&source.to_source().0.read().map_err(from_file)?);
+    bytes.check().map(|()| bytes)
 }
 
 /// Writes a file of the format that its extension names.

@@ -33,7 +33,7 @@ impl Folder {
         files::undisturbed(definition, || {
             let definition = definition();
             recognize::check_model(path, &definition)?;
-            let bytes = definition.read().map_err(from_file)?;
+            let bytes = recognize::read_message(&definition, "SavedModel")?;
             let mut bounds = Bounds::around(&definition).map_err(from_file)?;
             let companions = bounds.folder().files_under(&COMPANIONS);
             let has_checkpoint = index_of(&variables_of(bounds.folder())).exists();

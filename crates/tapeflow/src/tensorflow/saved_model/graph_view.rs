@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use tapeflow_formats::proto::{self, AssetFileDef, Message, MetaGraphDef, SignatureDef};
 
+use super::composite::dense_tensors;
 use super::signature::{Deferred, defaults};
 use super::{Contents, Folder, Signature};
-use crate::engine::error::{ensure, error};
+use crate::engine::error::error;
 use crate::tensorflow::info::TensorInfo;
 use crate::tensorflow::shape_of;
 use crate::tensorflow::{Binding, Callable, Library, Network, Port, Value, roles_in};
@@ -32,7 +33,7 @@ pub(super) fn load(
     let mut graph = meta.graph.take().unwrap_or_default();
     let library = Arc::new(Library::new(&mut graph, Some(folder.bounds.clone())));
     let network = Network::of_graph(graph.nodes, &library.definitions)?;
-    let variables = library.declare_variables(&network, roles_in(&meta, false)?)?;
+    let mut variables = library.declare_variables(&network, roles_in(&meta, false)?)?;
     let bindings = meta
         .saver
         .as_ref()
@@ -41,6 +42,12 @@ pub(super) fn load(
         .unwrap_or_default();
     if !bindings.is_empty() {
         Binding::restore(&bindings, checkpoint.ok_or_else(|| folder.missing_checkpoint())?)?;
+    }
+
+    let tables = library.resources.restored_tables();
+    for table in &tables {
+        table.restore(checkpoint.ok_or_else(|| folder.missing_checkpoint())?)?;
+        variables.extend(table.variables());
     }
 
     let asset = |asset: AssetFileDef| {
@@ -60,7 +67,7 @@ pub(super) fn load(
         .filter(|(name, _)| name != INIT_OP && name != TRAIN_OP)
         .map(signature)
         .collect::<Result<_>>()?;
-    Ok(Contents { signatures, variables, bindings, objects: None })
+    Ok(Contents { signatures, variables, bindings, tables, objects: None })
 }
 
 fn assets(meta: &MetaGraphDef) -> Result<Vec<AssetFileDef>> {
@@ -114,23 +121,16 @@ impl View {
         definition: SignatureDef,
         initialized: Result<()>,
     ) -> Result<Signature> {
-        let info = |(name, info): (&String, &proto::TensorInfo)| {
+        let tensors = [&definition.inputs, &definition.outputs].map(dense_tensors);
+        let info = |(name, info): &(String, proto::TensorInfo)| {
             (name.clone(), TensorInfo::new(info.dtype, info.shape.as_ref().and_then(shape_of)))
         };
-        let [inputs, outputs] =
-            [&definition.inputs, &definition.outputs].map(|all| all.iter().map(info).collect());
+        let [inputs, outputs] = tensors.each_ref().map(|all| all.iter().map(info).collect());
         let (defaults, view) = (defaults(Some(&definition))?, self.clone());
         let callable = Deferred::new(Box::new(move || {
-            let port = |(name, info): (&String, &proto::TensorInfo)| {
-                ensure!(
-                    !info.name.is_empty(),
-                    Unsupported,
-                    "{name:?} is a sparse or a ragged tensor"
-                );
-                view.network.port(&info.name)
-            };
-            let [feeds, fetches] = [&definition.inputs, &definition.outputs]
-                .map(|all| all.iter().map(port).collect::<Result<Vec<_>>>());
+            let port = |(_, info): &(String, proto::TensorInfo)| view.network.port(&info.name);
+            let [feeds, fetches] =
+                tensors.map(|all| all.iter().map(port).collect::<Result<Vec<_>>>());
             let callable = view.callable(feeds?, &fetches?)?;
             initialized.map_err(|error| error.within("the model's init op")).map(|()| callable)
         }));

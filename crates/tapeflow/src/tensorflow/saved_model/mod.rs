@@ -20,6 +20,7 @@
 //! # Ok::<(), tf::Error>(())
 //! ```
 
+mod composite;
 mod contents;
 mod exporter;
 mod folder;
@@ -209,6 +210,7 @@ impl SavedModel {
     fn write(&self, path: &Path, if_taken: IfTaken) -> Result<()> {
         let mut entries = self.sliced_entries.clone();
         Binding::gather(&self.contents.bindings, &mut entries)?;
+        self.contents.tables.iter().try_for_each(|table| table.gather(&mut entries))?;
         let kept = self.other_entries.iter().map(|(key, entry)| (&**key, entry.borrowed()));
         let variables = kept.chain(stored(&entries)?).collect();
         folder::write(path, &self.definition, &variables, Some(&self.folder), if_taken)

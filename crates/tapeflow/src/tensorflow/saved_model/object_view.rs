@@ -11,12 +11,12 @@ use super::keras::Use;
 use super::objects::{CREATE, INITIALIZE, Objects};
 use super::signature::{Deferred, defaults};
 use super::structure::{entries, items, specs};
-use super::{Contents, Folder, LoadOptions, Signature, keras};
+use super::{Contents, Folder, LoadOptions, Signature, composite, keras};
 use crate::engine::device;
 use crate::engine::error::{ensure, error};
 use crate::files::VALUE_SUFFIX;
 use crate::tensorflow::checkpoint::{paired, value_key};
-use crate::tensorflow::{Binding, Capture, CustomGradient, Library, Value, role_of};
+use crate::tensorflow::{Binding, Capture, CustomGradient, Library, TableBinding, Value, role_of};
 use crate::tensorflow::{dtype_of, from_proto, shape_of};
 use crate::{CheckpointReader, Device, Result, Variable};
 
@@ -26,8 +26,13 @@ pub(super) fn load(
     checkpoint: Option<&CheckpointReader>,
     options: &LoadOptions,
 ) -> Result<Contents> {
-    let (mut graph, objects) =
+    let (mut graph, mut objects) =
         (meta.graph.take().unwrap_or_default(), meta.object_graph.take().unwrap_or_default());
+    let functions = objects.functions.values_mut();
+    functions
+        .flat_map(|own| [&mut own.inputs, &mut own.outputs])
+        .flatten()
+        .for_each(composite::expand);
     let library = Arc::new(Library::new(&mut graph, Some(folder.bounds.clone())));
     let constants: HashMap<_, _> = graph.nodes.iter().map(|node| (&node.name, node)).collect();
     let uses = keras::uses(&objects);
@@ -55,8 +60,10 @@ pub(super) fn load(
     let values = objects.nodes.iter().enumerate().map(value);
     let values = values.map(|value| value.unwrap_or_else(Value::Failed)).collect();
     let mut objects = Objects { library, graph: objects, values };
-    let bindings = objects.restore(folder, checkpoint)?;
+    let stored = objects.stored(checkpoint)?;
+    let bindings = objects.restore(folder, checkpoint, &stored)?;
     objects.make_resources();
+    let tables = objects.restore_tables(folder, checkpoint, &stored);
     objects.library.definitions.custom_gradients.get_or_init(|| objects.custom_gradients());
 
     let objects = Arc::new(objects);
@@ -74,8 +81,13 @@ pub(super) fn load(
     };
     Ok(Contents {
         signatures,
-        variables: bindings.iter().map(named).collect(),
+        variables: bindings
+            .iter()
+            .map(named)
+            .chain(tables.iter().flat_map(TableBinding::variables))
+            .collect(),
         bindings,
+        tables,
         objects: Some(objects),
     })
 }
@@ -95,13 +107,53 @@ fn variable(saved: &SavedVariable, used: Use, options: &LoadOptions) -> Result<V
     Ok(variable)
 }
 
+/// The objects of a checkpoint that have values, by the nodes of the model that they belong to.
+type Stored = HashMap<usize, TrackableObject>;
+
 /// The steps of loading.
 impl Objects {
-    /// Finds each variable's key by following the same names through the checkpoint's objects.
+    /// The checkpoint's object for each node, found by following the same names through both.
+    fn stored(&self, checkpoint: Option<&CheckpointReader>) -> Result<Stored> {
+        let edges = |object: &SavedObject| TrackableObject {
+            children: object.children.clone(),
+            slots: object.slots.clone(),
+            attributes: Vec::new(),
+        };
+        let ours: Vec<_> = self.graph.nodes.iter().map(edges).collect();
+        let theirs =
+            checkpoint.map(CheckpointReader::objects).transpose()?.flatten().unwrap_or_default();
+        let pairs = paired(&ours, &theirs).into_iter().rev();
+        let with_values = pairs.filter(|&(_, other)| !theirs[other].attributes.is_empty());
+        Ok(with_values.map(|(node, other)| (node, theirs[other].clone())).collect())
+    }
+
+    /// Fills each mutable table. One that cannot be filled is an error where it is used.
+    fn restore_tables(
+        &mut self,
+        folder: &Folder,
+        checkpoint: Option<&CheckpointReader>,
+        stored: &Stored,
+    ) -> Vec<TableBinding> {
+        let restore = |(node, value): (usize, &mut Value)| {
+            let Value::Table(table) = value else { return None };
+            let key = stored.get(&node).map_or("table", |object| &object.attributes[0].key);
+            let prefix = key.trim_end_matches("-keys").trim_end_matches("-values");
+            let binding = TableBinding::new(
+                table,
+                ["keys", "values"].map(|part| format!("{prefix}-{part}")),
+            )?;
+            let reader = checkpoint.ok_or_else(|| folder.missing_checkpoint());
+            let restored = reader.and_then(|reader| binding.restore(reader));
+            restored.map(|()| binding).map_err(|error| *value = Value::Failed(error)).ok()
+        };
+        self.values.iter_mut().enumerate().filter_map(restore).collect()
+    }
+
     fn restore(
         &self,
         folder: &Folder,
         checkpoint: Option<&CheckpointReader>,
+        stored: &Stored,
     ) -> Result<Vec<Binding>> {
         let variable = |(node, value): (usize, &Value)| {
             if let Value::Variable(variable) = value {
@@ -115,29 +167,16 @@ impl Objects {
             return Ok(Vec::new());
         }
         let checkpoint = checkpoint.ok_or_else(|| folder.missing_checkpoint())?;
-        let edges = |object: &SavedObject| TrackableObject {
-            children: object.children.clone(),
-            slots: object.slots.clone(),
-            attributes: Vec::new(),
-        };
-        let (ours, theirs): (Vec<_>, _) = (
-            self.graph.nodes.iter().map(edges).collect(),
-            checkpoint.objects()?.unwrap_or_default(),
-        );
-        let keys: HashMap<_, _> = paired(&ours, &theirs)
-            .into_iter()
-            .rev()
-            .filter_map(|(node, other)| Some((node, value_key(&theirs[other])?)))
-            .collect();
-        let binding = |(node, variable): (usize, Variable)| match keys.get(&node) {
-            Some(&key) => Ok(Binding::new(variable, key.to_owned())),
-            None => Err(error!(
-                Damaged,
-                "{:?} has no value for the variable {:?}",
-                checkpoint.prefix(),
-                variable.name()
-            )),
-        };
+        let binding =
+            |(node, variable): (usize, Variable)| match stored.get(&node).and_then(value_key) {
+                Some(key) => Ok(Binding::new(variable, key.to_owned())),
+                None => Err(error!(
+                    Damaged,
+                    "{:?} has no value for the variable {:?}",
+                    checkpoint.prefix(),
+                    variable.name()
+                )),
+            };
         let bindings = variables.into_iter().map(binding).collect::<Result<Vec<_>>>()?;
         Binding::restore(&bindings, checkpoint).map(|()| bindings)
     }
@@ -206,15 +245,21 @@ impl Objects {
         let given = trace.inputs.as_ref().map(specs).unwrap_or_default();
         let are_plain = given.len() == bare.keywords.len();
         let outputs: BTreeMap<_, _> = trace.outputs.as_ref().and_then(entries).unwrap_or_default();
-        let output = |(name, output): (&str, _)| Some((name.to_owned(), specs(output).pop()?));
         let (objects, function) = (self.clone(), bare.function.clone());
         Ok(Signature {
             name: name.to_owned(),
             inputs: bare.keywords.iter().cloned().zip(given).collect(),
-            outputs: outputs.into_iter().filter_map(output).collect(),
+            outputs: outputs
+                .into_iter()
+                .flat_map(|(name, own)| composite::named(name, specs(own)))
+                .collect(),
             defaults: defaults(definition)?,
             callable: Deferred::new(Box::new(move || {
-                ensure!(are_plain, Unsupported, "the signature takes a sparse or a ragged tensor");
+                ensure!(
+                    are_plain,
+                    Unsupported,
+                    "the signature takes an object that is not a tensor"
+                );
                 objects.callable(&function)
             })),
         })

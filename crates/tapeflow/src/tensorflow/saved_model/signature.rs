@@ -1,6 +1,6 @@
 //! The named entry points of a model.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::LazyLock;
 
@@ -22,6 +22,9 @@ pub(super) type Deferred = LazyLock<Result<Callable>, Box<dyn FnOnce() -> Result
 /// It is an ordinary function: tapes differentiate it, and [`function`](crate::function) and
 /// [`Exporter`](super::Exporter) trace through it. Called on its own, it is compiled for each shape
 /// of its inputs.
+///
+/// A sparse or a ragged tensor `x` is the dense tensors `x`, `x_1`, `x_2` and so on: its indices,
+/// values and dense shape, or its values and its row splits from the outermost.
 pub struct Signature {
     pub(super) name: String,
     /// In the order in which the callable takes and gives them.
@@ -131,6 +134,11 @@ impl Signature {
     fn bind(&self, given: &BTreeMap<String, Tensor>) -> Result<(&Callable, Vec<Tensor>)> {
         let callable = self.callable.as_ref().map_err(Clone::clone)?;
         callable.check()?;
+        for all in [&self.inputs, &self.outputs] {
+            let names: BTreeSet<_> = all.iter().map(|(name, _)| name).collect();
+            let complaint = "a part of a sparse or a ragged tensor has the name of another tensor";
+            ensure!(names.len() == all.len(), Unsupported, "{complaint}");
+        }
         let mismatch = || {
             let expected = some_of(self.inputs().map(|(name, _)| name));
             error!(

@@ -27,7 +27,8 @@ pub enum Structure {
     Text(String),
     /// A tensor.
     Tensor(Tensor),
-    /// A list or a tuple.
+    /// A list or a tuple, or the parts of a sparse or a ragged tensor, as a
+    /// [`Signature`](super::Signature) has them.
     List(Vec<Structure>),
     /// A dictionary.
     Map(BTreeMap<String, Structure>),
@@ -100,7 +101,7 @@ impl Structure {
             _ => {
                 return Err(error!(
                     Unsupported,
-                    "a function takes or gives a value that is neither a dense tensor nor plain \
+                    "a function takes or gives a value that is neither a tensor nor plain \
                      Python"
                 ));
             }

@@ -18,7 +18,7 @@ use crate::engine::random::stateless_uniform;
 use crate::{DType, GradientTape, Result, Tensor, TensorSpec, complex, or_zeros};
 
 /// Primitives that no function of tensors reaches, and why.
-const EXEMPT: [(&str, &str); 23] = [
+const EXEMPT: [(&str, &str); 26] = [
     ("AllReduce", "needs several ranks"),
     ("Aggregate", "needs several ranks"),
     ("AllGather", "needs several ranks"),
@@ -28,7 +28,10 @@ const EXEMPT: [(&str, &str); 23] = [
     ("Chain", "is made only by the compiler"),
     ("Sharded", "is made only by the compiler"),
     ("Formula", "updates variables"),
-    ("PlaceInTable", "exists only in a loaded model, and gives integers"),
+    ("PlaceInTable", "gives integers"),
+    ("Routine", "is one of TensorFlow's ops on data, which the conformance cases check"),
+    ("ReadTable", "reads variables"),
+    ("Change", "updates variables"),
     ("Raw", "is only written to a file"),
     ("Assign", "updates a variable"),
     ("Combine", "updates a variable"),

@@ -101,7 +101,7 @@ rows! {
     pub fn gelu(x) -> y as Gelu, cost 8 {
         real => x.larger(T::of(-NORMAL_REACH)) * x.normal().0,
     } export {
-        |x| maximum(-NORMAL_REACH, x) * normal_distribution(x)
+        |x| gelu_by_erf(maximum(-NORMAL_REACH, x))
     } gradient {
         |dy, x| gelu_gradient(dy, x),
     }
@@ -239,4 +239,9 @@ fn normal_density(x: &Tensor) -> Tensor {
 
 fn normal_distribution(x: &Tensor) -> Tensor {
     crate::math::erfc(x * -std::f64::consts::FRAC_1_SQRT_2) * 0.5
+}
+
+/// The converter to LiteRT knows this very form for its own op, and ONNX has `erf` but not `erfc`.
+fn gelu_by_erf(x: Tensor) -> Tensor {
+    (&x * 0.5) * (crate::math::erf(x * std::f64::consts::FRAC_1_SQRT_2) + 1)
 }

@@ -25,6 +25,7 @@ use self::expression::Expression;
 use self::table::rows;
 use super::specs;
 use crate::engine::graph::Raw;
+use crate::engine::op::StringUse;
 use crate::engine::op::{
     Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_static,
 };
@@ -133,6 +134,10 @@ impl Op for Row {
 }
 
 impl Primitive for Row {
+    fn use_of_strings(&self) -> StringUse {
+        StringUse::Compares
+    }
+
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
         Cut::outer(inputs, outputs, 0)
     }

@@ -66,9 +66,40 @@ pub(super) fn of(task: Task, op: &Backward, dy: Upstream) -> Result<Gradients> {
             let [u, v] = [1, 2].map(|index| leading_columns(outputs(index), s.dim(-1)).0);
             svd(s, u, v, &g)
         }
+        Task::GeneralEigen => general_eigen(
+            [outputs(0), outputs(1)],
+            dy.all().try_into().expect("there are two outputs"),
+        ),
+        Task::Lu => lu(outputs(0), outputs(1), dy.first())?,
         Task::Eigen => band_part(folded(eigen(outputs(0), outputs(1), &dy.connected())), -1, 0),
     };
     Ok(Some(ga).into())
+}
+
+/// It holds for what does not depend on the phases of the vectors, which are arbitrary.
+fn general_eigen([values, vectors]: [Tensor; 2], [gvalues, gvectors]: [Tensor; 2]) -> Tensor {
+    let (back, gaps) = (adjoint(&vectors), expand_dims(&values, -2) - expand_dims(&values, -1));
+    let along = matmul(&back, gvectors);
+    let of_lengths =
+        matmul(&back, vectors) * expand_dims(cast(real(diag_part(&along)), values.dtype()), -2);
+    let inner = diag(gvalues) + crate::math::divide_no_nan(along - of_lengths, conj(gaps));
+    solve(&back, matmul(inner, &back))
+}
+
+fn lu(factors: Tensor, rows: Tensor, g: Tensor) -> Result<Tensor> {
+    let below = |x: &Tensor| x - band_part(x, 0, -1);
+    let l = crate::linalg::set_diag(below(&factors), crate::ones_like(diag_part(&factors)));
+    let u = band_part(factors, 0, -1);
+    let inner = below(&matmul(adjoint(&l), below(&g)))
+        + band_part(matmul(band_part(g, 0, -1), adjoint(&u)), 0, -1);
+    let left = triangular_solve(adjoint(l), inner, Triangle::Upper);
+    let permuted = adjoint(triangular_solve(u, adjoint(left), Triangle::Upper));
+    let places = crate::argsort(crate::stop_gradient(&rows), -1, crate::Direction::Ascending);
+    Ok(crate::gather_with(
+        permuted,
+        places,
+        crate::GatherOptions::default().batch_dims(rows.rank()? - 1),
+    ))
 }
 
 fn solved(gb: Tensor, x: Tensor, keep: impl FnOnce(Tensor) -> Tensor) -> Gradients {

@@ -168,6 +168,20 @@ pub fn eigvalsh(a: impl IntoTensor) -> Tensor {
     values
 }
 
+/// The eigenvalues of a complex matrix, from the smallest in magnitude, and its eigenvectors as
+/// columns of length 1.
+#[track_caller]
+pub(crate) fn eig(a: Tensor) -> [Tensor; 2] {
+    factor(Task::GeneralEigen, a)
+}
+
+/// One matrix that holds `u`, and below its diagonal `l`, whose own diagonal is ones. Also gives, as
+/// floats, which row of `a` each row of `l u` is.
+#[track_caller]
+pub(crate) fn lu(a: Tensor) -> [Tensor; 2] {
+    factor(Task::Lu, a)
+}
+
 /// Half precision is widened first, so that the gradient rule reads factors that were not rounded.
 #[track_caller]
 fn factor<const N: usize>(task: Task, a: Tensor) -> [Tensor; N] {
@@ -195,6 +209,8 @@ impl Op for Factor {
             Task::Qr { .. } => "Qr",
             Task::Svd { .. } | Task::SingularValues => "Svd",
             Task::Eigen => "SelfAdjointEigV2",
+            Task::GeneralEigen => "Eig",
+            Task::Lu => "Lu",
         }
     }
 
@@ -230,6 +246,11 @@ impl Op for Factor {
                 spec(dtype, &[cols, inner(is_full, cols)]),
             ]
             .into(),
+            Task::Lu => [spec(dtype, &[rows, cols]), spec(dtype.real(), &[rows])].into(),
+            Task::GeneralEigen => {
+                [spec(dtype.require(DType::is_complex)?, &[rows]), spec(dtype, &[rows, cols])]
+                    .into()
+            }
             Task::Eigen => [spec(dtype.real(), &[rows]), spec(dtype, &[rows, cols])].into(),
         })
     }
@@ -260,11 +281,15 @@ impl Primitive for Factor {
         let raw = match self.0 {
             Task::SolveTriangular { is_lower } => raw.attr("lower", is_lower),
             Task::Qr { is_full } | Task::Svd { is_full } => raw.attr("full_matrices", is_full),
+            Task::GeneralEigen => raw.attr("Tout", dtype),
             _ => raw,
         };
         // TensorFlow gives real results in the matrix's own dtype.
-        let specs: Vec<_> =
+        let mut specs: Vec<_> =
             outputs.iter().map(|spec| TensorSpec::of(dtype, spec.shape.clone())).collect();
+        if self.0 == Task::Lu {
+            specs[1].dtype = DType::I32;
+        }
         Ok(raw
             .gives(&specs)?
             .into_iter()

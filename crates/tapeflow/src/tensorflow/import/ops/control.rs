@@ -15,7 +15,8 @@ table! {
     Placeholder -> output: |c| {
         Value::Failed(error!(InvalidArgument, "{:?} needs a value", c.node.name))
     };
-    Identity | RefIdentity | Snapshot | PlaceholderWithDefault -> output: |c| c.value(0);
+    Identity | RefIdentity | Snapshot | GuaranteeConst | PlaceholderWithDefault -> output: |c| c.value(0);
+    DeepCopy -> y: |c| c.value(0);
     IdentityN -> output: |c| c.take_values(0);
     NoOp | ControlTrigger | DisableCopyOnRead -> (): |_| ();
     StopGradient -> output: |c| c.unary(stop_gradient);
@@ -34,6 +35,8 @@ table! {
     };
     Case | StatelessCase -> output: |c| choose(c, c.input(0), c.attr("branches")?)?;
     While | StatelessWhile -> output: |c| functional_loop(c)?;
+
+    ToBool -> output: |c| truth(c.input(0))?;
 
     // The planner has built branches and loops of these, unless something inside one is fetched.
     Enter | RefEnter | Exit | RefExit | NextIteration | RefNextIteration | LoopCond -> output: |c| {

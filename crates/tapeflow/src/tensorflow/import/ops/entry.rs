@@ -1,5 +1,7 @@
 //! A row of a table, and the macro that writes a table.
 
+use tapeflow_formats::proto::{Attr, AttrKind};
+
 use super::super::call::Call;
 use super::super::list::List;
 use super::super::value::Value;
@@ -7,10 +9,30 @@ use crate::{Result, Tensor};
 
 pub(in crate::tensorflow::import) struct Entry {
     pub(in crate::tensorflow::import) op: &'static str,
-    pub(in crate::tensorflow::import) outputs: &'static [&'static str],
+    /// The name of each output and, for a list, the attribute that gives its length.
+    pub(super) outputs: &'static [(&'static str, &'static str)],
     pub(in crate::tensorflow::import) lower: fn(&Call) -> Result<Vec<Value>>,
     /// Whether it changes a variable.
     pub(in crate::tensorflow::import) is_update: bool,
+}
+
+impl Entry {
+    /// Each name of an output, with the place among all outputs of the first that has it.
+    pub(in crate::tensorflow::import) fn output_starts(
+        &self,
+        attrs: &[Attr],
+    ) -> impl Iterator<Item = (&'static str, usize)> {
+        self.outputs.iter().scan(0usize, |start, &(name, counter)| {
+            let attr = attrs.iter().rfind(|attr| attr.name == counter);
+            let len = match attr.and_then(|attr| attr.value.as_ref()?.kind.as_ref()) {
+                _ if counter.is_empty() => 1,
+                Some(&AttrKind::Int(count)) => count as u16 as usize,
+                Some(AttrKind::List(list)) => list.dtypes.len(),
+                _ => 0,
+            };
+            Some((name, std::mem::replace(start, *start + len)))
+        })
+    }
 }
 
 /// What a lowering may give.
@@ -64,8 +86,10 @@ macro_rules! table {
             },)+)*]
         };
     };
-    (@names ($($output:ident),*)) => { &[$(stringify!($output)),*] };
-    (@names $output:ident) => { &[stringify!($output)] };
+    (@names ($($output:ident $([$counter:ident])?),* $(,)?)) => {
+        &[$((stringify!($output), stringify!($($counter)?))),*]
+    };
+    (@names $output:ident) => { &[(stringify!($output), "")] };
 }
 
 pub(super) use table;

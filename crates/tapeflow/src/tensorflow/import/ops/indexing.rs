@@ -22,6 +22,9 @@ table! {
     TensorScatterSub -> output: |c| scatter(c, tensor_scatter_nd_sub)?;
     TensorScatterMax -> output: |c| scatter(c, tensor_scatter_nd_max)?;
     TensorScatterMin -> output: |c| scatter(c, tensor_scatter_nd_min)?;
+    InplaceUpdate -> y: |c| tensor_scatter_nd_update(c.input(0), expand_dims(c.input(1), 1), c.input(2));
+    InplaceAdd -> y: |c| tensor_scatter_nd_add(c.input(0), expand_dims(c.input(1), 1), c.input(2));
+    InplaceSub -> y: |c| tensor_scatter_nd_sub(c.input(0), expand_dims(c.input(1), 1), c.input(2));
     Where -> index: |c| c.unary(where_);
     DynamicPartition -> outputs: |c| {
         dynamic_partition(c.input(0), c.input(1), c.attr("num_partitions")?)

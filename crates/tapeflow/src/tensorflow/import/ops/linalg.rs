@@ -4,9 +4,11 @@ use super::super::call::Call;
 use super::entry::table;
 use crate::engine::error::ensure;
 use crate::engine::ops::elementwise::conjugate;
+use crate::engine::ops::factor::{eig, lu};
 use crate::linalg::*;
+use crate::math::divide_no_nan;
 use crate::signal::*;
-use crate::{DType, Dim, Result, Tensor, cast, reshape, stop_gradient, zeros};
+use crate::*;
 
 table! {
     OPS;
@@ -74,6 +76,16 @@ table! {
     SelfAdjointEigV2 -> (e, v): |c| {
         with_vectors(c, c.attr_or("compute_v", true)?, eigh(c.input(0)))
     };
+    Eig -> (e, v): |c| {
+        let [values, vectors] = eig(cast(c.input(0), c.attr("Tout")?));
+        let none = zeros([0], values.dtype());
+        [values, if c.attr_or("compute_v", true)? { vectors } else { none }]
+    };
+    Lu -> (lu, p): |c| {
+        let [factors, rows] = lu(c.input(0));
+        [factors, cast(stop_gradient(rows), c.attr_or("output_idx_type", DType::I32)?)]
+    };
+    MatrixSolveLs -> output: |c| least_squares(c)?;
 
     FFT -> output: |c| c.unary(fft);
     FFT2D -> output: |c| c.unary(fft2d);
@@ -101,6 +113,36 @@ fn batched_product(c: &Call) -> Result<Tensor> {
         operand(1, flip_b),
         MatMulOptions::default().transpose_a(flip_a).transpose_b(flip_b),
     ))
+}
+
+/// The fast way solves the regularised normal equations. The other has no regulariser, and gives the
+/// least solution whatever the matrix's rank.
+fn least_squares(c: &Call) -> Result<Tensor> {
+    let [a, b, penalty] = c.inputs();
+    let (dtype, rows, columns) = (a.dtype(), a.dim(-2), a.dim(-1));
+    if !c.attr_or("fast", true)? {
+        let [s, u, v] = svd(a, false);
+        let epsilon = if s.dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
+        let least = reduce_max(&s, keep_dims(-1)) * s.dim(-1).to_tensor(s.dtype()) * epsilon;
+        let inverse = divide_no_nan(1, select(greater(&s, least), &s, 0));
+        return Ok(matmul(v, expand_dims(cast(inverse, dtype), -1) * matmul(adjoint(u), b)));
+    }
+    let solved = |gram: Tensor, b| {
+        let ridge = diag(fill([gram.dim(-1)], cast(stop_gradient(&penalty), dtype)));
+        cholesky_solve(cholesky(gram + ridge), b)
+    };
+    let tall = || Ok(solved(matmul(adjoint(&a), &a), matmul(adjoint(&a), &b)));
+    let wide = || Ok(matmul(adjoint(&a), solved(matmul(&a, adjoint(&a)), b.clone())));
+    match rows.known().zip(columns.known()) {
+        Some((rows, columns)) => {
+            if rows >= columns {
+                tall()
+            } else {
+                wide()
+            }
+        }
+        None => cond(greater_equal(rows, columns), tall, wide),
+    }
 }
 
 /// The diagonals that input `k` names, with the padding that another may hold.

@@ -3,7 +3,8 @@
 use std::sync::{Arc, PoisonError};
 
 use super::super::call::{Call, TypeNumber};
-use super::super::list::{List, UNEVEN};
+use super::super::list::List;
+use super::super::surprise::UNEVEN;
 use super::super::value::Value;
 use super::entry::table;
 use crate::engine::error::ensure;
@@ -16,7 +17,11 @@ table! {
     OPS;
     EmptyTensorList -> handle: |c| new_list(c, 0, 0.into())?;
     TensorListReserve -> handle: |c| new_list(c, 0, c.size(1)?)?;
-    TensorListFromTensor -> output_handle: |c| List::of_rows(c.input(0))?;
+    // Where TensorFlow has a vector of what are not tensors, there is a list here.
+    TensorListFromTensor -> output_handle: |c| match c.value(0) {
+        Value::List(list) => list,
+        rows => List::of_rows(rows.tensor())?,
+    };
     TensorListScatter -> output_handle: |c| {
         new_list(c, 2, 0.into())?.scatter(&c.input(1), c.input(0), true)?
     };
@@ -36,7 +41,10 @@ table! {
     };
     TensorListGetItem -> item: |c| c.take_list(0)?.get(&c.input(1), hint(c, 2)?.as_ref())?;
     TensorListGather -> values: |c| c.take_list(0)?.gather(&c.input(1), hint(c, 2)?.as_ref())?;
-    TensorListStack -> tensor: |c| c.take_list(0)?.stack(hint(c, 1)?.as_ref())?;
+    TensorListStack -> tensor: |c| match c.take_list(0)? {
+        list if list.dtype.is_none() => Value::List(list),
+        list => list.stack(hint(c, 1)?.as_ref())?.into(),
+    };
     TensorListConcatV2 -> (tensor, lengths): |c| {
         joined(&c.take_list(0)?, hint(c, 1)?, &c.sizes(2)?)?
     };

@@ -6,16 +6,16 @@ use super::entry::table;
 use crate::engine::autodiff::{pull_back, pull_back_some, transposed};
 use crate::engine::error::{ensure, error};
 use crate::engine::ops::cast::{cast_if_needed, widen};
+use crate::engine::ops::create::iota;
+use crate::engine::ops::dims::product;
 use crate::engine::ops::elementwise::activations::{relu_gradient, softsign_gradient};
 use crate::engine::ops::elementwise::arithmetic::gap;
 use crate::engine::ops::normalize::{per_channel, raw_fused_batch_norm};
+use crate::engine::ops::window::Sliding;
 use crate::engine::tensor::like;
 use crate::image::{ResizeMethod, ResizeOptions, Sampling, resize_with};
 use crate::nn::*;
-use crate::{
-    DType, DynamicShape, Result, Tensor, cast, greater, less, logical_and, reduce_sum, select,
-};
-use crate::{stop_gradient, transpose, zeros};
+use crate::*;
 
 table! {
     OPS;
@@ -101,6 +101,14 @@ table! {
     DepthwiseConv2dNativeBackpropFilter -> output: |c| filter_gradient(c, depthwise_conv2d_with)?;
 
     MaxPool | MaxPoolV2 -> output: |c| pooling(c, max_pool2d_with)?;
+    MaxPoolWithArgmax -> (output, argmax): |c| {
+        let places = places_of_maxima(c)?;
+        [picked(c, c.input(0), &places)?, cast(places, c.attr_or("Targmax", DType::I64)?)]
+    };
+    MaxPoolGradWithArgmax -> output: |c| {
+        transposed(c.input(0).dynamic_shape(), &c.input(1), |x| picked(c, x.clone(), &c.input(2)))?
+    };
+    MaxPoolGradGradWithArgmax -> output: |c| picked(c, c.input(1), &c.input(2))?;
     AvgPool -> output: |c| pooling(c, avg_pool2d_with)?;
     MaxPool3D -> output: |c| {
         Layout::of(c)?.restore(pool_volumes(c, max_pool3d, &Layout::of(c)?.input(c, 0))?)
@@ -294,6 +302,29 @@ fn pool_options(c: &Call) -> Result<Pool2dOptions> {
 fn pooling(c: &Call, op: fn(Tensor, Pool2dOptions) -> Tensor) -> Result<Tensor> {
     let layout = Layout::of(c)?;
     Ok(layout.restore(op(layout.input(c, 0), pool_options(c)?)))
+}
+
+/// The place of each window's first maximum among the elements of its image, or of the batch.
+fn places_of_maxima(c: &Call) -> Result<Tensor> {
+    let [window, strides] = ["ksize", "strides"].map(|name| spatial(c, name, c.attr(name)?, 1));
+    let (x, taps) = (stop_gradient(c.input(0)), window?.map(Dim::from));
+    let sliding = Sliding { strides: strides?, dilations: [1, 1], padding: padding(c)? };
+    let mut shape = x.dynamic_shape();
+    let [read, is_inside] = sliding.patches(&x, taps.clone())?;
+    shape[0] = if c.flag("include_batch_in_index")? { x.dim(0) } else { 1.into() };
+    let [places, _] = sliding.patches(&reshape(iota(&product(&*shape)), shape), taps)?;
+    let is_below =
+        less(&read, reduce_max(select(&is_inside, &read, reduce_min(x, ..)), keep_dims(3)));
+    Ok(reduce_min(select(logical_and(is_inside, logical_not(is_below)), places, i64::MAX), 3))
+}
+
+/// The elements of `x` at the `places` that [`places_of_maxima`] gives.
+fn picked(c: &Call, x: Tensor, places: &Tensor) -> Result<Tensor> {
+    if c.flag("include_batch_in_index")? {
+        return Ok(gather(reshape(x, [-1]), places, 0));
+    }
+    let images = reshape(&x, [x.dim(0), x.dim(1) * x.dim(2) * x.dim(3)]);
+    Ok(gather_with(images, places, GatherOptions::default().axis(1).batch_dims(1)))
 }
 
 /// TensorFlow takes the labels to sum to 1, and so gives the logits the gradient `softmax - labels`

@@ -1,11 +1,15 @@
-//! Scans, sorting, searching, counting and segments.
+//! Scans, sorting, searching and segments.
+
+use std::collections::HashMap;
 
 use super::super::call::Call;
 use super::entry::table;
 use crate::engine::autodiff::transposed;
-use crate::engine::error::ensure;
+use crate::engine::error::{ensure, try_with_capacity};
+use crate::engine::op::Routine;
 use crate::engine::ops::create::iota;
-use crate::engine::ops::segment::not_negative;
+use crate::engine::ops::dims::product;
+use crate::engine::tensor::resolve_axis;
 use crate::math::*;
 use crate::*;
 
@@ -42,10 +46,17 @@ table! {
         let [values, indices] = setdiff1d(stop_gradient(c.input(0)), c.input(1));
         [values, indices_as(c, "out_idx", indices)?]
     };
-    Bincount -> bins: |c| bins(c, reshape(c.input(0), [1, -1]))?.slice(s![0]);
-    DenseBincount -> output: |c| match c.input(0).rank()? {
-        2 => bins(c, c.input(0))?,
-        _ => bins(c, reshape(c.input(0), [1, -1]))?.slice(s![0]),
+    UniqueV2 | UniqueWithCountsV2 -> (y, idx, count): |c| {
+        let [values, places, counts] = match c.ints(1)?[..] {
+            [] => unique_with_counts(stop_gradient(c.input(0))),
+            [axis] => distinct_slices(stop_gradient(c.input(0)), axis)?,
+            ref other => return Err(c.refuse("axis", other)),
+        };
+        [values, indices_as(c, "out_idx", places)?, indices_as(c, "out_idx", counts)?]
+    };
+    NthElement -> values: |c| {
+        let direction = if c.flag("reverse")? { Direction::Descending } else { Direction::Ascending };
+        gather(sort(c.input(0), -1, direction), c.input(1), -1)
     };
 
     SegmentSum -> output: |c| c.binary(segment_sum);
@@ -63,6 +74,9 @@ table! {
     SparseSegmentSumWithNumSegments -> output: |c| counted(c, unsorted_segment_sum)?;
     SparseSegmentMeanWithNumSegments -> output: |c| counted(c, unsorted_segment_mean)?;
     SparseSegmentSqrtNWithNumSegments -> output: |c| counted(c, unsorted_segment_sqrt_n)?;
+    SparseSegmentSumGradV2 -> (output, sorted_unique_indices): |c| of_used_rows(c, unsorted_segment_sum)?;
+    SparseSegmentMeanGradV2 -> (output, sorted_unique_indices): |c| of_used_rows(c, unsorted_segment_mean)?;
+    SparseSegmentSqrtNGradV2 -> (output, sorted_unique_indices): |c| of_used_rows(c, unsorted_segment_sqrt_n)?;
     SparseSegmentSumGrad -> output: |c| of_rows(c, unsorted_segment_sum)?;
     SparseSegmentMeanGrad -> output: |c| of_rows(c, unsorted_segment_mean)?;
     SparseSegmentSqrtNGrad -> output: |c| of_rows(c, unsorted_segment_sqrt_n)?;
@@ -81,6 +95,12 @@ fn of_rows(c: &Call, op: Segmentation) -> Result<Tensor> {
     transposed(shape, &dy, |x| Ok(op(gather(x, c.input(1), 0), c.input(2), dy.dim(0))))
 }
 
+/// As [`of_rows`], for only the rows that were chosen. Also gives which those are.
+fn of_used_rows(c: &Call, op: Segmentation) -> Result<[Tensor; 2]> {
+    let [rows, _] = unique(sort(c.input(1), 0, Direction::Ascending));
+    Ok([gather(of_rows(c, op)?, &rows, 0), rows])
+}
+
 fn cumulative(c: &Call, op: fn(Tensor, isize, CumulativeOptions) -> Tensor) -> Result<Tensor> {
     let options =
         CumulativeOptions::default().exclusive(c.flag("exclusive")?).reverse(c.flag("reverse")?);
@@ -96,19 +116,40 @@ fn indices_as(c: &Call, attr: &str, indices: Tensor) -> Result<Tensor> {
     Ok(cast(indices, c.attr_or(attr, DType::I32)?))
 }
 
-/// The bins of each row of `values`. Those past the last bin are left out, and no weights mean
-/// ones.
-fn bins(c: &Call, values: Tensor) -> Result<Tensor> {
-    let (size, weights, is_binary) =
-        (c.size(1)?, stop_gradient(c.input(2)), c.flag("binary_output")?);
-    let (values, limit) = (not_negative(cast(values, DType::I64)), size.to_tensor(DType::I64));
-    let weights = match weights.shape()?.len() == Some(0) || is_binary {
-        true => ones(values.dynamic_shape(), weights.dtype()),
-        false => reshape(weights, values.dynamic_shape()),
+/// The distinct slices of `x` along `axis`, the place of each slice among them, and their counts.
+fn distinct_slices(x: Tensor, axis: i64) -> Result<[Tensor; 3]> {
+    let (axis, rank) = (resolve_axis(axis, x.rank()?)?, x.rank()?);
+    let others: Vec<_> = (0..rank).filter(|&own| own != axis).collect();
+    let width = product(&others.iter().map(|&own| x.dim(own as isize)).collect::<Vec<_>>());
+    let count = x.dim(axis as isize);
+    let [_, codes] = unique(reshape(transpose(&x, [vec![axis], others].concat()), [-1]));
+    let [rows, places] = distinct_rows(reshape(cast(codes, DType::I64), [count.clone(), width]))?;
+    let firsts = unsorted_segment_min(iota(&count), &places, rows.dim(0));
+    let counts = unsorted_segment_sum(ones_like(&places), &places, rows.dim(0));
+    Ok([gather(x, firsts, axis as isize), places, counts])
+}
+
+/// The distinct rows of a matrix of `i64` as they first occur, and each row's place among them.
+pub(super) fn distinct_rows(matrix: Tensor) -> Result<[Tensor; 2]> {
+    let rule = |x: &[Tensor]| {
+        let [rows, width] = x[0].shape()?.of_rank("a matrix")?;
+        let shapes = [[None, width].into_iter().collect(), [rows].into_iter().collect()];
+        Ok(shapes.map(|shape| TensorSpec::of(DType::I64, shape)).into())
     };
-    let rows = values.dim(0);
-    let ids = select(less(&values, &limit), expand_dims(iota(&rows), 1) * limit + values, -1);
-    let sums =
-        reshape(unsorted_segment_sum(weights, ids, rows.clone() * size.clone()), [rows, size]);
-    Ok(if is_binary { minimum(sums, 1) } else { sums })
+    let kernel = |x: &[Tensor]| {
+        let (all, rows, width) = (x[0].values::<i64>()?, x[0].dims()?[0], x[0].dims()?[1]);
+        let (mut seen, mut distinct) = (HashMap::new(), Vec::<i64>::new());
+        let mut places = try_with_capacity(rows)?;
+        for row in (0..rows).map(|row| &all[row * width..][..width]) {
+            let next = seen.len() as i64;
+            places.push(*seen.entry(row).or_insert_with(|| {
+                distinct.extend(row);
+                next
+            }));
+        }
+        Ok(vec![Tensor::from_vec(distinct, [seen.len(), width])?, constant(places)])
+    };
+    let routine = Routine::new("UniqueV2", rule, kernel).attr("T", DType::I64);
+    let both = routine.attr("out_idx", DType::I64).apply_many([matrix, constant([0i64])])?;
+    Ok([both[0].clone(), both[1].clone()])
 }

@@ -3,6 +3,7 @@
 
 use super::super::call::Call;
 use super::entry::table;
+use crate::engine::random::gamma::{gamma, gamma_slope};
 use crate::engine::random::{
     self, Distribution, PHILOX, Stream, draw, key_counter_algorithm, standard,
 };
@@ -17,6 +18,11 @@ table! {
     TruncatedNormal -> output: |c| floats(c, Stream::OfThread, Distribution::TruncatedNormal)?;
     RandomUniformInt -> output: |c| integers(c, Stream::OfThread, 1)?;
     RandomShuffle -> output: |c| c.unary(random::shuffle);
+    RandomGamma -> output: |c| {
+        let shape = [&c.sizes(0)?[..], &c.input(1).dynamic_shape()].concat();
+        gamma(Stream::OfThread, shape[..].into(), c.input(1))?
+    };
+    RandomGammaGrad -> output: |c| c.binary(gamma_slope);
     Multinomial -> output: |c| {
         cast(random::categorical(c.input(0), c.size(1)?), c.attr_or("output_dtype", DType::I64)?)
     };
@@ -37,6 +43,8 @@ table! {
         cast(classes, c.attr_or("output_dtype", DType::I64)?)
     };
 
+    StatelessRandomGammaV2 -> output: |c| gamma(Stream::Seeded(c.input(1)), c.sizes(0)?, c.input(2))?;
+    StatelessRandomGammaV3 -> output: |c| gamma(keyed(c)?, c.sizes(0)?, c.input(4))?;
     StatelessRandomUniformV2 -> output: |c| floats(c, keyed(c)?, Distribution::Uniform)?;
     StatelessRandomNormalV2 -> output: |c| floats(c, keyed(c)?, Distribution::Normal)?;
     StatelessTruncatedNormalV2 -> output: |c| floats(c, keyed(c)?, Distribution::TruncatedNormal)?;

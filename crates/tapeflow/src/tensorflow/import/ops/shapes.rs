@@ -1,6 +1,7 @@
 //! Shapes, and the ops that move elements about.
 
 use super::super::call::Call;
+use super::super::value::Value;
 use super::entry::table;
 use crate::engine::autodiff::transposed;
 use crate::engine::error::{ensure, error};
@@ -16,7 +17,11 @@ table! {
     OPS;
     Shape | ShapeN -> output: |c| {
         let dtype = c.attr_or("out_type", DType::I32)?;
-        c.inputs_from(0).iter().map(|x| x.dynamic_shape().to_vector(dtype)).collect::<Vec<_>>()
+        let shape = |value| match value {
+            Value::List(list) if list.dtype.is_none() => [list.len()].into(),
+            other => other.tensor().dynamic_shape(),
+        };
+        c.take_values(0).into_iter().map(shape).map(|own| own.to_vector(dtype)).collect::<Vec<_>>()
     };
     Size -> output: |c| {
         product(&*c.input(0).dynamic_shape()).to_tensor(c.attr_or("out_type", DType::I32)?)

@@ -1,24 +1,17 @@
-//! Variables and tables.
-
-use std::path::Path;
-use std::sync::Arc;
+//! Variables.
 
 use super::super::call::Call;
 use super::super::stored::Stored;
-use super::super::table::Table;
 use super::super::value::Value;
 use super::entry::table;
 use super::shapes;
-use crate::engine::error::{bail, ensure, error};
+use crate::engine::error::{bail, ensure};
 use crate::engine::graph::trace::is_tracing;
 use crate::engine::ops::slice::SliceUpdate;
 use crate::engine::variable::check_local_update;
 use crate::engine::variable::update;
-use crate::files::from_file;
 use crate::tensorflow::raw_ops::{self, Formula};
-use crate::{
-    DType, GatherOptions, Result, Tensor, Variable, cast, constant, gather_nd, gather_with,
-};
+use crate::{DType, GatherOptions, Result, Tensor, Variable, constant, gather_nd, gather_with};
 
 table! {
     OPS;
@@ -42,17 +35,6 @@ table! {
             |(key, part): (String, String)| Ok(Value::Stored(Stored::new(key, &part)?.into()));
         c.texts(1)?.into_iter().zip(c.texts(2)?).map(stored).collect::<Result<Vec<_>>>()?
     };
-
-    HashTable | HashTableV2 -> table_handle: |c| {
-        let table = Table::new(c.attr("key_dtype")?, c.attr("value_dtype")?);
-        c.interpreter.resources().of_node(c.node, || Ok(Value::Table(table.into())))?
-    };
-    InitializeTable | InitializeTableV2 | LookupTableImport | LookupTableImportV2 -> (): |c| {
-        table_of(c)?.fill(c.input(1), c.input(2))?
-    };
-    InitializeTableFromTextFile | InitializeTableFromTextFileV2 -> (): |c| fill_from_text(c)?;
-    LookupTableFind | LookupTableFindV2 -> values: |c| table_of(c)?.find(c.input(1), c.input(2))?;
-    LookupTableSize | LookupTableSizeV2 -> size: |c| constant(table_of(c)?.len()?);
 }
 
 // An update of a reference gives the reference back. An update of a handle has no output in
@@ -186,69 +168,4 @@ fn apply_to_rows(c: &Call, formula: Formula, flag: bool, indices: usize) -> Resu
             .enumerate()
             .try_for_each(|(input, new)| c.variable(input)?.scatter_update(&rows, new))
     })
-}
-
-fn table_of(c: &Call) -> Result<Arc<Table>> {
-    match c.value(0) {
-        Value::Table(table) => Ok(table),
-        other => Err(other.instead_of("a table")),
-    }
-}
-
-/// Fills a table from the lines of a file, which must be one of the model's own.
-fn fill_from_text(c: &Call) -> Result<()> {
-    const WHOLE_LINE: i64 = -2;
-    const LINE_NUMBER: i64 = -1;
-    let (table, path) = (table_of(c)?, c.input(1).scalar::<String>()?);
-    let bounds = c.interpreter.resources().bounds.as_ref().ok_or_else(|| {
-        error!(Unsupported, "only a SavedModel may read a file, and this reads {path:?}")
-    })?;
-    let text = bounds.admit(Path::new(&path)).and_then(|path| path.read()).map_err(from_file)?;
-    let mut lines: Vec<_> = text
-        .split_inclusive(|&byte| byte == b'\n')
-        .map(|line| line.iter().copied().filter(|byte| !b"\r\n".contains(byte)).collect::<Vec<_>>())
-        .collect();
-    if let Ok(count) = usize::try_from(c.attr_or::<i64>("vocab_size", -1)?) {
-        ensure!(lines.len() >= count, Damaged, "{path:?} has {} lines, not {count}", lines.len());
-        lines.truncate(count);
-    }
-    let (delimiter, offset) =
-        (c.attr_or::<String>("delimiter", "\t")?, c.attr_or::<i64>("offset", 0)?);
-    let column = |attr: &str, dtype: DType| {
-        let index: i64 = c.attr(attr)?;
-        let field = |(number, line): (usize, &Vec<u8>)| {
-            let field: Option<Box<[u8]>> = match index {
-                LINE_NUMBER => {
-                    Some(offset.wrapping_add(number as i64).to_string().as_bytes().into())
-                }
-                WHOLE_LINE => Some(line[..].into()),
-                _ => line
-                    .split(|byte| delimiter.as_bytes().contains(byte))
-                    .nth(index as usize)
-                    .map(Box::from),
-            };
-            field.ok_or_else(|| {
-                error!(Damaged, "line {} of {path:?} has no column {index}", number + 1)
-            })
-        };
-        parsed(lines.iter().enumerate().map(field).collect::<Result<_>>()?, dtype)
-    };
-    table.fill(column("key_index", table.key_dtype)?, column("value_index", table.value_dtype)?)
-}
-
-fn parsed(fields: Vec<Box<[u8]>>, dtype: DType) -> Result<Tensor> {
-    fn numbers<T: std::str::FromStr + crate::Element>(fields: &[Box<[u8]>]) -> Result<Tensor> {
-        let parse = |field: &[u8]| String::from_utf8_lossy(field).trim().parse::<T>().ok();
-        let number = |(line, field): (usize, &[u8])| {
-            parse(field)
-                .ok_or_else(|| error!(Damaged, "line {line} of a table's file lacks its number"))
-        };
-        let numbers = (1..).zip(fields.iter().map(Box::as_ref)).map(number);
-        Tensor::from_vec(numbers.collect::<Result<_>>()?, [fields.len()])
-    }
-    match dtype {
-        DType::String => Tensor::from_slice(&fields, [fields.len()]),
-        _ if dtype.is_integer() => Ok(cast(numbers::<i64>(&fields)?, dtype)),
-        _ => Ok(cast(numbers::<f64>(&fields)?, dtype)),
-    }
 }

@@ -51,6 +51,7 @@ fn signature(
         name: node + ":0",
         dtype: dtype_number(tensor.dtype()),
         shape: Some(shape_proto(tensor.shape().ok())),
+        ..Default::default()
     };
     let input = |(key, tensor): (&String, _)| {
         (key.clone(), info(writer.placeholder(&format!("{name}_{key}"), tensor), tensor))

@@ -1,16 +1,19 @@
 //! Resizing images, one axis after the other.
 
-use super::cast::cast_if_needed;
-use super::create::iota;
-use super::elementwise::arithmetic::{multiply_no_nan, rise};
-use super::require::require_at_least;
-use super::rescale::with_headroom;
-use super::window::IMAGES;
+use tapeflow_kernels::bilinear;
+
+use super::batched;
+use super::resample::{Kernel, by_area, scaled};
 use crate::engine::device::on_host;
 use crate::engine::error::ensure;
-use crate::engine::op::compose;
+use crate::engine::op::{Routine, compose};
+use crate::engine::ops::cast::cast_if_needed;
+use crate::engine::ops::create::iota;
+use crate::engine::ops::elementwise::arithmetic::{multiply_no_nan, rise};
+use crate::engine::ops::require::require_at_least;
+use crate::engine::ops::rescale::with_headroom;
 use crate::{DType, Dim, DynamicShape, ErrorKind, IntoDynamicShape, IntoTensor, Result, Tensor};
-use crate::{cast, clip_by_value, floor, gather, maximum, reshape};
+use crate::{TensorSpec, cast, clip_by_value, floor, gather, maximum, reshape};
 
 /// How [`resize`] makes a pixel from those near it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
@@ -23,6 +26,17 @@ pub enum ResizeMethod {
     Bicubic,
     /// A copy of the nearest one.
     Nearest,
+    /// The mean of those that it covers. This and the methods below have the dtype of
+    /// [`Bilinear`](Self::Bilinear).
+    Area,
+    /// A Lanczos kernel of radius 3, which is sharp but may ring.
+    Lanczos3,
+    /// A Lanczos kernel of radius 5.
+    Lanczos5,
+    /// A Gaussian whose deviation is half a pixel.
+    Gaussian,
+    /// Mitchell and Netravali's cubic, which rings less than [`Bicubic`](Self::Bicubic).
+    MitchellCubic,
 }
 
 /// How the new pixels are aligned with the old ones.
@@ -43,6 +57,7 @@ pub enum Sampling {
 pub struct ResizeOptions {
     method: ResizeMethod,
     sampling: Sampling,
+    antialias: bool,
 }
 
 impl ResizeOptions {
@@ -55,9 +70,29 @@ impl ResizeOptions {
     pub fn sampling(self, sampling: Sampling) -> Self {
         Self { sampling, ..self }
     }
+
+    /// Whether the kernel widens as an image shrinks, so that every old pixel counts. By default it
+    /// does not. [`ResizeMethod::Nearest`] and [`ResizeMethod::Area`] take no notice.
+    pub fn antialias(self, antialias: bool) -> Self {
+        Self { antialias, ..self }
+    }
+
+    /// The kernel, for the methods that spread one over the old pixels.
+    fn kernel(self) -> Option<Kernel> {
+        match self.method {
+            ResizeMethod::Bilinear if self.antialias => Some(Kernel::Triangle),
+            ResizeMethod::Bicubic if self.antialias => Some(Kernel::KeysCubic),
+            ResizeMethod::Lanczos3 => Some(Kernel::Lanczos(3)),
+            ResizeMethod::Lanczos5 => Some(Kernel::Lanczos(5)),
+            ResizeMethod::Gaussian => Some(Kernel::Gaussian),
+            ResizeMethod::MitchellCubic => Some(Kernel::MitchellCubic),
+            _ => None,
+        }
+    }
 }
 
-/// Resizes `images`, of shape `[batch, height, width, channels]`, to a height and a width.
+/// Resizes `images`, of shape `[batch, height, width, channels]`, to a height and a width. One
+/// image needs no batch axis.
 ///
 /// ```
 /// use tapeflow::image::{ResizeMethod, resize};
@@ -84,28 +119,82 @@ pub fn resize_with(
 ) -> Tensor {
     let size = size.into();
     compose("Resize", [images.into_tensor()], |[images]| {
-        size.check()?;
-        images.shape()?.of_rank::<4>(IMAGES)?;
-        let dtype = images.dtype().require(|dtype| dtype.is_integer() || dtype.is_floating())?;
-        let complaint = "a size is a height and a width, both above 0";
-        ensure!(size.len() == 2, InvalidArgument, "{complaint}");
-        let images = size.iter().try_fold(images, |images, side| {
-            require_at_least(images, side, 1, ErrorKind::InvalidArgument, complaint)
-        })?;
-        let images = match options.method {
-            ResizeMethod::Nearest => images,
-            _ => cast_if_needed(images, if dtype == DType::F64 { dtype } else { DType::F32 }),
-        };
-        let resized = |images| options.along(options.along(images, 2, &size[1])?, 1, &size[0]);
-        match options.method {
-            ResizeMethod::Nearest => resized(images),
-            // The difference of two pixels may be twice as large as either, and a cubic overshoots.
-            _ => with_headroom(images, 4.into(), resized),
-        }
+        batched(images, |images| options.resize(images, &size))
     })
 }
 
+/// `images`, if they hold numbers and `size` is a height and a width.
+pub(crate) fn require_size(images: Tensor, size: &DynamicShape) -> Result<Tensor> {
+    size.check()?;
+    images.shape()?.of_rank::<4>(crate::engine::ops::window::IMAGES)?;
+    images.dtype().require(|dtype| dtype.is_integer() || dtype.is_floating())?;
+    let complaint = "a size is a height and a width, both above 0";
+    ensure!(size.len() == 2, InvalidArgument, "{complaint}");
+    size.iter().try_fold(images, |images, side| {
+        require_at_least(images, side, 1, ErrorKind::InvalidArgument, complaint)
+    })
+}
+
+/// `images` in the dtype that they are interpolated in.
+pub(super) fn as_floats(images: Tensor) -> Tensor {
+    let dtype = if images.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+    cast_if_needed(images, dtype)
+}
+
+/// Takes images of `u8` and a size. Bytes have no gradient, so one kernel can do it all.
+fn of_bytes() -> Routine {
+    let spec = |x: &[Tensor]| -> Result<_> {
+        let size = x[1].known_integers()?.unwrap_or(vec![-1; 2]);
+        let [height, width] = [0, 1].map(|axis| size[axis].try_into().ok());
+        Ok(TensorSpec::of(DType::F32, x[0].shape()?.with_size(1, height).with_size(2, width)))
+    };
+    let kernel = move |x: &[Tensor]| {
+        let (spec, old): (TensorSpec, _) = (spec(x)?, x[0].dims()?);
+        let (new, images) = (spec.shape.dims()?, x[0].values()?);
+        ensure!(old[1] * old[2] > 0, Shape, "the images have no pixels");
+        let resized = Tensor::build_as(&spec, |out| {
+            if !out.is_empty() {
+                bilinear::resize(images, [old[1], old[2]], [new[1], new[2]], old[3], out);
+            }
+            Ok(())
+        });
+        Ok(vec![resized?])
+    };
+    Routine::new("ResizeBilinear", move |x| Ok(vec![spec(x)?]), kernel)
+        .attr("T", DType::U8)
+        .attr("half_pixel_centers", true)
+}
+
 impl ResizeOptions {
+    fn resize(self, images: Tensor, size: &DynamicShape) -> Result<Tensor> {
+        let images = require_size(images, size)?;
+        if let Some(kernel) = self.kernel() {
+            let is_centred = self.sampling == Sampling::HalfPixelCenters;
+            ensure!(is_centred, InvalidArgument, "this method samples only at half-pixel centres");
+            let along = |images: Tensor, axis: usize| {
+                let [old, new] = [&images.dim(axis as isize), &size[axis - 1]];
+                let scale = new.to_tensor(DType::F32) / old.to_tensor(DType::F32);
+                scaled(images, axis, new, [scale, crate::constant(0f32)], kernel, self.antialias)
+            };
+            return along(along(as_floats(images), 1)?, 2);
+        }
+        let resized = |images| self.along(self.along(images, 2, &size[1])?, 1, &size[0]);
+        match self.method {
+            ResizeMethod::Nearest => resized(images),
+            ResizeMethod::Bilinear
+                if images.dtype() == DType::U8 && self.sampling == Sampling::HalfPixelCenters =>
+            {
+                Ok(of_bytes().apply([images, size.to_vector(DType::I32)]))
+            }
+            ResizeMethod::Area => {
+                let aligns = self.sampling == Sampling::AlignCorners;
+                by_area(by_area(as_floats(images), 1, &size[0], aligns)?, 2, &size[1], aligns)
+            }
+            // The difference of two pixels may be twice as large as either, and a cubic overshoots.
+            _ => with_headroom(as_floats(images), 4.into(), resized),
+        }
+    }
+
     /// Where each of `new` pixels lies among `old` ones.
     fn places(&self, old: &Dim, new: &Dim, images: DType) -> Tensor {
         // TensorFlow works in `f32`, whose rounding decides which pixel or weight is the nearest.
@@ -166,7 +255,7 @@ impl ResizeOptions {
                     }),
                 )
             }
-            ResizeMethod::Bilinear => {
+            _ => {
                 let first = pixel(0);
                 multiply_no_nan(rise(&first, pixel(1)), per_pixel(places - &before)) + first
             }
