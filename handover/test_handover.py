@@ -19,7 +19,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 v1 = tf.compat.v1
 FILES = Path(os.environ["TAPEFLOW_HANDOVER"])
 FIXTURES = Path(__file__).parent.parent / "crates/tapeflow-tests/fixtures"
-MODELS = ["cnn", "transformer", "loops", "vision", "text"]
+MODELS = ["cnn", "transformer", "loops", "vision", "text", "lstm", "words", "photos"]
 # Where TensorFlow's own rule is not the derivative, it only runs ours. True: for complex inputs.
 THEIR_RULE_DIFFERS = {
     "sign": True,  # It gives 0.

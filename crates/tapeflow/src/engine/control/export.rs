@@ -109,40 +109,22 @@ impl ControlPlan {
         replay: Replay,
     ) -> Result<Vec<Tensor>> {
         let (step, (carried, stacked)) = (&self.bodies[1], self.outputs.split_at(state.len()));
-        // An empty list can be stacked only if it is told the whole shape of its elements.
-        let element_shape = |(spec, result): (&TensorSpec, &Tensor)| match step.parameters
-            [..state.len()]
-            .iter()
-            .position(|x| x.id() == result.id())
-        {
-            Some(place) if carried[place].shape == result.spec_unchecked().shape => {
-                crate::shape(&state[place])
-            }
-            _ => stated(spec),
+        // What is stacked is often a part of the state, whose first value tells its unknown sizes.
+        let likely_shape = |(spec, result): (&TensorSpec, &Tensor)| {
+            let is_state = |&place: &usize| {
+                [&step.parameters[place], &step.results[place]]
+                    .iter()
+                    .any(|x| x.id() == result.id())
+                    && carried[place].shape == result.spec_unchecked().shape
+            };
+            (0..state.len())
+                .find(is_state)
+                .map_or(stated(spec), |place| crate::shape(&state[place]))
         };
         let shapes: Vec<_> =
-            stacked.iter().zip(&step.results[state.len()..]).map(element_shape).collect();
-        let on_list = |op, operands: Vec<Tensor>, spec: &TensorSpec| {
-            Raw::new(op, operands).attr("element_dtype", spec.dtype)
-        };
-        let empty = |(spec, shape): (&TensorSpec, &Tensor)| {
-            let list = |op, operands| {
-                on_list(op, operands, spec).attr("shape_type", DType::I32).gives_one(Tensor::OPAQUE)
-            };
-            let (Some(trips), is_computed) = (trips.clone(), shape.known_value().is_none()) else {
-                return list("EmptyTensorList", vec![shape.clone(), constant(-1)]);
-            };
-            if !is_computed {
-                return list("TensorListReserve", vec![shape.clone(), trips]);
-            }
-            // LiteRT reserves only elements of a fixed shape, but makes a list of any tensor. For
-            // tf2onnx the list must then be resized, here to the length that it has.
-            let sizes = crate::concat([crate::expand_dims(&trips, 0), shape.clone()], 0);
-            let rows =
-                list("TensorListFromTensor", vec![crate::zeros(sizes, spec.dtype), stated(spec)]);
-            Raw::new("TensorListResize", [rows, trips]).gives_one(Tensor::OPAQUE)
-        };
-        let lists: Vec<_> = stacked.iter().zip(&shapes).map(empty).collect();
+            stacked.iter().zip(&step.results[state.len()..]).map(likely_shape).collect();
+        let new_list = |(spec, shape)| new_list(spec, shape, trips.as_ref());
+        let lists: Vec<_> = stacked.iter().zip(&shapes).map(new_list).collect();
         let counters = [constant(0), constant(-1)];
         let operands = [&counters, state, &lists, &captures].concat();
 
@@ -189,8 +171,14 @@ impl ControlPlan {
         .attr("body", Subgraph { body, inputs: types.clone(), outputs: types })
         .purity(self.purity)
         .gives(&specs)?;
+        let count = trips.as_ref().unwrap_or(&results[0]);
         let stacks =
             results[lists_at..].iter().zip(shapes).zip(stacked).map(|((list, shape), spec)| {
+                // An empty list can be stacked only if it is told the whole shape of its elements.
+                let shape = match shape.has_value() {
+                    true => shape,
+                    false => crate::select(greater(count, 0), stated(spec), shape),
+                };
                 on_list("TensorListStack", vec![list.clone(), shape], spec).gives_one(spec.clone())
             });
         Ok(results[2..lists_at].iter().cloned().chain(stacks).collect())
@@ -268,6 +256,29 @@ impl ControlPlan {
             .filter(|(place, _)| wanted.contains(place))
             .map(|(_, x)| x)
             .collect())
+    }
+}
+
+fn on_list(op: &'static str, operands: Vec<Tensor>, spec: &TensorSpec) -> Raw {
+    Raw::new(op, operands).attr("element_dtype", spec.dtype)
+}
+
+/// The list that a loop fills for the stack `spec`, whose elements are likely to have `shape`.
+fn new_list(spec: &TensorSpec, shape: &Tensor, trips: Option<&Tensor>) -> Tensor {
+    let list = |op, operands| {
+        on_list(op, operands, spec).attr("shape_type", DType::I32).gives_one(Tensor::OPAQUE)
+    };
+    match trips.cloned() {
+        None => list("EmptyTensorList", vec![stated(spec), constant(-1)]),
+        Some(trips) if shape.has_value() => list("TensorListReserve", vec![stated(spec), trips]),
+        // LiteRT reserves only elements of a fixed shape, but makes a list of any tensor. For
+        // tf2onnx the list must then be resized, here to the length that it has.
+        Some(trips) => {
+            let sizes = crate::concat([crate::expand_dims(&trips, 0), shape.clone()], 0);
+            let zeros = crate::zeros(sizes, spec.dtype);
+            let rows = list("TensorListFromTensor", vec![zeros, stated(spec)]);
+            Raw::new("TensorListResize", [rows, trips]).gives_one(Tensor::OPAQUE)
+        }
     }
 }
 

@@ -47,9 +47,12 @@ impl Functions {
         let name = format!("__inference_{role}_{}", self.count);
         let mut signature = OpDef { name: name.clone(), ..OpDef::default() };
         let mut definition = FunctionDef::default();
-        let mut writer = Writer { function: Some(name.clone()), ..Writer::new(self) };
+        // tf2onnx confuses the tensors of a loop's body with those around it that have their names.
+        let scope = format!("f{}_", self.count);
+        let (arg, identity) = (format!("{scope}arg"), format!("{scope}Identity"));
+        let mut writer = Writer { function: Some(name.clone()), scope, ..Writer::new(self) };
         for (parameter, wire) in function.body.parameters.iter().zip(&function.inputs) {
-            let name = writer.unique("arg");
+            let name = writer.unique(&arg);
             signature.inputs.push(argument(&name, wire));
             writer.define(parameter, &name);
         }
@@ -58,7 +61,7 @@ impl Functions {
             function.body.results.iter().zip(&function.outputs).enumerate()
         {
             let (output, node) =
-                (format!("result_{number}"), writer.identity("Identity", result, wire)?);
+                (format!("result_{number}"), writer.identity(&identity, result, wire)?);
             signature.outputs.push(argument(&output, wire));
             definition.returns.insert(output, writer.output(&node, "Identity", 0));
         }
