@@ -1,6 +1,8 @@
 //! Holds each fast kernel against a naive twin, on sizes that fit no vector, tile or block.
 
+mod alignments;
 mod gemm;
+mod images;
 mod layout;
 #[cfg(feature = "linalg")]
 mod linalg;
