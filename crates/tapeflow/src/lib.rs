@@ -306,6 +306,8 @@ mod manual {
     struct Training;
     #[doc = include_str!("../../../docs/long-runs.md")]
     struct LongRuns;
+    #[doc = include_str!("../../../docs/text-and-images.md")]
+    struct TextAndImages;
     #[doc = include_str!("../../../docs/language-models.md")]
     struct LanguageModels;
     #[doc = include_str!("../../../docs/coming-from-tensorflow.md")]

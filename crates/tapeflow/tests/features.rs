@@ -1,6 +1,6 @@
 //! What a build with `--no-default-features` does. In any other build there is nothing to test.
 
-#![cfg(not(any(feature = "fft", feature = "linalg")))]
+#![cfg(not(any(feature = "fft", feature = "linalg", feature = "regex")))]
 
 use tapeflow::{self as tf, ErrorKind};
 
@@ -12,6 +12,7 @@ fn an_op_whose_feature_is_off_fails_with_the_features_name() {
         ("linalg", tf::linalg::inv(&x)),
         ("linalg", singular_values),
         ("fft", tf::signal::rfft(&x, [2])),
+        ("regex", tf::strings::regex_full_match("a", "a+")),
     ];
     for (feature, result) in results {
         let error = result.check().unwrap_err();

@@ -32,8 +32,8 @@ pub fn decode_image(file: impl IntoTensor, channels: usize) -> Tensor {
     Tensor::or_failed(DType::U8, image.check().map(|()| image))
 }
 
-/// An op that takes a file, and perhaps a window of a JPEG. It gives an axis of frames if it `is_animated`, and otherwise refuses a
-/// file of which the `request` reads several.
+/// An op that takes a file, and perhaps a window of a JPEG. It gives an axis of frames if it
+/// `is_animated`, and otherwise refuses a file of which the `request` reads several.
 pub(crate) fn decoding(op: &'static str, request: Request, is_animated: bool) -> Result<Routine> {
     let channels = request.channels;
     ensure!(channels <= 4, InvalidArgument, "an image has at most 4 channels, not {channels}");
