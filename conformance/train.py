@@ -91,7 +91,9 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()
     folders = check.select(args.cases_dir, ["pipelines"], args.only)
-    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"), configure_tensorflow) as pool:
+    with ProcessPoolExecutor(
+        args.jobs, multiprocessing.get_context("spawn"), configure_tensorflow
+    ) as pool:
         failures = pool.map(partial(check_case, args.bin), folders)
         return 0 if check.report(zip(folders, failures, strict=True)) else 1
 

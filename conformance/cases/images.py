@@ -23,7 +23,9 @@ IMAGES, COLOURS = normal("2,A,B,3"), uniform("2,a,b,3", 0, 1)
 GREYS = given([[[[0, 0, 0], [0.5, 0.5, 0.5], [1, 1, 0], [0, 1, 1], [1, 0, 1], [-1, 2, 300]]]])
 
 
-def decoding(name: str, decode: Function, *files: Maker, rejects: list[Maker] | None = None) -> Case:
+def decoding(
+    name: str, decode: Function, *files: Maker, rejects: list[Maker] | None = None
+) -> Case:
     first, *others = ([in_base64("", make)] for make in files)
     damaged = [cut(files[0], 0.7), cut(files[0], 0.02), lambda _: b"no image", *(rejects or [])]
     bad = [[texts("")], *([in_base64("", make)] for make in damaged)]

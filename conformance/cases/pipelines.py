@@ -93,12 +93,13 @@ def module(name: str, build: Build, resources: Build = list, **feed: Input) -> C
 
     def save(path: Path, rng: Generator, sizes: Sizes) -> None:
         root = tf.Module()
-        root.resources, root.kernel = resources(), tf.Variable(rng.normal(0, 0.1, (900, 2)).astype("f"))
+        root.resources = resources()
+        root.kernel = tf.Variable(rng.normal(0, 0.1, (900, 2)).astype("f"))
 
         def serve(**inputs: tf.Tensor) -> dict[str, tf.Tensor]:
             built = build(*root.resources, **inputs)
             x, others = built if isinstance(built, tuple) else (built, {})
-            return {"y": tf.tanh(x @ root.kernel[: tf.shape(x)[1]])} | others
+            return {"y": tf.tanh(x @ root.kernel[: tf.shape(x)[1]]), **others}
 
         specs = {
             key: tf.TensorSpec([None, *own.dims(sizes)[1:]], tf_dtype(own), key)
@@ -151,13 +152,15 @@ def feature_columns(path: Path, _: Generator, __: Sizes) -> None:
         columns.embedding_column(columns.crossed_column([bands, tags], 30), 2, "sqrtn"),
         columns.indicator_column(columns.categorical_column_with_identity("ids", 300, 0)),
     ]
-    root = tf_keras.Sequential([tf_keras.layers.DenseFeatures(used), tf_keras.layers.Dense(2, "tanh")])
+    root = tf_keras.Sequential(
+        [tf_keras.layers.DenseFeatures(used), tf_keras.layers.Dense(2, "tanh")]
+    )
 
-    @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "x")])
     def serve(x: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"y": root(tf.io.parse_example(x, columns.make_parse_example_spec(used)))}
 
-    tf.saved_model.save(root, str(path), serve.get_concrete_function())
+    x = tf.TensorSpec([None], tf.string, "x")
+    tf.saved_model.save(root, str(path), tf.function(serve).get_concrete_function(x))
 
 
 def with_composite_input(kind: str) -> Callable[[Path, Generator, Sizes], None]:
@@ -182,7 +185,9 @@ def of_tensorflow_1(path: Path, rng: Generator, _: Sizes) -> None:
         x = v1.sparse_placeholder(tf.string, [None, None])
         known = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, 0, name="known")
         ids = x.with_values(known.lookup(x.values))
-        y = tf.nn.safe_embedding_lookup_sparse(v1.Variable(rng.normal(size=(9, 2)).astype("f")), ids)
+        y = tf.nn.safe_embedding_lookup_sparse(
+            v1.Variable(rng.normal(size=(9, 2)).astype("f")), ids
+        )
         session.run([v1.global_variables_initializer(), known.insert(WORDS[:8], np.arange(1, 9))])
         v1.saved_model.simple_save(session, str(path), {"x": x}, {"y": y, "ids": ids})
 
@@ -262,7 +267,11 @@ def limited(x: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
     """The layer needs to know the size of the batch."""
     found = {"boxes": tf.ensure_shape(x, [4, 3, 4]), "labels": tf.ensure_shape(labels, [4, 3])}
     data = {"images": tf.zeros([4, 2, 2, 3]), "bounding_boxes": found}
-    return flat(keras.layers.MaxNumBoundingBoxes(5, bounding_box_format="xyxy")(data)["bounding_boxes"]["boxes"])
+    return flat(
+        keras.layers.MaxNumBoundingBoxes(5, bounding_box_format="xyxy")(data)["bounding_boxes"][
+            "boxes"
+        ]
+    )
 
 
 def keywords(x: tf.Tensor) -> tf.Tensor:
@@ -305,7 +314,7 @@ TABLE = {
 }  # fmt: skip
 PADDED = given([[3, 1, 4, 1], [5, 2, 0, 0], [6, 0, 0, 0], [7, 7, 8, 0]], "i32")
 SPARSE = {"x": given([[0, 0], [0, 1], [2, 0], [3, 0], [3, 1]], "i64"), "x_1": made("5", word), "x_2": given([4, 2], "i64")}  # fmt: skip
-TEXT_MODES = {
+TEXT_MODES: dict[str, dict[str, Any]] = {
     "int": {"output_sequence_length": 6},
     "any_length": {},
     "count": {"output_mode": "count", "ngrams": 2},
@@ -334,10 +343,10 @@ IDS, BOTH = ints("4,3", 0, 7, "i64"), (keras, tf_keras)
 # fmt: off
 CASES = [
     *(model(f"layer_TextVectorization_{name}", p(vectorized, **options), package, x=made("4,1", sentence)) for name, options in TEXT_MODES.items() for package in BOTH),
-    *(model(f"layer_StringLookup_{mode}", lambda layers, x, mode=mode: layers.StringLookup(vocabulary=WORDS[:9], num_oov_indices=2, output_mode=mode)(x) * (1 if mode == "int" else 1.0), x=TOKENS) for mode in ENCODINGS),  # type: ignore[misc]
+    *(model(f"layer_StringLookup_{mode}", lambda layers, x, mode=mode: layers.StringLookup(vocabulary=WORDS[:9], num_oov_indices=2, output_mode=mode)(x) * (1 if mode == "int" else 1.0), x=TOKENS) for mode in ENCODINGS),
     model("layer_StringLookup_inverted", lambda layers, x: layers.Hashing(9)(layers.StringLookup(vocabulary=WORDS[:5], invert=True)(x)), x=IDS),
     *(model("layer_IntegerLookup", lambda layers, x: adapted(layers.IntegerLookup(mask_token=0), [2, 3, 3, 5])(x), package, x=IDS) for package in BOTH),
-    *(model(f"layer_CategoryEncoding_{mode}", lambda layers, x, mode=mode: layers.CategoryEncoding(7, mode)(x), x=IDS) for mode in ENCODINGS[1:]),  # type: ignore[misc]
+    *(model(f"layer_CategoryEncoding_{mode}", lambda layers, x, mode=mode: layers.CategoryEncoding(7, mode)(x), x=IDS) for mode in ENCODINGS[1:]),
     model("layer_CategoryEncoding_sparse", lambda layers, x: layers.Dense(3)(layers.CategoryEncoding(7, "count", sparse=True)(x)), tf_keras, x=IDS),
     *(model("layer_Hashing", lambda layers, x, n: layers.Concatenate()([layers.Hashing(50, "the", [3, 4])(x), layers.Hashing(50)(n)]), package, x=TOKENS, n=IDS) for package in BOTH),
     *(model("layer_HashedCrossing", lambda layers, x, n: layers.HashedCrossing(20, "one_hot")((x, n)), package, x=made("4,1", word), n=ints("4,1", 0, 9, "i64")) for package in BOTH),

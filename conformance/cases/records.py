@@ -110,7 +110,7 @@ def raw(x: tf.Tensor) -> list[tf.Tensor]:
 
 
 COLUMNS = [[0], tf.zeros([0]), ["?"], tf.constant([-1], tf.int64), tf.constant([0.5], tf.float64)]
-LINES = ['1,2.5,"é, ""b""",4,1e3', ',-0,,,', ' 7 ,inf,東京,"8",', '3,.5,"a\nb",0,0']
+LINES = ['1,2.5,"é, ""b""",4,1e3', ",-0,,,", ' 7 ,inf,東京,"8",', '3,.5,"a\nb",0,0']
 # An unpacked float and an unpacked integer, and an age that a second message replaces.
 UNUSUAL = b"\x0a\x1e\x0a\x0e\x0a\x03age\x12\x07\x12\x05\x0d\0\0\x80?\x0a\x0c\x0a\x03ids\x12\x05\x1a\x03\x08\xac\x02"  # fmt: skip
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial as p
+from typing import Any
 
 import tensorflow as tf
 
@@ -25,7 +26,7 @@ def spectrum(a: tf.Tensor) -> list[tf.Tensor]:
     return [tf.sort(abs(LINALG.eigvals(a))), tf.reduce_sum(abs(vectors), -1), rebuilt]
 
 
-def pooled(x: tf.Tensor, **options: object) -> object:
+def pooled(x: tf.Tensor, **options: object) -> Any:
     return tf.nn.max_pool_with_argmax(x, [1, 3, 2, 1], [1, 2, 1, 1], **options)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial as p
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -56,7 +57,9 @@ def crossed(x: tf.Tensor, words: tf.Tensor, dense: tf.Tensor) -> list[object]:
     tokens = tf.strings.split(words)
     columns = [ids_of(x), tokens.to_sparse(), dense, tf.strings.as_string(dense)]
     lists = [[own.indices, own.values, own.dense_shape] for own in columns[:2]]
-    raw = dict(zip(("indices", "values", "shapes"), map(list, zip(*lists, strict=True)), strict=True))
+    raw = dict(
+        zip(("indices", "values", "shapes"), map(list, zip(*lists, strict=True)), strict=True)
+    )
     salted = p(RAW.SparseCrossHashed, **raw, num_buckets=999, salt=[3, -4])
     mixed = [tokens, dense, columns[0], RAGGED.constant([[1, 2], [3], []], tf.int64)]
     return [
@@ -101,7 +104,7 @@ def with_gradient(function: Function) -> Function:
     return gradient
 
 
-def filled_rows(x: tf.Tensor, default: tf.Tensor) -> object:
+def filled_rows(x: tf.Tensor, default: tf.Tensor) -> Any:
     own = ragged(x)
     return RAW.RaggedFillEmptyRows(
         value_rowids=own.value_rowids(), values=own.values, nrows=own.nrows(), default_value=default

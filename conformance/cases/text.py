@@ -12,7 +12,16 @@ from media import sentence, word
 from spec import Case, Input, given, ints, made, normal, texts
 
 S = tf.strings
-VALID = ["", "a", " Hello,  World! ", "ÀÉÎ straße ǅ İı", "ΟΔΟΣ ΣΑΣ", "東京 🙂", "\t\v x\x1f\n", "a\0b"]
+VALID = [
+    "",
+    "a",
+    " Hello,  World! ",
+    "ÀÉÎ straße ǅ İı",
+    "ΟΔΟΣ ΣΑΣ",
+    "東京 🙂",
+    "\t\v x\x1f\n",
+    "a\0b",
+]
 INVALID = [b"\xff", b"a\xc3", b"\xe2\x82x", b"\xed\xa0\x80!", b"\xf0\x9f\x99 A\xc0\xaf", b"\x80B"]
 PATTERNS = [
     r"\w+", r"\W", r"\s+", r"\S\b", r"\d", r"[^\w\s]", r"\pL+", r"\P{Greek}", r"\p{^Lu}", r"(?i)É|h",
