@@ -118,6 +118,7 @@ CASES = [
     op("colours_composed", lambda x: [IMAGE.rgb_to_grayscale(x), IMAGE.rgb_to_yuv(x), IMAGE.per_image_standardization(x), IMAGE.sobel_edges(x), IMAGE.rot90(x), IMAGE.central_crop(x, 0.6), IMAGE.resize_with_crop_or_pad(x, 3, 9), IMAGE.adjust_gamma(x, 2.0)], COLOURS),
 
     op("non_max_suppression", suppressions, boxes("40"), normal("40"), also=[[boxes("0"), normal("0")], [boxes("30"), ints("30", 0, 3, "f32")]], rejects=[[boxes("3"), normal("4")]], grad=False),
+    op("resize_without_pixels", lambda x: IMAGE.resize(x, [3, 3], "lanczos3"), normal("1,2,2,1"), rejects=[[normal("1,0,2,1")]]),
     op("non_max_suppression_overlaps", lambda x, scores: IMAGE.non_max_suppression_overlaps(x, scores, 5, 0.7, -1.0), uniform("A,A", 0, 1), normal("A"), rejects=[[normal("3,4"), normal("3")]]),
     op("non_max_suppression_padded", lambda own, scores: IMAGE.non_max_suppression_padded(own, scores, 6, 0.3, 0.1, True, tile_size=8), boxes("2,20"), uniform("2,20", 0, 1)),
     *(op(f"non_max_suppression_combined_{kinds}", lambda own, scores: [IMAGE.combined_non_max_suppression(own, scores, 3, total, 0.3, 0.4, pads, clips) for total, pads, clips in ((5, False, True), (20, True, False), (20, False, True))], boxes(f"2,A,{kinds}"), uniform("2,A,3", 0, 1), rejects=[[boxes("2,4,2"), uniform("2,4,3", 0, 1)]], grad=False) for kinds in (1, 3)),

@@ -178,6 +178,17 @@ def with_composite_input(kind: str) -> Callable[[Path, Generator, Sizes], None]:
     return save
 
 
+def with_list_input(path: Path, _: Generator, __: Sizes) -> None:
+    root = tf.Module()
+    (root.table,) = table()
+
+    def serve(x: list[tf.RaggedTensor]) -> dict[str, object]:
+        return {"y": hashed(root.table, x[0].to_sparse()) - hashed(root.table, x[1].to_sparse())}
+
+    specs = [tf.RaggedTensorSpec([None, None], tf.string)] * 2
+    tf.saved_model.save(root, str(path), tf.function(serve, [specs]))
+
+
 def of_tensorflow_1(path: Path, rng: Generator, _: Sizes) -> None:
     """A sparse input and a sparse output, and a mutable table that the saver restores."""
     v1 = tf.compat.v1
@@ -362,6 +373,8 @@ CASES = [
     case("feature_columns", feature_columns, x=made("4", record)),
     case("signature_sparse", with_composite_input("sparse"), **SPARSE),
     case("signature_ragged", with_composite_input("ragged"), x=made("5", word), x_1=given([0, 2, 2, 3, 5], "i64")),
+    case("signature_ragged_list", with_list_input, x=made("5", word), x_1=given([0, 2, 2, 5], "i64"), x_2=made("4", word), x_3=given([0, 1, 4, 4], "i64")),
+    case("signature_sparse_unsorted", with_composite_input("sparse"), **SPARSE | {"x": given([[3, 0], [0, 1], [2, 0], [0, 0], [3, 1]], "i64")}),
     case("signature_sparse_tf1", of_tensorflow_1, **SPARSE),
     in_text(case("saved_as_text_tf1", of_tensorflow_1, **SPARSE)),
     in_text(model("saved_as_text", vectorized, x=made("4,1", sentence))),

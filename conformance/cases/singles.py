@@ -48,6 +48,7 @@ CASES = [
     op("fake_quant_channels", lambda *x: [QUANT.fake_quant_with_min_max_vars_per_channel(*x, **own) for own in BITS], X, LOWS, HIGHS, rejects=[[normal("2,4"), LOWS, HIGHS]]),
     op("fake_quant_gradients", with_gradient(lambda x, a, b, c, d: QUANT.fake_quant_with_min_max_args(x, -1, 1) + QUANT.fake_quant_with_min_max_vars(x, a, b) + QUANT.fake_quant_with_min_max_vars_per_channel(x, c, d)), X, LOW, HIGH, LOWS, HIGHS, grad=False),
     op("quantize_and_dequantize", lambda x: [RAW.QuantizeAndDequantizeV2(input=x, input_min=0.0, input_max=0.0), RAW.QuantizeAndDequantizeV2(input=x, input_min=0.0, input_max=2.0, signed_input=False, range_given=True, num_bits=3, round_mode="HALF_UP"), RAW.QuantizeAndDequantizeV3(input=x, input_min=-1.0, input_max=2.0, num_bits=4, narrow_range=True), RAW.QuantizeAndDequantizeV2(input=x, input_min=[0.0] * 3, input_max=[0.0] * 3, axis=1, num_bits=5)], X),
+    op("quantize_and_dequantize_gradient", with_gradient(lambda x: QUANT.quantize_and_dequantize_v2(x, -1.0, 2.0, range_given=True)), X, grad=False),
     op("quantize_and_dequantize_clipped", lambda x: QUANT.quantize_and_dequantize_v2(x, -1.0, 2.0, range_given=True), X),
 
     *(op(f"lu_{dtype}", LINALG.lu, invertible("2,a,a", dtype), also=[[normal("0,2,2", dtype)]], rejects=[[given([[[1, 2], [2, 4]]], dtype)], [normal("1,2,3", dtype)]], grad=False) for dtype in ("f32", "f64")),

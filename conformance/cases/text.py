@@ -27,6 +27,7 @@ PATTERNS = [
     r"\w+", r"\W", r"\s+", r"\S\b", r"\d", r"[^\w\s]", r"\pL+", r"\P{Greek}", r"\p{^Lu}", r"(?i)É|h",
     r"[[:punct:]]", r"[]a-c[&&~~-]", r"x*", r"", r"^.|.$", r"(?s).\z", r"a{2}|l{2,}|{|o{,1}",
     r"\Q. *\E|\<|\040", r"[\x{1F600}-\x{1F64F}\x41]", r"l+?", r"(?m)^", r"[\d-z]",
+    r"\pC", r"[^\p{C}a]", r"l{01}", r"[\pL\pN]{1,300}",
     r'[!"#$%&()\*\+,-\./:;<=>?@\[\\\]^_`{|}~\']',
 ]  # fmt: skip
 
@@ -80,6 +81,18 @@ def filled(table: tf.lookup.StaticHashTable, keys: object, values: object) -> ob
     return table
 
 
+def counted_twice(keys: tf.Tensor) -> list[tf.Tensor]:
+    """A function that makes a table has an empty one each time that it runs."""
+
+    @tf.function
+    def count(own: tf.Tensor) -> tf.Tensor:
+        table = tf.raw_ops.AnonymousMutableHashTable(key_dtype=tf.string, value_dtype=tf.int32)
+        tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=own, values=tf.strings.length(own))
+        return tf.raw_ops.LookupTableSizeV2(table_handle=table)
+
+    return [count(keys), count(keys + "s")]
+
+
 def changed(keys: tf.Tensor, values: tf.Tensor, table: tf.lookup.StaticHashTable) -> object:
     before = table.lookup(keys), table.size()
     table.insert(keys[::2], values[::2])
@@ -103,6 +116,8 @@ CASES = [
     on_text("string_split_v1", lambda x: [tf.compat.v1.string_split(x, " ,", skip_empty=s) for s in (True, False)] + [marked(S.bytes_split(x).values)]),
     op("string_split_nested", S.split, made("a,b", sentence)),
     on_text("string_ngrams", ngrams),
+    op("string_ngrams_of_nothing", ngrams, texts(["", " "])),
+    on_text("string_sum", lambda x: [x + "é", x[:, None] + x[:2]]),
     on_text("string_join", lambda x: [S.join([x, "·", x[::-1]], ", "), S.join([x])]),
     op("string_join_shapes", lambda x, y: S.join([x, y]), made("2", word), made("2", word), rejects=[[made("2", word), made("3", word)]]),
     op("reduce_join", lambda x: [S.reduce_join(x, a, k, "·") for a in (0, -1, [2, 0], [0, 2], None, []) for k in (False, True)], made("a,b,c", word), also=[[made("2,0,3", word)]]),
@@ -119,7 +134,7 @@ CASES = [
     *(op(f"as_string_{dtype}", as_strings, given(NUMBERS, dtype), also=[[given([], dtype)]]) for dtype in ("f32", "f64")),
     *(op(f"as_string_{dtype}", as_strings, ints("a,b", low, 120, dtype)) for dtype, low in (("i8", -120), ("i64", -(2**62)), ("u16", 0))),
     op("as_string_others", lambda *all: [S.as_string(x) for x in all] + [S.as_string(all[2], width=8)], given([True, False], "bool"), given([1 - 2.5j], "c64"), texts(VALID[:3])),
-    op("string_format", lambda x, y, s: [S.format("{} & {}: {}", (x, y, s), summarize=n) for n in (2, -1)] + [S.format("é{}", s[0])], ints("7,2,5", -9, 9), given([0.1, 2, 1 / 3]), texts(["a", "b c"])),
+    op("string_format", lambda x, y, s: [S.format("{} & {}: {}", (x, y, s), summarize=n) for n in (2, -1)] + [S.format("é{}", s[0])], ints("7,2,5", -9, 9), given([0.1, 2, 1 / 3]), texts(["a", "b c", "é'\x01\n\"\x7f"])),
     on_text("unicode_decode", lambda x: [S.unicode_decode_with_offsets(x, "UTF-8", errors, 63, controls) for errors in ("replace", "ignore") for controls in (False, True)]),
     on_text("unicode_split", lambda x: [marked(S.unicode_split(x, "UTF-8").values), S.unicode_decode(x, "latin1"), S.unicode_decode(x, "US-ASCII")]),
     op("unicode_strict", p(S.unicode_decode, input_encoding="utf8", errors="strict"), texts(VALID), rejects=[[texts([bad])] for bad in INVALID]),
@@ -129,6 +144,7 @@ CASES = [
     op("unicode_script", S.unicode_script, given([-1, 0, 32, 65, 0x300, 0x378, 0x3B1, 0x5D0, 0x3042, 0x6771, 0xAC00, 0xD800, 0x1F642, 0x110000], "i32"), also=[[ints("900", 0, 0x590)]]),
 
     table_case("table_static", lambda: LOOKUP.StaticHashTable(PAIRS(KEYS, [1.5, 2, 3, 4]), -1), lambda x, t: [t.lookup(x), t.size(), tf.sort(t.export()[1])], [made("a,b", word)], [texts([[""]])], [made("0,2", word)]),
+    op("table_for_each_run", counted_twice, made("A", word)),
     table_case("table_anonymous", lambda: LOOKUP.StaticHashTable(PAIRS(tf.constant([3, 5], tf.int64), ["é", "b"]), "?", experimental_is_anonymous=True), lambda x, t: t.lookup(x), [ints("A", 2, 7, "i64")]),
     table_case("table_vocabulary", lambda: LOOKUP.StaticVocabularyTable(PAIRS(KEYS, tf.range(4, dtype=tf.int64)), 5), lambda x, t: t.lookup(S.split(x)), [made("a", sentence)]),
     *(table_case(f"table_mutable_{own}", lambda own=own: filled(MUTABLE.MutableHashTable(tf.string, tf.int64, -1, experimental_is_anonymous=own), KEYS, [1, 2, 3, 4]), changed, [made("40", word), ints("40", 5, 99, "i64")], [texts([]), given([], "i64")]) for own in (False, True)),

@@ -23,12 +23,17 @@ impl Composite {
         for name in arrays.keys().cloned().collect::<Vec<_>>() {
             let names =
                 [name.clone()].into_iter().chain((1..).map(|place| format!("{name}_{place}")));
-            let parts: Vec<_> =
+            let all: Vec<_> =
                 names.map_while(|name| Some((name.clone(), arrays.get(&name)?.clone()))).collect();
-            if let Some(own) = Self::sparse(&parts, rows).or_else(|| Self::ragged(&parts, rows)) {
-                arrays.retain(|name, _| own.parts.iter().all(|(part, _)| part != name));
-                found.push(own);
+            // The parts of a list of inputs are numbered in one run.
+            let mut rest = &all[..];
+            while !rest.is_empty() {
+                let own = Self::sparse(rest, rows).or_else(|| Self::ragged(rest, rows));
+                rest = &rest[own.as_ref().map_or(1, |own| own.parts.len())..];
+                found.extend(own);
             }
+            let is_part = |name: &String| found.iter().any(|own: &Self| own.has(name));
+            arrays.retain(|name, _| !is_part(name));
         }
         found
     }
@@ -40,11 +45,14 @@ impl Composite {
         };
         let fits = indices.dims().ok()? == [count, sizes.len()] && shape.rank().ok()? == 1;
         (fits && sizes.first() == Some(&(rows as i64))).then_some(())?;
-        let owners: Vec<_> = indices.as_slice::<i64>().ok()?.iter().step_by(sizes.len()).collect();
+        let order = tf::argsort(indices.slice(tf::s![.., 0]), 0, tf::Direction::Ascending);
+        let mut parts = parts[..3].to_vec();
+        parts[..2].iter_mut().for_each(|(_, part)| *part = tf::gather(&*part, &order, 0));
+        let owners = parts[0].1.slice(tf::s![.., 0]).to_vec::<i64>().ok()?;
         let splits: Vec<_> =
-            (0..=rows as i64).map(|row| owners.partition_point(|&&own| own < row) as i64).collect();
-        let is_whole = owners.is_sorted() && [splits[0], splits[rows]] == [0, count as i64];
-        is_whole.then(|| Self { parts: parts[..3].to_vec(), splits: vec![splits], is_sparse: true })
+            (0..=rows as i64).map(|row| owners.partition_point(|&own| own < row) as i64).collect();
+        let is_whole = [splits[0], splits[rows]] == [0, count as i64];
+        is_whole.then(|| Self { parts, splits: vec![splits], is_sparse: true })
     }
 
     fn ragged(parts: &[(String, Tensor)], mut rows: usize) -> Option<Self> {
@@ -60,6 +68,21 @@ impl Composite {
         }
         let parts = parts[..=splits.len()].to_vec();
         (!splits.is_empty() && rows == values).then_some(Self { parts, splits, is_sparse: false })
+    }
+
+    pub(super) fn has(&self, part: &str) -> bool {
+        self.parts.iter().any(|(name, _)| name == part)
+    }
+
+    /// Whether all the values of each row are sound.
+    pub(super) fn sound_rows(&self, is_sound: fn(&Tensor) -> Tensor) -> tf::Result<Tensor> {
+        let values = &self.parts[usize::from(self.is_sparse)].1;
+        let inner: Vec<_> = (1..values.rank()?).collect();
+        let flags = tf::reduce_all(is_sound(values), inner).to_vec::<bool>()?;
+        let start = |row| self.splits.iter().fold(row, |place, splits| splits[place] as usize);
+        let rows = (1..self.splits[0].len())
+            .map(|end| !flags[start(end - 1)..start(end)].contains(&false));
+        Ok(tf::constant(rows.collect::<Vec<_>>()))
     }
 
     /// The parts of the tensor that has only these `rows`.

@@ -113,7 +113,11 @@ impl Dataset {
     fn flaw(&self, what: &str, is_sound: fn(&Tensor) -> Tensor) -> Result<Option<String>> {
         let arrays = self.inputs.iter().chain(self.settings.iter());
         for (name, array) in arrays.filter(|(_, array)| array.dtype().is_differentiable()) {
-            if let Some(place) = place_of_false(&on_host(|| is_sound(array)))? {
+            let flags = on_host(|| match self.composites.iter().find(|own| own.has(name)) {
+                Some(composite) => composite.sound_rows(is_sound),
+                None => Ok(is_sound(array)),
+            });
+            if let Some(place) = place_of_false(&flags?)? {
                 return Ok(Some(format!(
                     "the input {name:?} in {:?} holds {what}{place}",
                     self.path

@@ -179,5 +179,7 @@ fn a_graph_as_text_is_the_graph() -> Result<()> {
         ErrorKind::Damaged,
         "\"nmae\", in line 2",
     );
+    let too_wide = Graph::import(file("node { attr { value { tensor { int_val: 4294967297 }}}}"));
+    assert_fails(too_wide, ErrorKind::Damaged, "4294967297");
     Ok(())
 }

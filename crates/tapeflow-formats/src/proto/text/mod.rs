@@ -73,7 +73,7 @@ fn value(
     out: &mut Vec<u8>,
 ) -> Result<()> {
     let (form, bits) = match kind {
-        "bool" | "int" | "zigzag" | "fixed" | "float" | "double" => {
+        "bool" | "int" | "long" | "zigzag" | "fixed" | "float" | "double" => {
             let word = tokens.word()?;
             scalar(word, kind)
                 .ok_or_else(|| error!(Damaged, "{word:?} is not a value of this field"))?
@@ -106,10 +106,11 @@ fn scalar(word: &str, kind: &str) -> Option<(WireType, u64)> {
         ("zigzag", _) => {
             integer(word).map(|own| (WireType::Varint, (own << 1 ^ own >> 63) as u64))?
         }
-        ("int", _) => (
-            WireType::Varint,
-            integer(word).or_else(|| Some(schema::enum_value(word)?.into()))? as u64,
-        ),
+        ("long", _) => (WireType::Varint, integer(word)? as u64),
+        ("int", _) => {
+            let value = integer(word).or_else(|| Some(schema::enum_value(word)?.into()))?;
+            (WireType::Varint, i32::try_from(value).ok()? as u64)
+        }
         _ => return None,
     })
 }

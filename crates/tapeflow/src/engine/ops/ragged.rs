@@ -207,12 +207,21 @@ fn placed(kinds: &[Partition], x: &[Tensor]) -> Result<Tensor> {
     let mut targets = try_with_capacity(rows)?;
     targets.extend((0..rows).map(|row| (row < dims[0]).then_some(row)));
     let levels = kinds.iter().zip(&x[3..]).filter(|(kind, _)| **kind != Partition::FirstDimSize);
-    for (&kind, partition) in levels {
+    let levels: Vec<_> = levels.collect();
+    for &(&kind, partition) in &levels {
         let lengths = row_lengths(kind, partition, targets.len())?;
         let width = size(dims.len(), lengths.iter().copied().max().unwrap_or(0));
         dims.push(width);
         Shape::from(&dims).check_limits()?;
-        let mut inner = try_with_capacity(lengths.iter().sum())?;
+        // What a level holds is the rows of the next, whose splits list them, or else the values.
+        let (len, next) = (lengths.iter().sum(), dims.len() - 1);
+        let most = match levels.get(next) {
+            Some((Partition::RowSplits, splits)) => splits.values::<i64>()?.len(),
+            Some(_) => usize::MAX,
+            None => values.len(),
+        };
+        ensure!(len <= most, InvalidArgument, "the rows hold more values than there are");
+        let mut inner = try_with_capacity(len)?;
         for (target, len) in targets.into_iter().zip(lengths) {
             inner.extend((0..len).map(|i| Some(target? * width + i).filter(|_| i < width)));
         }
@@ -236,7 +245,8 @@ fn row_lengths(kind: Partition, partition: &Tensor, rows: usize) -> Result<Vec<u
         return Ok(ranges.iter().map(Range::len).collect());
     }
     ensure!(entries.is_sorted(), InvalidArgument, "the rows of the values are not in order");
-    let mut lengths = vec![0; rows];
+    let mut lengths = try_with_capacity(rows)?;
+    lengths.resize(rows, 0);
     for &row in entries {
         let missing = || error!(OutOfRange, "there is no row {row} among {rows}");
         *lengths.get_mut(row as usize).ok_or_else(missing)? += 1;

@@ -4,7 +4,7 @@
 //! its row splits from the outermost. In a signature the parts of `x` are called `x`, `x_1` and
 //! `x_2`, as TensorFlow 2 itself calls them among the inputs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tapeflow_formats::DataType;
 use tapeflow_formats::proto::{
@@ -14,10 +14,20 @@ use tapeflow_formats::proto::{
 
 use super::structure::items;
 
-/// Each of `parts` with its name.
-pub(super) fn named<T>(name: &str, parts: Vec<T>) -> impl Iterator<Item = (String, T)> {
-    let name = move |place| if place == 0 { name.to_owned() } else { format!("{name}_{place}") };
-    parts.into_iter().enumerate().map(move |(place, part)| (name(place), part))
+/// The parts of `all` the tensors, with their names. One that is taken gets a further underscore.
+pub(super) fn named<T>(all: Vec<(&str, Vec<T>)>) -> Vec<(String, T)> {
+    let mut taken: BTreeSet<_> = all.iter().map(|(name, _)| name.to_string()).collect();
+    let mut named = Vec::new();
+    for (name, parts) in all {
+        for (place, part) in parts.into_iter().enumerate() {
+            let mut own = if place == 0 { name.to_owned() } else { format!("{name}_{place}") };
+            while place > 0 && !taken.insert(own.clone()) {
+                own.push('_');
+            }
+            named.push((own, part));
+        }
+    }
+    named
 }
 
 /// Replaces the place of each sparse or ragged tensor in `value` with a list of its parts' places.
@@ -90,5 +100,15 @@ pub(super) fn dense_tensors(all: &BTreeMap<String, TensorInfo>) -> Vec<(String, 
         (_, Some(composite)) => composite.parts.clone(),
         _ => vec![info.clone()],
     };
-    all.iter().flat_map(|(name, info)| named(name, parts(info))).collect()
+    named(all.iter().map(|(name, info)| (&**name, parts(info))).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_part_leaves_its_name_to_a_whole_tensor() {
+        let named = super::named(vec![("x", vec![0, 1, 2]), ("x_1", vec![3])]);
+        let names: Vec<_> = named.iter().map(|(name, _)| name).collect();
+        assert_eq!(names, ["x", "x_1_", "x_2", "x_1"]);
+    }
 }

@@ -249,10 +249,9 @@ impl Objects {
         Ok(Signature {
             name: name.to_owned(),
             inputs: bare.keywords.iter().cloned().zip(given).collect(),
-            outputs: outputs
-                .into_iter()
-                .flat_map(|(name, own)| composite::named(name, specs(own)))
-                .collect(),
+            outputs: composite::named(
+                outputs.into_iter().map(|(name, own)| (name, specs(own))).collect(),
+            ),
             defaults: defaults(definition)?,
             callable: Deferred::new(Box::new(move || {
                 ensure!(

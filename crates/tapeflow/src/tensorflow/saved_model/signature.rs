@@ -134,10 +134,9 @@ impl Signature {
     fn bind(&self, given: &BTreeMap<String, Tensor>) -> Result<(&Callable, Vec<Tensor>)> {
         let callable = self.callable.as_ref().map_err(Clone::clone)?;
         callable.check()?;
-        for all in [&self.inputs, &self.outputs] {
-            let names: BTreeSet<_> = all.iter().map(|(name, _)| name).collect();
-            let complaint = "a part of a sparse or a ragged tensor has the name of another tensor";
-            ensure!(names.len() == all.len(), Unsupported, "{complaint}");
+        let mut names = BTreeSet::new();
+        if let Some((name, _)) = self.inputs.iter().find(|(name, _)| !names.insert(name)) {
+            return Err(error!(Damaged, "two inputs of the signature are called {name:?}"));
         }
         let mismatch = || {
             let expected = some_of(self.inputs().map(|(name, _)| name));

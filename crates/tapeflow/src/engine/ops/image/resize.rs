@@ -123,13 +123,17 @@ pub fn resize_with(
     })
 }
 
-/// `images`, if they hold numbers and `size` is a height and a width.
+/// `images`, if they have pixels of numbers and `size` is a height and a width.
 pub(crate) fn require_size(images: Tensor, size: &DynamicShape) -> Result<Tensor> {
     size.check()?;
     images.shape()?.of_rank::<4>(crate::engine::ops::window::IMAGES)?;
     images.dtype().require(|dtype| dtype.is_integer() || dtype.is_floating())?;
     let complaint = "a size is a height and a width, both above 0";
     ensure!(size.len() == 2, InvalidArgument, "{complaint}");
+    let images = [1, 2].into_iter().try_fold(images, |images, axis| {
+        let side = images.dim(axis);
+        require_at_least(images, &side, 1, ErrorKind::Shape, "the images have no pixels")
+    })?;
     size.iter().try_fold(images, |images, side| {
         require_at_least(images, side, 1, ErrorKind::InvalidArgument, complaint)
     })
@@ -151,7 +155,6 @@ fn of_bytes() -> Routine {
     let kernel = move |x: &[Tensor]| {
         let (spec, old): (TensorSpec, _) = (spec(x)?, x[0].dims()?);
         let (new, images) = (spec.shape.dims()?, x[0].values()?);
-        ensure!(old[1] * old[2] > 0, Shape, "the images have no pixels");
         let resized = Tensor::build_as(&spec, |out| {
             if !out.is_empty() {
                 bilinear::resize(images, [old[1], old[2]], [new[1], new[2]], old[3], out);

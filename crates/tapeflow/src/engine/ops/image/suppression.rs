@@ -31,7 +31,9 @@ pub fn non_max_suppression(
     let count = crate::minimum(count.into(), i64::from(i32::MAX));
     let [iou, least] = [like(iou_threshold, DType::F32), like(score_threshold, DType::F32)];
     let inputs = [boxes.into_tensor(), scores.into_tensor(), count, iou, least, constant(0f32)];
-    let kept = try_compose("NonMaxSuppression", inputs, |inputs| suppressed(inputs, false));
+    let kept = try_compose("NonMaxSuppression", inputs, |inputs| {
+        suppressed(inputs.map(stop_gradient), false)
+    });
     Tensor::or_failed(DType::I32, kept.map(|mut kept| kept.remove(0)))
 }
 
@@ -61,7 +63,7 @@ pub(crate) fn suppressed(inputs: [Tensor; 6], pads: bool) -> Result<Vec<Tensor>>
         Ok(vec![indices, scores, constant(kept.len() as i32)])
     };
     let dtypes = [DType::F32, DType::F32, DType::I32, DType::F32, DType::F32, DType::F32];
-    let inputs = inputs.into_iter().zip(dtypes).map(|(x, dtype)| cast(stop_gradient(x), dtype));
+    let inputs = inputs.into_iter().zip(dtypes).map(|(x, dtype)| cast(x, dtype));
     Routine::new("NonMaxSuppressionV5", rule, kernel)
         .attr("pad_to_max_output_size", pads)
         .apply_many(inputs.collect::<Vec<_>>())

@@ -61,7 +61,9 @@ pub(crate) fn rewritten(
     push: &mut dyn FnMut(&[u8], &mut Pool) -> Result<()>,
 ) -> Result<Tensor> {
     let (mut pool, strings) = (Pool::default(), x.strings()?);
-    pool.reserve(strings.iter().map(<[u8]>::len).sum(), strings.len())?;
+    // The results may be far shorter, as when each is a few letters of one long string.
+    let bytes = strings.iter().map(|string| string.len().min(256)).sum();
+    pool.reserve(bytes, strings.len())?;
     for_each(x, &mut |string| push(string, &mut pool))?;
     pool.into_tensor(x.dims()?)
 }

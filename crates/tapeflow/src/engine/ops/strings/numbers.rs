@@ -29,10 +29,11 @@ pub fn to_number(x: impl IntoTensor, dtype: DType) -> Tensor {
 
 fn parse<T: Element + FromStr>(string: &[u8]) -> Result<T> {
     let text = str::from_utf8(trimmed(string)).unwrap_or_default();
-    // TensorFlow reads a float in hexadecimal too.
+    // As a float, TensorFlow reads a whole number in hexadecimal too.
     let hexadecimal = || {
         let (sign, digits) = text.split_once("0x").or_else(|| text.split_once("0X"))?;
-        let value = u64::from_str_radix(digits, 16).ok().filter(|_| T::DTYPE.is_floating())?;
+        let is_taken = T::DTYPE.is_floating() && !digits.starts_with('+');
+        let value = u64::from_str_radix(digits, 16).ok().filter(|_| is_taken)?;
         format!("{sign}{value}").parse().ok().filter(|_| matches!(sign, "" | "-"))
     };
     let number = text.parse().ok().or_else(hexadecimal);

@@ -103,8 +103,9 @@ fn compiled(pattern: &[u8], is_whole: bool) -> Result<Arc<Regex>> {
             use regex_syntax::hir::{Hir, Look};
             tree = Hir::concat(vec![tree, Hir::look(Look::End)]);
         }
-        let built =
-            Regex::builder().configure(Regex::config().utf8_empty(false)).build_from_hir(&tree);
+        // A class of Unicode is larger here than in RE2, which allows a thousand repeats of one.
+        let config = Regex::config().utf8_empty(false).nfa_size_limit(Some(1 << 27));
+        let built = Regex::builder().configure(config).build_from_hir(&tree);
         built.map_err(|error| invalid(&error))
     })
 }
@@ -151,7 +152,9 @@ fn starts_with_counts(rest: &str) -> bool {
     let after = |text: &str| text.trim_start_matches(|c: char| c.is_ascii_digit()).len();
     let later = &rest[rest.len() - after(rest)..];
     let last = later.strip_prefix(',').map_or(later, |most| &most[most.len() - after(most)..]);
-    later.len() < rest.len() && last.starts_with('}')
+    let has_leading_zero = |count: &str| count.len() > 1 && count.starts_with('0');
+    let counts = &rest[..rest.len() - last.len()];
+    later.len() < rest.len() && last.starts_with('}') && !counts.split(',').any(has_leading_zero)
 }
 
 /// Takes what follows a backslash.
@@ -166,6 +169,10 @@ fn escape(rest: &mut &str) -> String {
         's' | 'S' => spelled(r"\t\n\f\r "),
         'b' | 'B' => format!("(?-u:\\{char})"),
         'C' => "(?s-u:.)".into(),
+        // RE2's other characters are only those that are assigned.
+        'p' | 'P' if take_prefix(rest, "C") || take_prefix(rest, "{C}") => {
+            spelled(r"\p{Cc}\p{Cf}\p{Co}")
+        }
         'p' | 'P' if take_prefix(rest, "{^") => {
             format!("\\{}{{{}", if char == 'p' { 'P' } else { 'p' }, take_through(rest, "}"))
         }

@@ -117,7 +117,10 @@ impl Ngrams {
         let kernel = move |x: &[Tensor]| {
             let (tokens, mut pool, mut splits) = (x[0].strings()?, Pool::default(), vec![0]);
             for row in row_ranges(&x[1], tokens.len())? {
-                own.push(&row.map(|place| tokens.get(place)).collect::<Vec<_>>(), &mut pool)?;
+                // TensorFlow pads no row of a batch that has no tokens at all.
+                if tokens.len() > 0 {
+                    own.push(&row.map(|place| tokens.get(place)).collect::<Vec<_>>(), &mut pool)?;
+                }
                 splits.push(pool.len());
             }
             Ok(vec![pool.into_vector()?, constant(splits)])

@@ -68,7 +68,7 @@ impl Tally {
 
     /// What each value counts for. No weights mean ones.
     fn weights(&self, c: &Call, input: usize) -> Result<Tensor> {
-        let (weights, len) = (reshape(stop_gradient(c.input(input)), [-1]), self.values.dim(0));
+        let (weights, len) = (reshape(c.input(input), [-1]), self.values.dim(0));
         if weights.shape()?.len() == Some(0) || c.flag("binary_output")? {
             return Ok(ones([len], weights.dtype()));
         }

@@ -19,7 +19,7 @@ table! {
     };
     NonMaxSuppressionV5 -> (selected_indices, selected_scores, valid_outputs): |c| {
         let mut kept = kept(c)?;
-        kept[1] = stop_gradient(cast(&kept[1], c.input(1).dtype()));
+        kept[1] = cast(&kept[1], c.input(1).dtype());
         kept
     };
     NonMaxSuppressionWithOverlaps -> selected_indices: |c| {
@@ -29,7 +29,7 @@ table! {
     CombinedNonMaxSuppression -> (nmsed_boxes, nmsed_scores, nmsed_classes, valid_detections): |c| {
         let combined = Combined { pads_per_class: c.flag("pad_per_class")?, clips: c.attr_or("clip_boxes", true)? };
         let routine = c.routine(move |x| combined.specs(x), move |x| combined.detect(x))?;
-        routine.apply_many(c.inputs::<6>().map(stop_gradient))?
+        routine.apply_many(c.inputs::<6>())?
     };
 }
 

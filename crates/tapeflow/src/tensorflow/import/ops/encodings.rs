@@ -121,9 +121,7 @@ impl Csv {
                 .map(|default| TensorSpec::of(default.dtype(), shape.clone()))
                 .collect())
         };
-        let inputs =
-            [c.input(0)].into_iter().chain(c.inputs_from(1).into_iter().map(stop_gradient));
-        c.routine(rule, move |x| self.read(&x[0], &x[1..]))?.apply_many(inputs.collect::<Vec<_>>())
+        c.routine(rule, move |x| self.read(&x[0], &x[1..]))?.apply_many(c.inputs_from(0))
     }
 
     fn read(&self, lines: &Tensor, defaults: &[Tensor]) -> Result<Vec<Tensor>> {

@@ -8,7 +8,7 @@ use super::super::call::Call;
 use super::entry::table;
 use crate::engine::op::Routine;
 use crate::engine::ops::strings::shape_of_strings;
-use crate::{DType, Result, Shape, Tensor, constant, stack, stop_gradient, zeros};
+use crate::{DType, Result, Shape, Tensor, constant, stack, zeros};
 
 table! {
     OPS;
@@ -124,7 +124,7 @@ fn examples(
     let routine =
         features.describe(routine, "", "Tdense").attr("num_sparse", features.sparse_count());
     let leading = [records, zeros([0], DType::String)].into_iter().chain(keys);
-    routine.apply_many(leading.chain(defaults.into_iter().map(stop_gradient)).collect::<Vec<_>>())
+    routine.apply_many(leading.chain(defaults).collect::<Vec<_>>())
 }
 
 fn sequences(
@@ -148,5 +148,5 @@ fn sequences(
         .attr("Nfeature_list_dense", lists.dense_count());
     let no_names = if records.rank()? == 0 { constant("") } else { zeros([0], DType::String) };
     let leading = [records, no_names].into_iter().chain(keys).chain([may_lack]);
-    routine.apply_many(leading.chain(defaults.into_iter().map(stop_gradient)).collect::<Vec<_>>())
+    routine.apply_many(leading.chain(defaults).collect::<Vec<_>>())
 }

@@ -16,7 +16,7 @@ use crate::{bitcast, stop_gradient, truncatediv, truncatemod};
 
 table! {
     OPS;
-    Add | AddV2 -> z: |c| c.binary(add);
+    Add | AddV2 -> z: |c| c.binary(if c.input(0).dtype() == DType::String { appended } else { add });
     Sub -> z: |c| c.binary(subtract);
     Mul -> z: |c| c.binary(multiply);
     MulNoNan -> z: |c| c.binary(multiply_no_nan);
@@ -166,4 +166,11 @@ fn compare(c: &Call, op: fn(Tensor, Tensor) -> Tensor, otherwise: bool) -> Resul
 fn reduce(c: &Call, op: fn(Tensor, Axes) -> Tensor) -> Result<Tensor> {
     let axes = Axes::from(c.ints(1)?);
     Ok(op(c.input(0), if c.flag("keep_dims")? { keep_dims(axes) } else { axes }))
+}
+
+/// TensorFlow's sum of two strings.
+fn appended(a: Tensor, b: Tensor) -> Tensor {
+    let [of_a, of_b] = [&a, &b].map(|x| crate::zeros(x.dynamic_shape(), DType::Bool));
+    let shape = logical_or(of_a, of_b).dynamic_shape();
+    crate::strings::join([a, b].map(|x| crate::broadcast_to(x, shape.clone())), "")
 }

@@ -135,7 +135,17 @@ fn formatted(c: &Call) -> Result<Tensor> {
 /// Each element, in as many digits as tell it from its neighbours.
 fn cells(x: &Tensor) -> Result<Vec<String>> {
     if x.dtype() == DType::String {
-        let quoted = |bytes| format!("\"{}\"", String::from_utf8_lossy(bytes).escape_debug());
+        let escaped = |char: char| match char {
+            '\n' | '\r' | '\t' | '"' | '\'' | '\\' => char.escape_default().to_string(),
+            _ if char.is_ascii_control() => format!("\\{:03o}", u32::from(char)),
+            _ => char.to_string(),
+        };
+        let quoted = |bytes| {
+            format!(
+                "\"{}\"",
+                String::from_utf8_lossy(bytes).chars().map(escaped).collect::<String>()
+            )
+        };
         return Ok(x.strings()?.iter().map(quoted).collect());
     }
     let is_double = x.dtype().real() == DType::F64;

@@ -27,10 +27,16 @@ table! {
 
     QuantizeAndDequantizeV2 | QuantizeAndDequantizeV3 -> output: |c| with_gradient_of(c.input(0), requantized(c)?);
     QuantizeAndDequantizeV4 -> output: |c| {
-        let [x, low, high] = c.inputs();
-        let is_inside = logical_and(greater_equal(&x, along_axis(c, &low)?), less_equal(&x, along_axis(c, &high)?));
-        with_gradient_of(select(is_inside, x, 0), requantized(c)?)
+        with_gradient_of(select(is_in_range(c, c.inputs())?, c.input(0), 0), requantized(c)?)
     };
+    QuantizeAndDequantizeV4Grad -> (input_backprop, input_min_backprop, input_max_backprop): |c| {
+        let [dy, inputs @ ..] = c.inputs::<4>();
+        [select(is_in_range(c, inputs)?, dy, 0), zeros_like(c.input(2)), zeros_like(c.input(3))]
+    };
+}
+
+fn is_in_range(c: &Call, [x, low, high]: [Tensor; 3]) -> Result<Tensor> {
+    Ok(logical_and(greater_equal(&x, along_axis(c, &low)?), less_equal(&x, along_axis(c, &high)?)))
 }
 
 /// `value`, which is constant, with the gradient of `model`.

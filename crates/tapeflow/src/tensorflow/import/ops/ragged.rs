@@ -114,14 +114,19 @@ fn gathered(c: &Call) -> Result<Vec<Tensor>> {
         rows = gather(gather(splits, rows, 0), owners, 0) + columns;
         outputs.push(chosen);
     }
-    let splits = outputs.into_iter().map(|splits| cast(splits, c.input(0).dtype()));
+    // A scalar index picks one row, which then needs no splits of its own.
+    let splits = outputs.into_iter().skip(usize::from(shape.is_empty()));
+    let splits = splits.map(|splits| cast(splits, c.input(0).dtype()));
     Ok(splits.chain([gather(values, rows, 0)]).collect())
 }
 
 fn ranges(c: &Call) -> Result<[Tensor; 2]> {
     let all = c.inputs::<3>().map(stop_gradient);
     let shape = reshape(&all[0] + &all[1] + &all[2], [-1]).dynamic_shape();
-    let [starts, limits, steps] = all.map(|x| broadcast_to(x, shape.clone()));
+    // The distance between two integers may not fit their dtype.
+    let dtype = all[0].dtype();
+    let wide = if dtype.is_integer() { DType::I64 } else { dtype };
+    let [starts, limits, steps] = all.map(|x| broadcast_to(cast(x, wide), shape.clone()));
     let steps = require(steps.clone(), not_equal(steps, 0), "the step of a range is 0");
     let lengths = match steps.dtype().is_integer() {
         true => -floordiv(&starts - limits, &steps),
@@ -130,7 +135,7 @@ fn ranges(c: &Call) -> Result<[Tensor; 2]> {
     let splits = splits_of(maximum(cast(lengths, DType::I64), 0));
     let [rows, columns] = rows_and_columns(&splits);
     let values = gather(starts, &rows, 0) + cast(columns, steps.dtype()) * gather(steps, rows, 0);
-    Ok([cast(splits, c.attr_or("Tsplits", DType::I64)?), values])
+    Ok([cast(splits, c.attr_or("Tsplits", DType::I64)?), cast(values, dtype)])
 }
 
 fn as_rows(levels: &[Tensor], values: Tensor) -> Result<Value> {

@@ -1,12 +1,16 @@
 //! Arithmetic on sparse tensors.
 
+use tapeflow_kernels::Number;
+
 use super::super::call::Call;
 use super::entry::table;
+use super::order::distinct_rows;
 use super::sparse::Sparse;
 use crate::engine::error::ensure;
+use crate::engine::op::{Backward, Gradients, Routine, Upstream};
 use crate::engine::ops::elementwise::conjugate;
 use crate::engine::ops::require::{require, require_broadcast, require_shape};
-use crate::engine::tensor::resolve_axis;
+use crate::engine::tensor::{dispatch, resolve_axis};
 use crate::math::{unsorted_segment_max, unsorted_segment_sum};
 use crate::*;
 
@@ -36,6 +40,14 @@ table! {
         let is_small = less(abs(&sum.values), c.input(6));
         sum.masked(&logical_not(logical_and(are_in_both, is_small))).parts()
     };
+    SparseAddGrad -> (a_val_grad, b_val_grad): |c| {
+        let [dy, a, b, sum] = c.inputs();
+        [values_at(a, &sum, &dy)?, values_at(b, &sum, &dy)?]
+    };
+    SparseSliceGrad -> val_grad: |c| {
+        let [dy, whole, start, part] = c.inputs();
+        values_at(whole, &(part + start), &dy)?
+    };
     SparseSparseMaximum -> (output_indices, output_values): |c| {
         aligned(c).map(|(both, [a, b], _)| [both.indices, maximum(a, b)])?
     };
@@ -64,8 +76,44 @@ fn product(c: &Call) -> Result<Tensor> {
         b = linalg::adjoint(b);
     }
     let b = require_shape(b.clone(), &[a.shape[1].clone(), b.dim(1)], "the dense factor")?;
-    let terms = gather(b, a.along(1), 0) * expand_dims(&a.values, 1);
-    Ok(unsorted_segment_sum(terms, a.along(0), a.shape[0].clone()))
+    Ok(times_dense(a.parts(), b))
+}
+
+/// The product of the parts of a sparse matrix, which have been checked, and a dense one.
+fn times_dense([indices, values, shape]: [Tensor; 3], b: Tensor) -> Tensor {
+    let spec = |x: &[Tensor]| -> Result<_> {
+        x[1].dtype().same_as(x[3].dtype())?;
+        let rows = x[2].known_integers()?.and_then(|sizes| sizes[0].try_into().ok());
+        Ok(TensorSpec::of(x[3].dtype(), x[3].shape()?.with_size(0, rows)))
+    };
+    let kernel = move |x: &[Tensor]| {
+        let (spec, places, width) = (spec(x)?, x[0].values::<[i64; 2]>()?, x[3].dims()?[1]);
+        let product = dispatch!(number, spec.dtype, T => {
+            let (values, b, mut product) = (x[1].values::<T>()?, x[3].values::<T>()?, Tensor::zeroed(&spec)?);
+            let sums = product.values_mut::<T>()?;
+            for (&[row, column], &value) in places.iter().zip(values) {
+                let terms = &b[column as usize * width..][..width];
+                for (sum, &term) in sums[row as usize * width..].iter_mut().zip(terms) {
+                    *sum = sum.plus(value.times(term));
+                }
+            }
+            product
+        });
+        Ok(vec![product])
+    };
+    Routine::new("SparseTensorDenseMatMul", move |x| Ok(vec![spec(x)?]), kernel)
+        .attr("T", b.dtype())
+        .gradient(product_gradient)
+        .apply([indices, values, shape, b])
+}
+
+fn product_gradient(op: &Backward, dy: Upstream) -> Result<Gradients> {
+    let ([indices, values, shape, b], dy) = ([0, 1, 2, 3].map(|index| op.input(index)), dy.first());
+    let rows_of = |x: &Tensor, axis: usize| gather(x, indices.slice(s![.., axis]), 0);
+    let of_values = op.wants(1).then(|| reduce_sum(rows_of(&dy, 0) * conjugate(rows_of(&b, 1)), 1));
+    let adjoint = || [reverse(&indices, 1), conjugate(values), reverse(shape, 0)];
+    let of_b = op.wants(3).then(|| reshape(times_dense(adjoint(), dy), b.dynamic_shape()));
+    Ok([None, of_values, None, of_b].into_iter().collect())
 }
 
 /// `op` of each value and the element of input 3 that broadcasts to its place.
@@ -94,6 +142,13 @@ fn aligned(c: &Call) -> Result<(Sparse, [Tensor; 2], Tensor)> {
         [0, 1].map(|side| greater(summed(ones_like(&places[side]), &places[side]), 0));
     let values = [summed(a.values, &places[0]), summed(b.values, &places[1])];
     Ok((Sparse { indices, ..both }, values, logical_and(in_a, in_b)))
+}
+
+/// For each of the `wanted` indices, the one of `values` that has it among `indices`, or else 0.
+fn values_at(wanted: Tensor, indices: &Tensor, values: &Tensor) -> Result<Tensor> {
+    let [distinct, places] = distinct_rows(concat([indices, &wanted], 0))?;
+    let places = split_sizes(places, [indices.dim(0), wanted.dim(0)], 0);
+    Ok(gather(unsorted_segment_sum(values, &places[0], distinct.dim(0)), &places[1], 0))
 }
 
 /// Only the entries that are listed take part.

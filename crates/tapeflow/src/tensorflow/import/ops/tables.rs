@@ -8,7 +8,7 @@ use super::super::table::{Buckets, Kind, Mutable, Table, TableBinding};
 use super::super::value::Value;
 use super::entry::table;
 use crate::engine::error::{ensure, error};
-use crate::engine::graph::trace::isolated;
+use crate::engine::graph::trace::{is_tracing, isolated};
 use crate::files::from_file;
 use crate::strings::to_number;
 use crate::{DType, Result, Shape, Tensor};
@@ -40,6 +40,10 @@ table! {
 fn declared(c: &Call, kind: impl FnOnce() -> Result<Kind>) -> Result<Value> {
     let (key_dtype, value_dtype) = (c.attr("key_dtype")?, c.attr("value_dtype")?);
     let make = || Ok(Value::Table(Table { key_dtype, value_dtype, kind: kind()? }.into()));
+    if c.op.starts_with("Anonymous") {
+        ensure!(!is_tracing(), Unsupported, "a traced function cannot make a table in each run");
+        return make();
+    }
     c.interpreter.resources().of_node(c.node, make)
 }
 
