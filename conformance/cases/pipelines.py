@@ -203,6 +203,24 @@ def of_tensorflow_1(path: Path, rng: Generator, _: Sizes) -> None:
         v1.saved_model.simple_save(session, str(path), {"x": x}, {"y": y, "ids": ids})
 
 
+def with_first_tables(path: Path, rng: Generator, _: Sizes) -> None:
+    """The first versions of the tables' ops, whose handles are references."""
+    v1, raw = tf.compat.v1, tf.raw_ops
+    with tf.Graph().as_default(), v1.Session() as session:
+        x = v1.placeholder(tf.string, [None])
+        ids = raw.MutableHashTable(key_dtype=tf.string, value_dtype=tf.int64)
+        rows = raw.MutableHashTableOfTensors(key_dtype=tf.string, value_dtype=tf.float32, value_shape=[2])  # fmt: skip
+        lengths = tf.cast(tf.strings.length(x), tf.int64)
+        both = tf.cast(tf.stack([lengths, -lengths], 1), tf.float32) / 9
+        fill = [raw.LookupTableInsert(table_handle=own, keys=x, values=values) for own, values in ((ids, lengths), (rows, both))]  # fmt: skip
+        with tf.control_dependencies(fill):
+            found = raw.LookupTableFind(table_handle=rows, keys=x, default_value=[0.0, 0.0])
+            kept = raw.LookupTableExport(table_handle=ids, Tkeys=tf.string, Tvalues=tf.int64)
+        y = found * v1.Variable(rng.normal(size=2).astype("f"))
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, str(path), {"x": x}, {"y": y, "kept": tf.sort(kept.values)})  # fmt: skip
+
+
 def in_text(binary: Case) -> Case:
     def export(path: Path, rng: Generator, sizes: Sizes) -> GradTarget | None:
         target = binary.export(path, rng, sizes)
@@ -375,6 +393,7 @@ CASES = [
     case("signature_ragged", with_composite_input("ragged"), x=made("5", word), x_1=given([0, 2, 2, 3, 5], "i64")),
     case("signature_ragged_list", with_list_input, x=made("5", word), x_1=given([0, 2, 2, 5], "i64"), x_2=made("4", word), x_3=given([0, 1, 4, 4], "i64")),
     case("signature_sparse_unsorted", with_composite_input("sparse"), **SPARSE | {"x": given([[3, 0], [0, 1], [2, 0], [0, 0], [3, 1]], "i64")}),
+    case("tables_tf1", with_first_tables, x=made("6", word)),
     case("signature_sparse_tf1", of_tensorflow_1, **SPARSE),
     in_text(case("saved_as_text_tf1", of_tensorflow_1, **SPARSE)),
     in_text(model("saved_as_text", vectorized, x=made("4,1", sentence))),
