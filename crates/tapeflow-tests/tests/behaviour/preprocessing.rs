@@ -142,3 +142,19 @@ fn each_image_of_a_batch_is_cropped_and_flipped_by_a_draw_of_its_own() -> Result
     assert_fails(image::random_crop(photos, [3, 1]).check(), ErrorKind::Shape, "larger than");
     Ok(())
 }
+
+#[test]
+fn strings_that_threads_share_keep_their_order_and_their_rows() -> Result<()> {
+    let mut numbers: Vec<_> = (0..20_000).map(|number| number.to_string()).collect();
+    let lines = strings::join([tf::constant(&numbers), tf::constant("x!")], " ");
+    let words =
+        strings::split(strings::regex_replace(strings::upper(lines, Unit::Byte), "!", ""), "");
+    let firsts = words.to_tensor("", None).slice(s![.., 0]);
+    assert!(strings::to_number(firsts, DType::I32).to_vec::<i32>()?.into_iter().eq(0..20_000));
+    let are_letters = tf::equal(words.values(), "X").to_vec::<bool>()?;
+    assert_eq!(are_letters, [false, true].repeat(20_000));
+
+    (numbers[15_000], numbers[19_000]) = ("many".into(), "more".into());
+    assert_fails(strings::to_number(numbers, DType::I32).check(), ErrorKind::Damaged, "row 15000");
+    Ok(())
+}

@@ -120,12 +120,18 @@ pub(crate) fn row_ranges(splits: &Tensor, len: usize) -> Result<Vec<Range<usize>
 /// For a kernel: the indices and the shape of the sparse matrix whose rows have these `lengths`.
 pub(crate) fn coordinates(lengths: &[usize]) -> Result<[Tensor; 2]> {
     let count = lengths.iter().fold(0usize, |count, &len| count.saturating_add(len));
-    let mut indices = try_with_capacity(count.saturating_mul(2))?;
-    for (row, &len) in (0..).zip(lengths) {
-        indices.extend((0..len as i64).flat_map(|column| [row, column]));
-    }
+    let indices = Tensor::build_as(
+        &TensorSpec::new(DType::I64, [count, 2]),
+        |mut rest: &mut [[i64; 2]]| {
+            for (row, &len) in (0..).zip(lengths) {
+                let own = rest.split_off_mut(..len).unwrap_or_default();
+                own.iter_mut().zip(0..).for_each(|(index, column)| *index = [row, column]);
+            }
+            Ok(())
+        },
+    );
     let shape = [lengths.len(), lengths.iter().copied().max().unwrap_or(0)];
-    Ok([Tensor::from_vec(indices, [count, 2])?, constant(shape)])
+    Ok([indices?, constant(shape)])
 }
 
 /// How a tensor says what belongs to which row.

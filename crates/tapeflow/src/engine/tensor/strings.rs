@@ -63,6 +63,20 @@ impl Pool {
         room.map_err(|_| error!(TooLarge, "there is no memory for the strings"))
     }
 
+    /// The strings of all of `pools`, in order.
+    pub(crate) fn joined(pools: Vec<Self>) -> Result<Self> {
+        let mut pools = pools.into_iter();
+        let mut whole = pools.next().unwrap_or_default();
+        pools.try_for_each(|pool| whole.append(&pool)).map(|()| whole)
+    }
+
+    fn append(&mut self, other: &Self) -> Result<()> {
+        self.reserve(other.bytes.len(), other.len())?;
+        self.ends.extend(other.ends.iter().map(|end| end + self.bytes.len()));
+        self.bytes.extend_from_slice(&other.bytes);
+        Ok(())
+    }
+
     /// The tensor of these strings, in order. It has as many elements as there are strings.
     pub(crate) fn into_tensor(self, shape: impl Into<Shape>) -> Result<Tensor> {
         let shape = super::holding(shape.into(), self.len())?;
@@ -94,9 +108,7 @@ impl Pool {
         // Many elements may share a few strings, or a few may be picked from a large pool.
         let takes_whole = pool.len() <= codes.len();
         if takes_whole {
-            self.reserve(pool.bytes.len(), pool.len())?;
-            self.ends.extend(pool.ends.iter().map(|end| end + self.bytes.len()));
-            self.bytes.extend_from_slice(&pool.bytes);
+            self.append(pool)?;
         }
         Tensor::build_as(tensor.spec()?, |out: &mut [u32]| {
             for (out, &code) in out.iter_mut().zip(codes) {
@@ -190,13 +202,19 @@ fn merge_pools(inputs: &mut [Tensor]) -> Result<Arc<Pool>> {
 /// The string tensors among `inputs`, as bare codes that are equal just where the strings are.
 pub(crate) fn comparable(inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let mut seen = HashMap::<&[u8], u32, foldhash::fast::RandomState>::default();
+    // Where all are compared with one string, the others need not be told from each other.
+    let only = inputs.iter().find_map(|input| input.strings().ok().filter(|own| own.len() == 1));
+    let only = only.map(|own| own.get(0)).filter(|_| inputs.len() == 2);
     let mut recoded = inputs.to_vec();
     for (input, recoded) in inputs.iter().zip(&mut recoded) {
         let Ok(strings) = input.strings() else { continue };
         *recoded = Tensor::build_as(input.spec()?, |codes: &mut [u32]| {
             for (code, string) in codes.iter_mut().zip(strings.iter()) {
                 let next = seen.len() as u32;
-                *code = *seen.entry(string).or_insert(next);
+                *code = match only {
+                    Some(only) => u32::from(string == only),
+                    None => *seen.entry(string).or_insert(next),
+                };
             }
             Ok(())
         })?;

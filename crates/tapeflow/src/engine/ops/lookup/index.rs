@@ -9,6 +9,7 @@ use std::ops::Range;
 use tapeflow_kernels::fingerprint::fingerprint;
 
 use crate::engine::error::error;
+use crate::engine::ops::strings::measured;
 use crate::engine::tensor::Strings;
 use crate::{DType, Result, Tensor};
 
@@ -81,7 +82,10 @@ pub(crate) fn place_of(slots: &[u32], keys: Keys, key: &[u8]) -> Option<usize> {
 
 /// The place of each of `wanted`, or `missing`, as `i64`.
 pub(crate) fn places(slots: &[u32], keys: Keys, wanted: &Tensor, missing: i64) -> Result<Tensor> {
-    let found = |key| place_of(slots, keys, key).map_or(missing, |place| place as i64);
+    let found = |key: &[u8]| place_of(slots, keys, key).map_or(missing, |place| place as i64);
+    if wanted.dtype() == DType::String {
+        return measured(wanted, |key| Ok(found(key)));
+    }
     Tensor::from_vec(Keys::of(wanted)?.iter().map(found).collect(), wanted.dims()?)
 }
 

@@ -45,14 +45,16 @@ fn recased(
     of_text: fn(&str) -> String,
 ) -> Routine {
     let kernel = move |x: &[Tensor]| {
-        let mut bytes = Vec::new();
-        let recased = rewritten(&x[0], &mut |string, pool| {
-            if unit == Unit::Utf8Char && !string.is_ascii() {
-                return pool.push(of_text(&String::from_utf8_lossy(string)).as_bytes());
-            }
-            string.clone_into(&mut bytes);
-            of_ascii(&mut bytes);
-            pool.push(&bytes)
+        let recased = rewritten(&x[0], &|run, pool| {
+            let mut bytes = Vec::new();
+            run.for_each(&mut |string| {
+                if unit == Unit::Utf8Char && !string.is_ascii() {
+                    return pool.push(of_text(&String::from_utf8_lossy(string)).as_bytes());
+                }
+                string.clone_into(&mut bytes);
+                of_ascii(&mut bytes);
+                pool.push(&bytes)
+            })
         });
         Ok(vec![recased?])
     };
@@ -96,10 +98,13 @@ pub fn substr(
             let shape = logical_or(of_x, of_start).dynamic_shape();
             let all = [x, cast(start, DType::I64), cast(len, DType::I64)];
             let kernel = move |x: &[Tensor]| {
-                let mut spans = x[1].values::<i64>()?.iter().zip(x[2].values::<i64>()?);
-                let parts = rewritten(&x[0], &mut |string, pool| {
-                    let (&start, &len) = spans.next().expect("the inputs have one shape");
-                    pool.push(part(string, start, len, unit)?)
+                let (starts, lens) = (x[1].values::<i64>()?, x[2].values::<i64>()?);
+                let parts = rewritten(&x[0], &|run, pool| {
+                    let mut places = run.places.clone();
+                    run.for_each(&mut |string| {
+                        let place = places.next().expect("each string has one");
+                        pool.push(part(string, starts[place], lens[place], unit)?)
+                    })
                 });
                 Ok(vec![parts?])
             };

@@ -8,12 +8,15 @@ pub(crate) mod numbers;
 pub(crate) mod patterns;
 #[cfg(feature = "regex")]
 mod re2;
+mod runs;
 pub(crate) mod split;
+
+pub(crate) use runs::{Run, in_row, in_runs};
 
 use crate::engine::error::try_with_capacity;
 use crate::engine::op::Routine;
 use crate::engine::tensor::Pool;
-use crate::{DType, Element, Error, Result, Shape, Tensor, TensorSpec};
+use crate::{DType, Element, Result, Shape, Tensor, TensorSpec};
 
 /// What an op on strings counts as one character.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,42 +33,24 @@ pub(crate) fn shape_of_strings(x: &Tensor) -> Result<&Shape> {
     x.dtype().same_as(DType::String).and(x.shape())
 }
 
-/// Adds to `error` the row of `x` that has element number `place`.
-#[cold]
-pub(crate) fn in_row(error: Error, x: &Tensor, place: usize) -> Error {
-    match x.dims() {
-        Ok([_, row @ ..]) => {
-            error.within(format_args!("row {}", place / row.iter().product::<usize>().max(1)))
-        }
-        _ => error,
-    }
-}
-
-/// Calls `visit` with each string of `x`. An error names the row.
-pub(crate) fn for_each<'a>(
-    x: &'a Tensor,
-    visit: &mut dyn FnMut(&'a [u8]) -> Result<()>,
-) -> Result<()> {
-    let mut strings = x.strings()?.iter().enumerate();
-    strings.try_for_each(|(place, string)| visit(string).map_err(|error| in_row(error, x, place)))
-}
-
 /// The shape rule of an op that gives one element of `dtype` for each string of its first input.
 pub(crate) fn one_for_each(dtype: DType) -> impl Fn(&[Tensor]) -> Result<Vec<TensorSpec>> {
     move |x| Ok(vec![TensorSpec::of(dtype, shape_of_strings(&x[0])?.clone())])
 }
 
-/// The strings that `push` adds to a pool, one for each of `x`.
+/// The strings that `push` adds to a pool, one for each of a run of `x`.
 pub(crate) fn rewritten(
     x: &Tensor,
-    push: &mut dyn FnMut(&[u8], &mut Pool) -> Result<()>,
+    push: &(dyn Fn(Run, &mut Pool) -> Result<()> + Sync),
 ) -> Result<Tensor> {
-    let (mut pool, strings) = (Pool::default(), x.strings()?);
-    // The results may be far shorter, as when each is a few letters of one long string.
-    let bytes = strings.iter().map(|string| string.len().min(256)).sum();
-    pool.reserve(bytes, strings.len())?;
-    for_each(x, &mut |string| push(string, &mut pool))?;
-    pool.into_tensor(x.dims()?)
+    let pools = in_runs(x, &|run| {
+        // The results may be far shorter, as when each is a few letters of one long string.
+        let (bytes, mut pool) =
+            (run.iter().map(|own| own.len().min(1 << 8)).sum(), Pool::default());
+        pool.reserve(bytes, run.places.len())?;
+        push(run, &mut pool).map(|()| pool)
+    });
+    Pool::joined(pools?)?.into_tensor(x.dims()?)
 }
 
 /// An op that gives a string for each string.
@@ -73,21 +58,26 @@ pub(crate) fn rewriting(
     op: &'static str,
     push: impl Fn(&[u8], &mut Pool) -> Result<()> + Send + Sync + 'static,
 ) -> Routine {
-    Routine::new(op, one_for_each(DType::String), move |x| Ok(vec![rewritten(&x[0], &mut &push)?]))
+    Routine::new(op, one_for_each(DType::String), move |x| {
+        Ok(vec![rewritten(&x[0], &|run, pool| run.for_each(&mut |string| push(string, pool)))?])
+    })
 }
 
 /// The value that `measure` gives for each string of `x`.
-pub(crate) fn measured<T: Element>(
+pub(crate) fn measured<T: Element + Send + Sync>(
     x: &Tensor,
-    measure: impl Fn(&[u8]) -> Result<T>,
+    measure: impl Fn(&[u8]) -> Result<T> + Sync,
 ) -> Result<Tensor> {
-    let mut values = try_with_capacity(x.strings()?.len())?;
-    for_each(x, &mut |string| measure(string).map(|value| values.push(value)))?;
-    Tensor::from_vec(values, x.dims()?)
+    let parts = in_runs(x, &|run| {
+        let mut values = try_with_capacity(run.places.len())?;
+        run.for_each(&mut |string| measure(string).map(|value| values.push(value)))?;
+        Ok(values)
+    });
+    Tensor::from_vec(parts?.into_iter().flatten().collect(), x.dims()?)
 }
 
 /// An op that gives a number or a flag for each string.
-pub(crate) fn measuring<T: Element>(
+pub(crate) fn measuring<T: Element + Send + Sync>(
     op: &'static str,
     measure: impl Fn(&[u8]) -> Result<T> + Send + Sync + 'static,
 ) -> Routine {

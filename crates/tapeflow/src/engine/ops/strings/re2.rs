@@ -5,13 +5,15 @@
 
 use std::sync::{Arc, LazyLock};
 
-use regex_automata::meta::Regex;
+use regex_automata::meta::{Cache, Regex};
+use regex_automata::util::captures::Captures;
 use regex_automata::util::syntax;
 use regex_automata::{Anchored, Input};
 
 use super::{measured, quoted, rewritten};
 use crate::engine::error::{bail, error};
 use crate::engine::graph::LruCache;
+use crate::engine::tensor::Pool;
 use crate::{Result, Tensor};
 
 pub(super) fn full_matches(x: &Tensor, pattern: &[u8]) -> Result<Tensor> {
@@ -28,17 +30,16 @@ pub(super) fn replaced(
     let regex = compiled(pattern, false)?;
     let pieces = pieces(rewrite, regex.captures_len())?;
     let has_groups = pieces.iter().any(|piece| matches!(piece, Piece::Group(1..)));
-    let (mut cache, mut groups) = (regex.create_cache(), regex.create_captures());
-    rewritten(x, &mut |string, pool| {
+    let push = |string: &[u8], cache: &mut Cache, groups: &mut Captures, pool: &mut Pool| {
         // `copied` is also where the last match ended, if there was one.
         let (mut from, mut copied, mut has_matched) = (0, 0, false);
         while from <= string.len() && (is_global || !has_matched) {
             let input = Input::new(string).range(from..);
             let found = if has_groups {
-                regex.search_captures_with(&mut cache, &input, &mut groups);
+                regex.search_captures_with(cache, &input, groups);
                 groups.get_match()
             } else {
-                regex.search_with(&mut cache, &input)
+                regex.search_with(cache, &input)
             };
             let Some(found) = found else { break };
             if found.is_empty() && has_matched && found.start() == copied {
@@ -57,6 +58,10 @@ pub(super) fn replaced(
             (from, copied, has_matched) = (found.end(), found.end(), true);
         }
         pool.push(&string[copied..])
+    };
+    rewritten(x, &|run, pool| {
+        let (mut cache, mut groups) = (regex.create_cache(), regex.create_captures());
+        run.for_each(&mut |string| push(string, &mut cache, &mut groups, pool))
     })
 }
 

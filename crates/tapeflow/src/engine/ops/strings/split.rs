@@ -1,9 +1,9 @@
 //! Strings as rows of tokens, and rows of tokens as n-grams.
 
-use super::{for_each, is_space, shape_of_strings, trimmed_start};
+use super::{in_runs, is_space, shape_of_strings, trimmed_start};
 use crate::engine::error::ensure;
 use crate::engine::op::{Routine, try_compose};
-use crate::engine::ops::ragged::{RaggedTensor, row_ranges};
+use crate::engine::ops::ragged::{RaggedTensor, coordinates, row_ranges};
 use crate::engine::tensor::Pool;
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec, constant, s};
 
@@ -63,13 +63,18 @@ pub(crate) fn tokenizing(
         Ok(vec![integers(&[-1, 2]), TensorSpec::new(DType::String, [-1]), integers(&[2])])
     };
     Routine::new(op, rule, move |x| {
-        let (separator, mut pool, mut counts) = (x[1].string()?, Pool::default(), Vec::new());
-        for_each(&x[0], &mut |string| {
-            let before = pool.len();
-            cut(string, separator, &mut pool).map(|()| counts.push(pool.len() - before))
-        })?;
-        let [indices, shape] = crate::engine::ops::ragged::coordinates(&counts)?;
-        Ok(vec![indices, pool.into_vector()?, shape])
+        let separator = x[1].string()?;
+        let parts = in_runs(&x[0], &|run| {
+            let (mut pool, mut counts) = (Pool::default(), Vec::new());
+            run.for_each(&mut |string| {
+                let before = pool.len();
+                cut(string, separator, &mut pool).map(|()| counts.push(pool.len() - before))
+            })?;
+            Ok((pool, counts))
+        });
+        let (pools, counts): (_, Vec<_>) = parts?.into_iter().unzip();
+        let [indices, shape] = coordinates(&counts.concat())?;
+        Ok(vec![indices, Pool::joined(pools)?.into_vector()?, shape])
     })
 }
 

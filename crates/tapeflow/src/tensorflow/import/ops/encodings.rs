@@ -13,7 +13,7 @@ use crate::engine::error::{bail, ensure, error};
 use crate::engine::graph::trace::isolated;
 use crate::engine::ops::dims::checked_size;
 use crate::engine::ops::strings::numbers::to_number;
-use crate::engine::ops::strings::{for_each, in_row, rewriting, shape_of_strings};
+use crate::engine::ops::strings::{Run, in_row, rewriting, shape_of_strings};
 use crate::engine::tensor::Pool;
 use crate::files::from_file;
 use crate::tensorflow::{encoded, from_proto, to_proto};
@@ -126,7 +126,7 @@ impl Csv {
 
     fn read(&self, lines: &Tensor, defaults: &[Tensor]) -> Result<Vec<Tensor>> {
         let mut columns: Vec<_> = defaults.iter().map(|_| (Pool::default(), Vec::new())).collect();
-        for_each(lines, &mut |line| {
+        Run::all_of(lines)?.for_each(&mut |line| {
             let (fields, count) = (self.fields(line)?, defaults.len());
             ensure!(
                 fields.len() == count,

@@ -4,7 +4,7 @@ use super::super::call::Call;
 use super::entry::table;
 use crate::engine::error::{ensure, error};
 use crate::engine::ops::ragged::row_ranges;
-use crate::engine::ops::strings::{for_each, rewriting, shape_of_strings};
+use crate::engine::ops::strings::{Run, rewriting, shape_of_strings};
 use crate::engine::tensor::Pool;
 use crate::{DType, Result, Tensor, TensorSpec, cast, constant};
 
@@ -159,7 +159,7 @@ fn decoded(c: &Call) -> Result<Vec<Tensor>> {
     };
     let kernel = move |x: &[Tensor]| {
         let (mut splits, mut chars, mut starts) = (vec![0], Vec::new(), Vec::new());
-        for_each(&x[0], &mut |string| {
+        Run::all_of(&x[0])?.for_each(&mut |string| {
             encoding.decode(string, &mut |char, start| {
                 chars.extend(errors.handle(char)?.map(|char| char as i32));
                 starts.resize(chars.len(), start);

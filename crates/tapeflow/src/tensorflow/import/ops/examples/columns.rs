@@ -9,7 +9,7 @@ use crate::engine::device::on_host;
 use crate::engine::error::{ensure, try_with_capacity};
 use crate::engine::graph::trace::isolated;
 use crate::engine::op::Routine;
-use crate::engine::ops::strings::{for_each, in_row, quoted, shape_of_strings};
+use crate::engine::ops::strings::{in_row, in_runs, quoted, shape_of_strings};
 use crate::files::from_file;
 use crate::*;
 
@@ -102,31 +102,34 @@ impl Layout {
         );
         let names: Vec<_> = names.into_iter().flat_map(|own| own.iter()).collect();
         let dtypes = self.sparse.iter().copied().chain(self.dense.iter().map(TensorSpec::dtype));
-        let elements = dtypes.chain(self.ragged.iter().map(|both| both[0])).map(Elements::of);
-        let mut elements = elements.collect::<Result<Vec<_>>>()?;
-        let mut counts = vec![Counts::default(); names.len()];
+        let dtypes: Vec<_> = dtypes.chain(self.ragged.iter().map(|both| both[0])).collect();
 
         // Several outputs may come from one key.
         let slots: HashMap<_, _, foldhash::fast::RandomState> =
             names.iter().copied().zip(0..).collect();
-        let (sources, mut found): (Vec<usize>, _) =
-            (names.iter().map(|name| slots[name]).collect(), vec![None; names.len()]);
-        for_each(records, &mut |record| {
-            found.fill(None);
-            let note = |name, value| {
-                slots.get(name).into_iter().for_each(|&slot| found[slot] = Some(value))
-            };
-            example::entries(record, map, note).map_err(from_file)?;
-            for (place, (elements, counts)) in elements.iter_mut().zip(&mut counts).enumerate() {
-                let read = counts.read(found[sources[place]], map, elements);
-                read.map_err(|error| of_feature(error, names[place]))?;
-            }
-            Ok(())
-        })?;
-        let column = |((name, elements), counts): ((_, Elements), _)| {
-            Ok(Column { name, values: elements.into_vector()?, counts })
-        };
-        names.into_iter().zip(elements).zip(counts).map(column).collect()
+        let sources: Vec<usize> = names.iter().map(|name| slots[name]).collect();
+        let runs = in_runs(records, &|run| {
+            let start = |&dtype| Ok((Elements::of(dtype)?, Counts::default()));
+            let mut parts = dtypes.iter().map(start).collect::<Result<Vec<_>>>()?;
+            let mut found = vec![None; names.len()];
+            run.for_each(&mut |record| {
+                found.fill(None);
+                let note = |name, value| {
+                    slots.get(name).into_iter().for_each(|&slot| found[slot] = Some(value))
+                };
+                example::entries(record, map, note).map_err(from_file)?;
+                parts.iter_mut().enumerate().try_for_each(|(place, (elements, counts))| {
+                    let read = counts.read(found[sources[place]], map, elements);
+                    read.map_err(|error| of_feature(error, names[place]))
+                })
+            })?;
+            Ok(parts)
+        });
+        let mut runs: Vec<_> = runs?.into_iter().map(Vec::into_iter).collect();
+        names
+            .iter()
+            .map(|name| Column::joined(name, runs.iter_mut().flat_map(Iterator::next)))
+            .collect()
     }
 }
 
@@ -244,7 +247,19 @@ struct Column<'a> {
     counts: Counts,
 }
 
-impl Column<'_> {
+impl<'a> Column<'a> {
+    /// That of the records of all these runs.
+    fn joined(name: &'a [u8], runs: impl Iterator<Item = (Elements, Counts)>) -> Result<Self> {
+        let (mut values, mut counts) = (Vec::new(), Counts::default());
+        for (elements, own) in runs {
+            values.push(elements.into_vector()?);
+            counts.elements.extend(own.elements);
+            counts.steps.extend(own.steps);
+        }
+        let values = if values.len() == 1 { values.remove(0) } else { concat(values, 0) };
+        Ok(Self { name, values, counts })
+    }
+
     fn fault(&self, records: &Tensor, row: usize, message: String) -> Error {
         in_row(of_feature(Error::new(ErrorKind::Damaged, message), self.name), records, row)
     }
