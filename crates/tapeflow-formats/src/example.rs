@@ -35,6 +35,15 @@ fn fields<'a>(
         part.ok_or_else(|| error!(Damaged, "a field is cut short"))
     };
     while !message.is_empty() {
+        // Nearly every field has a small number and a few bytes.
+        if let [key @ 8..0x80, len @ ..0x80, rest @ ..] = message
+            && key & 7 == WireType::LengthDelimited as u8
+            && let Some((bytes, later)) = rest.split_at_checked((*len).into())
+        {
+            message = later;
+            visit((key >> 3).into(), Field::Bytes(bytes))?;
+            continue;
+        }
         let (number, form) = decode_key(&mut message)?;
         let field = match form {
             WireType::Varint => Field::Varint(decode_varint(&mut message)?),
@@ -114,6 +123,7 @@ pub fn steps(sequence: &[u8]) -> Result<Vec<&[u8]>> {
 }
 
 /// The list that a feature holds, unless it has none at all.
+#[inline]
 pub fn list(feature: &[u8]) -> Result<Option<List<'_>>> {
     let mut list = None;
     fields(feature, |number, field| {

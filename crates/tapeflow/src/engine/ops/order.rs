@@ -199,7 +199,11 @@ impl Op for TopIndices {
         for (row, out) in keys.chunks(len).zip(out.values_mut::<i32>()?.chunks_mut(k)) {
             ranked.clear();
             ranked.extend(row.iter().map(|key| key ^ flip).zip(0..));
-            ranked.select_nth_unstable(k - 1).0.sort_unstable();
+            // The stable sort takes linear time on a row that is nearly in order.
+            match k == len {
+                true => ranked.sort(),
+                false => ranked.select_nth_unstable(k - 1).0.sort_unstable(),
+            }
             out.iter_mut().zip(&ranked).for_each(|(out, (_, index))| *out = *index);
         }
         Ok(out.into())
