@@ -84,13 +84,13 @@ def filled(table: tf.lookup.StaticHashTable, keys: object, values: object) -> ob
 def counted_twice(keys: tf.Tensor) -> list[tf.Tensor]:
     """A function that makes a table has an empty one each time that it runs."""
 
-    @tf.function
     def count(own: tf.Tensor) -> tf.Tensor:
         table = tf.raw_ops.AnonymousMutableHashTable(key_dtype=tf.string, value_dtype=tf.int32)
         tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=own, values=tf.strings.length(own))
         return tf.raw_ops.LookupTableSizeV2(table_handle=table)
 
-    return [count(keys), count(keys + "s")]
+    traced = tf.function(count)
+    return [traced(keys), traced(keys + "s")]
 
 
 def changed(keys: tf.Tensor, values: tf.Tensor, table: tf.lookup.StaticHashTable) -> object:
