@@ -121,7 +121,8 @@ impl Csv {
                 .map(|default| TensorSpec::of(default.dtype(), shape.clone()))
                 .collect())
         };
-        c.routine(rule, move |x| self.read(&x[0], &x[1..]))?.apply_many(c.inputs_from(0))
+        c.routine(rule, move |x| self.read(&x[0], &x[1..]))?
+            .apply_many([vec![c.input(0)], c.inputs_from(1)].concat())
     }
 
     fn read(&self, lines: &Tensor, defaults: &[Tensor]) -> Result<Vec<Tensor>> {
