@@ -103,7 +103,7 @@ impl Occupant {
             return Self::Nothing;
         }
         let definition = || definition_in(&Location::on_disk(path));
-        let is_model = files::undisturbed(definition, || definition().is_file());
+        let is_model = files::undisturbed(definition, Location::is_file);
         if is_model { Self::Model } else { Self::Other }
     }
 }

@@ -66,8 +66,8 @@ impl State {
     }
 
     /// Runs `read`, and runs it again if the state of `folder` has been replaced meanwhile.
-    pub fn undisturbed<T>(folder: &Location, read: impl FnMut() -> T) -> T {
-        files::undisturbed(|| folder.join(FILE_NAME), read)
+    pub fn undisturbed<T>(folder: &Location, mut read: impl FnMut() -> T) -> T {
+        files::undisturbed(|| folder.join(FILE_NAME), |_| read())
     }
 
     /// Fails unless the state of `folder` could be written.

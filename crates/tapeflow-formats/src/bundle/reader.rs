@@ -44,7 +44,7 @@ impl Reader {
     pub fn open_within(prefix: &Location, bounds: Option<Bounds>) -> Result<Self> {
         files::undisturbed(
             || index_of(prefix),
-            || {
+            |_| {
                 let reader = Self::read_index(prefix, bounds.clone())?;
                 // With its shard open, the bundle stays whole for this reader if it is replaced. A
                 // missing shard is an error only once a tensor is read.

@@ -191,19 +191,19 @@ impl fmt::Debug for Location {
     }
 }
 
-/// Runs `read`, and runs it again if a writer has meanwhile replaced the file that `find` gives. So
+/// Runs `read` on the file that `find` gives, and again if a writer has meanwhile replaced that. So
 /// a reader of several files needs no lock, which it may have no right to make.
-pub fn undisturbed<T>(find: impl Fn() -> Location, mut read: impl FnMut() -> T) -> T {
+pub fn undisturbed<T>(find: impl Fn() -> Location, mut read: impl FnMut(&Location) -> T) -> T {
     let mut retries_left = 1000;
     loop {
-        let Location { path, memory } = find();
+        let found @ Location { path, memory } = &find();
         // Files in memory never change. While one on the disk is open, no new one gets its inode.
-        let before = memory.is_none().then(|| paths::open(&path));
-        let result = read();
+        let before = memory.is_none().then(|| paths::open(path));
+        let result = read(found);
         // One file may have two names in turn, so the name is compared as well.
         let is_same = before.is_none_or(|before| {
-            find().path == path
-                && before.map_or_else(|_| paths::open(&path).is_err(), |file| is_at(&file, &path))
+            find().path == *path
+                && before.map_or_else(|_| paths::open(path).is_err(), |file| is_at(&file, path))
         });
         if is_same || retries_left == 0 {
             return result;

@@ -46,10 +46,9 @@ impl CheckpointReader {
 
     fn in_folder(folder: &Location) -> Result<Self> {
         let definition = || definition_in(folder);
-        let of_model = || Self::of_model(Bounds::around(&definition()).map_err(from_file)?);
         let of_list = || Reader::open(&latest_or_only(folder)?).map(Self).map_err(from_file);
-        undisturbed(definition, || match definition().is_file() {
-            true => of_model(),
+        undisturbed(definition, |definition| match definition.is_file() {
+            true => Self::of_model(Bounds::around(definition).map_err(from_file)?),
             false => State::undisturbed(folder, of_list),
         })
     }

@@ -30,11 +30,10 @@ impl Folder {
     /// model, also while another is being saved there.
     pub(super) fn open(path: &Location) -> Result<(Self, Bytes, Option<CheckpointReader>)> {
         let definition = || recognize::model_definition(path);
-        files::undisturbed(definition, || {
-            let definition = definition();
-            recognize::check_model(path, &definition)?;
-            let bytes = recognize::read_message(&definition, "SavedModel")?;
-            let mut bounds = Bounds::around(&definition).map_err(from_file)?;
+        files::undisturbed(definition, |definition| {
+            recognize::check_model(path, definition)?;
+            let bytes = recognize::read_message(definition, "SavedModel")?;
+            let mut bounds = Bounds::around(definition).map_err(from_file)?;
             let companions = bounds.folder().files_under(&COMPANIONS);
             let has_checkpoint = index_of(&variables_of(bounds.folder())).exists();
             let checkpoint = has_checkpoint.then(|| CheckpointReader::of_model(bounds.clone()));
