@@ -31,6 +31,9 @@ THEIR_RULE_DIFFERS = {
 
 def assert_close(found, expected, tolerance=1e-4):
     found = np.asarray(tf.convert_to_tensor(found))
+    if expected.dtype.kind == "S":
+        np.testing.assert_array_equal(found.astype("S"), expected, strict=True)
+        return
     assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
     scale = max(np.abs(expected).max(initial=0), 0.1)
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=False)
@@ -148,8 +151,17 @@ def test_the_c_loader_gives_our_values(name):
     for expected in batches(name):
         x, y, result = expected["x"], np.empty_like(expected["y"]), pointer()
         dtype, dims = tf.as_dtype(x.dtype).as_datatype_enum, (ctypes.c_int64 * x.ndim)(*x.shape)
-        given = c("TF_AllocateTensor", dtype, dims, x.ndim, size(x.nbytes))
-        ctypes.memmove(c("TF_TensorData", given), x.ctypes.data, x.nbytes)
+        is_text, string_size = x.dtype.kind == "S", 24
+        total = x.size * string_size if is_text else x.nbytes
+        given = c("TF_AllocateTensor", dtype, dims, x.ndim, size(total))
+        start = c("TF_TensorData", given)
+        if is_text:
+            for place, text in enumerate(map(bytes, x.flat)):
+                string = pointer(start.value + place * string_size)
+                c("TF_StringInit", string)
+                c("TF_StringCopy", string, text, size(len(text)))
+        else:
+            ctypes.memmove(start, x.ctypes.data, x.nbytes)
         ends = feed, ctypes.byref(given), 1, fetch, ctypes.byref(result), 1
         c("TF_SessionRun", session, None, *ends, None, 0, None, status)
         assert c("TF_Message", status, gives=ctypes.c_char_p) == b""

@@ -203,7 +203,7 @@ pub mod sparse {
     };
 }
 
-/// Ops on images. [`io::decode_image`](crate::io::decode_image) reads them from their files.
+/// Ops on images. [`io::decode_image`] reads them from their files.
 pub mod image {
     pub use crate::engine::ops::formulas::extract_patches;
     pub use crate::engine::ops::image::augment::{

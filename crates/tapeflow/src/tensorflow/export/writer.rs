@@ -6,6 +6,7 @@ use tapeflow_formats::proto::{
     ArgDef, Attr, AttrKind, DtypeAndShape, FunctionDef, FunctionDefLibrary, GraphDef, NodeDef,
     OpDef, RegisteredGradient, VersionDef,
 };
+use tapeflow_kernels::fingerprint::{concatenated, fingerprint};
 
 use super::attributes::{attr, attr_with_functions, type_number};
 use crate::engine::error::{ensure, error};
@@ -27,6 +28,9 @@ const PRODUCER: i32 = 2474;
 pub(crate) struct Functions {
     library: FunctionDefLibrary,
     count: usize,
+    /// A hash of the ops and shapes so far. TensorFlow keeps some functions by name for the whole
+    /// process, so two models should not call theirs alike.
+    digest: u64,
     pub(crate) gradients: Vec<StoredGradient>,
 }
 
@@ -44,7 +48,12 @@ impl Functions {
     /// Writes a function, and gives its name.
     pub(crate) fn add(&mut self, role: &str, function: &Subgraph) -> Result<String> {
         self.count += 1;
-        let name = format!("__inference_{role}_{}", self.count);
+        for node in &function.body.nodes {
+            let specs: Vec<_> = node.outputs.iter().map(Tensor::spec_unchecked).collect();
+            let own = fingerprint(format!("{}{specs:?}", node.op.name()).as_bytes());
+            self.digest = concatenated(self.digest, own);
+        }
+        let name = format!("__inference_{role}_{}{:08}", self.count, self.digest % 100_000_000);
         let mut signature = OpDef { name: name.clone(), ..OpDef::default() };
         let mut definition = FunctionDef::default();
         // tf2onnx confuses the tensors of a loop's body with those around it that have their names.
