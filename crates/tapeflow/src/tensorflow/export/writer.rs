@@ -28,7 +28,7 @@ const PRODUCER: i32 = 2474;
 pub(crate) struct Functions {
     library: FunctionDefLibrary,
     count: usize,
-    /// A hash of the ops and shapes so far. TensorFlow keeps some functions by name for the whole
+    /// A hash of the loops and branches so far. TensorFlow keeps those by name for the whole
     /// process, so two models should not call theirs alike.
     digest: u64,
     pub(crate) gradients: Vec<StoredGradient>,
@@ -45,14 +45,18 @@ pub(crate) struct StoredGradient {
 }
 
 impl Functions {
-    /// Writes a function, and gives its name.
-    pub(crate) fn add(&mut self, role: &str, function: &Subgraph) -> Result<String> {
-        self.count += 1;
+    /// Lets the names of the functions that follow depend on this one.
+    fn take_in(&mut self, function: &Subgraph) {
         for node in &function.body.nodes {
             let specs: Vec<_> = node.outputs.iter().map(Tensor::spec_unchecked).collect();
             let own = fingerprint(format!("{}{specs:?}", node.op.name()).as_bytes());
             self.digest = concatenated(self.digest, own);
         }
+    }
+
+    /// Writes a function, and gives its name.
+    pub(crate) fn add(&mut self, role: &str, function: &Subgraph) -> Result<String> {
+        self.count += 1;
         let name = format!("__inference_{role}_{}{:08}", self.count, self.digest % 100_000_000);
         let mut signature = OpDef { name: name.clone(), ..OpDef::default() };
         let mut definition = FunctionDef::default();
@@ -355,6 +359,12 @@ impl<'a> Writer<'a> {
             self.last_effect = Some(name.clone());
         }
 
+        // Many loops have the same condition, which TensorFlow rewrites to suit the body.
+        for (_, value) in &raw.attrs {
+            if let Attribute::Function(function) = value {
+                self.functions.take_in(function);
+            }
+        }
         let written = |(name, value): &(String, Attribute)| {
             attr_with_functions(name, value, |function| self.functions.add(name, function))
         };
