@@ -11,7 +11,7 @@ import tensorflow as tf
 from numpy.random import Generator
 
 from function_case import op
-from media import cut, example, in_base64, sentence, some_words
+from media import example, in_base64, sentence, some_words
 from spec import Input, made, normal, texts
 
 IO, RAW = tf.io, tf.raw_ops
@@ -116,7 +116,7 @@ UNUSUAL = b"\x0a\x1e\x0a\x0e\x0a\x03age\x12\x07\x12\x05\x0d\0\0\x80?\x0a\x0c\x0a
 
 # fmt: off
 CASES = [
-    op("parse_example", p(IO.parse_example, features=FEATURES), made("A", record), also=[[texts([])], [made("700", record)], [texts([UNUSUAL, UNUSUAL + example({"age": [2.0]})])]], rejects=[[texts([""])], [texts(["not a record"])], [made("1", cut(record, 0.6))], *bad_records({"age": [1]}, {"age": [1.0, 2.0]}, {"box": [1, 2]}, {"pairs": [1.0]}, {"tags": [1.0]}, {"città": np.array([], "S")})]),
+    op("parse_example", p(IO.parse_example, features=FEATURES), made("A", record), also=[[texts([])], [made("700", record)], [texts([UNUSUAL, UNUSUAL + example({"age": [2.0]})])]], rejects=[[texts([""])], [texts(["not a record"])], [texts([example({"age": [0.1]})[:-5]])], *bad_records({"age": [1]}, {"age": [1.0, 2.0]}, {"box": [1, 2]}, {"pairs": [1.0]}, {"tags": [1.0]}, {"città": np.array([], "S")})]),
     op("parse_single_example", p(IO.parse_single_example, features=FEATURES), made("", record)),
     op("parse_example_partitions", p(IO.parse_example, features={"a": IO.RaggedFeature(tf.float32, "pairs", [IO.RaggedFeature.UniformRowLength(2)]), "b": IO.SparseFeature("at", "value", tf.float32, 9)}), made("a", lambda rng: example({"pairs": rng.normal(size=4), "at": rng.permutation(9)[:3], "value": rng.normal(size=3)}))),
     op("parse_example_older", older_examples, made("A", record)),
