@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -86,19 +86,24 @@ def compare(name: str, folder: Path, args: argparse.Namespace) -> None:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def compare_all(
+    description: str | None,
+    models: Sequence[str],
+    compare_one: Callable[[str, Path, argparse.Namespace], None],
+) -> None:
+    """Reads the command line, and prints a table of the models that it names."""
+    parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("--bin", metavar="PATH", default="target/release/tapeflow", help="the command")
     add("--python-tf", metavar="PATH", default=sys.executable, help="Python with TensorFlow")
-    add("--model", action="append", choices=MODELS, help="repeatable (default: all)")
+    add("--model", action="append", choices=models, help="repeatable (default: all)")
     add("--rounds", metavar="N", type=int, default=5, help="runs of each side (default: 5)")
     args = parser.parse_args()
     print("| Task | TensorFlow | tapeflow | TensorFlow over tapeflow |\n|---|--:|--:|--:|")
-    for name in args.model or MODELS:
+    for name in args.model or models:
         with tempfile.TemporaryDirectory() as folder:
-            compare(name, Path(folder), args)
+            compare_one(name, Path(folder), args)
 
 
 if __name__ == "__main__":
-    main()
+    compare_all(__doc__, MODELS, compare)

@@ -5,13 +5,11 @@ from __future__ import annotations
 
 import argparse
 import subprocess
-import sys
-import tempfile
 from functools import partial
 from pathlib import Path
 
 from peers import HERE
-from saved_models import TUNED, Command, median_ms, race
+from saved_models import TUNED, Command, compare_all, median_ms, race
 
 BATCHES = {"text": (1, 32, 320, 3200), "jpeg": (1, 8, 32), "examples": (1, 256, 2560)}
 
@@ -27,19 +25,5 @@ def compare(name: str, folder: Path, args: argparse.Namespace) -> None:
         race(f"{name}, batch {batch}", args.rounds, ours, partial(median_ms, theirs, TUNED))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--bin", metavar="PATH", default="target/release/tapeflow", help="the command")
-    add("--python-tf", metavar="PATH", default=sys.executable, help="Python with TensorFlow")
-    add("--model", action="append", choices=BATCHES, help="repeatable (default: all)")
-    add("--rounds", metavar="N", type=int, default=5, help="runs of each side (default: 5)")
-    args = parser.parse_args()
-    print("| Task | TensorFlow | tapeflow | TensorFlow over tapeflow |\n|---|--:|--:|--:|")
-    for name in args.model or BATCHES:
-        with tempfile.TemporaryDirectory() as folder:
-            compare(name, Path(folder), args)
-
-
 if __name__ == "__main__":
-    main()
+    compare_all(__doc__, list(BATCHES), compare)

@@ -20,6 +20,12 @@ pub fn broadcast_to(x: impl IntoTensor, shape: impl IntoDynamicShape) -> Tensor 
     apply_shaped(BroadcastTo, x.into_tensor(), shape.into())
 }
 
+/// The shape that `a` and `b` broadcast to, whatever their dtypes.
+pub(crate) fn broadcast_shape(a: &Tensor, b: &Tensor) -> DynamicShape {
+    let [a, b] = [a, b].map(|x| crate::zeros(x.dynamic_shape(), crate::DType::Bool));
+    crate::logical_or(a, b).dynamic_shape()
+}
+
 /// Sums `x` down to `shape`, which must broadcast to the shape of `x`.
 pub(crate) fn sum_to(x: Tensor, shape: DynamicShape) -> Tensor {
     apply_shaped(SumTo, x, shape)

@@ -146,7 +146,7 @@ impl Op for PlaceInTable {
     }
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
-        index::places(&self.0.slots, Keys::of(&self.0.keys)?, &inputs[0], -1).map(Several::from)
+        index::places(&self.0.slots, Keys::of(&self.0.keys)?, &inputs[0]).map(Several::from)
     }
 }
 

@@ -80,9 +80,9 @@ pub(crate) fn place_of(slots: &[u32], keys: Keys, key: &[u8]) -> Option<usize> {
     (slots[slot_of(slots, keys, key)] as usize).checked_sub(1).filter(|&place| place < keys.len())
 }
 
-/// The place of each of `wanted`, or `missing`, as `i64`.
-pub(crate) fn places(slots: &[u32], keys: Keys, wanted: &Tensor, missing: i64) -> Result<Tensor> {
-    let found = |key: &[u8]| place_of(slots, keys, key).map_or(missing, |place| place as i64);
+/// The place of each of `wanted`, or -1, as `i64`.
+pub(crate) fn places(slots: &[u32], keys: Keys, wanted: &Tensor) -> Result<Tensor> {
+    let found = |key: &[u8]| place_of(slots, keys, key).map_or(-1, |place| place as i64);
     if wanted.dtype() == DType::String {
         return measured(wanted, |key| Ok(found(key)));
     }

@@ -3,8 +3,9 @@
 use super::{Unit, measuring, one_for_each, quoted, rewriting, rewritten, trimmed};
 use crate::engine::error::error;
 use crate::engine::op::{Routine, compose};
+use crate::engine::ops::broadcast::broadcast_shape;
 use crate::engine::ops::require::require_shape;
-use crate::{DType, IntoTensor, Result, Tensor, broadcast_to, cast, logical_or, zeros};
+use crate::{DType, IntoTensor, Result, Tensor, broadcast_to, cast};
 
 impl Unit {
     fn name(self) -> &'static str {
@@ -94,8 +95,7 @@ pub fn substr(
         |[x, start, len]| {
             start.dtype().require(DType::is_integer).and(len.dtype().require(DType::is_integer))?;
             let len = require_shape(len, &start.dynamic_shape(), "the lengths")?;
-            let [of_x, of_start] = [&x, &start].map(|own| zeros(own.dynamic_shape(), DType::Bool));
-            let shape = logical_or(of_x, of_start).dynamic_shape();
+            let shape = broadcast_shape(&x, &start);
             let all = [x, cast(start, DType::I64), cast(len, DType::I64)];
             let kernel = move |x: &[Tensor]| {
                 let (starts, lens) = (x[1].values::<i64>()?, x[2].values::<i64>()?);

@@ -9,7 +9,6 @@ use crate::engine::tensor::Strings;
 use crate::{Error, Result, Tensor};
 
 /// Some strings of a tensor, one after the other.
-#[derive(Clone)]
 pub(crate) struct Run<'a> {
     tensor: &'a Tensor,
     strings: Strings<'a>,

@@ -5,6 +5,7 @@ use super::super::value::Value;
 use super::entry::table;
 use crate::bitwise::*;
 use crate::engine::error::ensure;
+use crate::engine::ops::broadcast::broadcast_shape;
 use crate::engine::ops::cast::in_full_precision;
 use crate::engine::ops::elementwise::activations::{sigmoid_gradient, tanh_gradient};
 use crate::engine::ops::elementwise::conjugate;
@@ -170,7 +171,6 @@ fn reduce(c: &Call, op: fn(Tensor, Axes) -> Tensor) -> Result<Tensor> {
 
 /// TensorFlow's sum of two strings.
 fn appended(a: Tensor, b: Tensor) -> Tensor {
-    let [of_a, of_b] = [&a, &b].map(|x| crate::zeros(x.dynamic_shape(), DType::Bool));
-    let shape = logical_or(of_a, of_b).dynamic_shape();
+    let shape = broadcast_shape(&a, &b);
     crate::strings::join([a, b].map(|x| crate::broadcast_to(x, shape.clone())), "")
 }

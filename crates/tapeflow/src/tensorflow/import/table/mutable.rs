@@ -166,8 +166,7 @@ impl Op for ReadTable {
         let size = size_of(&state)?;
         Ok(match self.1 {
             Question::Find => {
-                let places =
-                    index::places(state[2].values()?, Keys::of(&state[0])?, &inputs[0], -1)?;
+                let places = index::places(state[2].values()?, Keys::of(&state[0])?, &inputs[0])?;
                 [plainly(|| gather(&state[1], maximum(&places, 0), 0)), places].into()
             }
             Question::Size => constant(size).into(),
