@@ -14,6 +14,9 @@ from peers import HERE, ON_CPU, ON_GPU, PEERS, USUAL, WORKLOADS
 
 OURS = ["cargo", "bench", "--quiet", "--package", "tapeflow", "--bench", "workloads"]
 STEPPED = [name for name in WORKLOADS if name != "startup"]
+HEADER = """\
+| Workload | Peer | Peer, ms | Eager, ms | Traced, ms | Eager speed | Traced speed |
+|---|---|--:|--:|--:|--:|--:|"""
 
 # For each workload and contestant, its median time in each round.
 Times = dict[str, dict[str, list[float]]]
@@ -59,8 +62,7 @@ def main() -> None:
     ours = OURS if on_cpu else [*OURS, "--features", "gpu"]
 
     subprocess.run([*ours, "--no-run"], check=True)
-    print("| Workload | Peer | Peer, ms | Eager, ms | Traced, ms | Eager speed | Traced speed |")
-    print("|---|---|" + "--:|" * 5)
+    print(HEADER)
     times: Times = defaultdict(lambda: defaultdict(list))
     for workload in args.workload or [name for name in STEPPED if name in USUAL]:
         for _ in range(args.rounds):

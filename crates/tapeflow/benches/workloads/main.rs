@@ -16,7 +16,7 @@ use models::{Iteration, WORKLOADS, Workload};
 
 #[derive(Parser)]
 struct Options {
-    /// The workloads to run [default: all but matmul-large]
+    /// The workloads to run [default: all but the large ones]
     #[arg(value_parser = WORKLOADS.map(|workload| workload.name))]
     workloads: Vec<String>,
     /// Where to run: cpu, gpu, or gpu:N. An op that falls back from a GPU is an error.
@@ -31,6 +31,9 @@ struct Options {
     /// Time only the traced step
     #[arg(long)]
     traced: bool,
+    /// Also print where a traced step spends its time, to stderr
+    #[arg(long)]
+    profile: bool,
     /// Passed by `cargo bench`. Without it, the values are checked and nothing is timed.
     #[arg(long)]
     bench: bool,
@@ -120,6 +123,11 @@ fn measure(workload: Workload, options: &Options) -> Result<(), Box<dyn Error>> 
     if options.bench {
         race(&mut contestants, Duration::from_millis(300))?;
         race(&mut contestants, Duration::from_millis(options.milliseconds))?;
+    }
+    if let Some(traced) = contestants.last().filter(|_| options.profile) {
+        let (value, profile) = tf::profiler::profile(|| traced.run());
+        value?;
+        eprintln!("{}\n{profile}", workload.name);
     }
     for (Contestant { peer, mut times, first, .. }, values) in contestants.into_iter().zip(values) {
         times.sort_by(f64::total_cmp);

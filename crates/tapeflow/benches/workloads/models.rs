@@ -43,7 +43,7 @@ const fn workload(
     Workload { name, build, reference }
 }
 
-pub(crate) const WORKLOADS: [Workload; 14] = [
+pub(crate) const WORKLOADS: [Workload; 17] = [
     workload("scalar", scalar, [10.6098; 3]),
     workload("tiny", tiny, [0.598945, 0.566652, 0.536161]),
     workload("mlp", || mlp(128, 512), [2.30169, 1.80597, 1.40643]),
@@ -52,12 +52,15 @@ pub(crate) const WORKLOADS: [Workload; 14] = [
     workload("gpt", || gpt(8, 128, 128), [6.10797, 5.6107, 5.23849]),
     workload("pinn", || pinn(2048, 64), [0.0659447, 0.0203146, 0.0413953]),
     workload("matmul", || matmul(1024), [-16.027; 3]),
-    workload("matmul-large", || matmul(4096), [5.83286; 3]),
     workload("mlp-awkward", || mlp(100, 200), [2.3582, 2.0647, 1.81444]),
     workload("cnn-awkward", || cnn(100, [20, 50], 200), [2.4091, 2.65412, 2.30886]),
     workload("lstm-awkward", || lstm(100, 200), [0.368112, 0.35206, 0.336853]),
     workload("gpt-awkward", || gpt(7, 100, 200), [6.05554, 5.32908, 4.71752]),
     workload("pinn-awkward", || pinn(100, 200), [0.0502956, 1.83367, 0.133669]),
+    workload("matmul-large", || matmul(4096), [5.83286; 3]),
+    workload("mlp-large", || mlp(4096, 4096), [2.33466, 12.5009, 10.62]),
+    workload("cnn-large", || cnn(512, [128, 256], 1024), [2.53572, 19.5551, 12.1323]),
+    workload("gpt-large", || gpt(16, 512, 512), [6.03316, 6.07041, 5.72659]),
 ];
 
 /// The step that lowers `loss` by Adam, always on the same two inputs.
