@@ -7,7 +7,7 @@ use tapeflow_kernels::strided::View;
 use crate::pool::Lease;
 
 /// The types that a GPU computes with.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Element {
     /// A float.
     F32,
@@ -28,6 +28,11 @@ impl Element {
             Self::I64 => "i64",
             Self::Bool => "bool",
         }
+    }
+
+    /// The type that a buffer holds it as.
+    pub(crate) fn stored(self) -> &'static str {
+        if self == Self::Bool { "u32" } else { self.name() }
     }
 
     pub(crate) fn width(self) -> usize {
@@ -54,6 +59,15 @@ impl Array {
         Self { start: self.start + start, len, ..self.clone() }
     }
 
+    /// Whether it consists of whole quads of its buffer.
+    pub(crate) fn has_quads(&self) -> bool {
+        self.start.is_multiple_of(4) && self.len.is_multiple_of(4)
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.len * self.element.width()
+    }
+
     pub(crate) fn buffer(&self) -> &wgpu::Buffer {
         &self.lease.buffer
     }
@@ -76,6 +90,16 @@ impl Operand {
         Self::Scalar(element, u64::from_le_bytes(bits))
     }
 
+    /// Whether it can be read four elements at a time.
+    pub(crate) fn has_quads(&self) -> bool {
+        match self {
+            Self::Array(array, view) => {
+                in_quads(view).is_some() && (repeats(view) || array.has_quads())
+            }
+            Self::Scalar(..) => true,
+        }
+    }
+
     pub(crate) fn element(&self) -> Element {
         match self {
             Self::Array(array, _) => array.element,
@@ -94,4 +118,25 @@ impl From<Array> for Operand {
 /// The view of all of `len` elements.
 pub(crate) fn whole(len: usize) -> View {
     View::new(0, [(len, 1)])
+}
+
+/// Whether the innermost axis of `view` shows one element again and again.
+pub(crate) fn repeats(view: &View) -> bool {
+    matches!(view.axes(), [.., (_, 0)])
+}
+
+/// Where each four elements of `view` are, if they are a quad of the array. For a view that
+/// [`repeats`], where their one element is.
+pub(crate) fn in_quads(view: &View) -> Option<View> {
+    let (&(size, step), outer) = view.axes().split_last()?;
+    let unit = match step {
+        0 => 1,
+        1 => 4,
+        _ => return None,
+    };
+    let is_aligned = view.offset().is_multiple_of(unit as usize)
+        && outer.iter().all(|(_, stride)| stride % unit == 0);
+    let outer = outer.iter().map(|&(size, stride)| (size, stride / unit));
+    (is_aligned && size.is_multiple_of(4))
+        .then(|| View::new(view.offset() / unit as usize, outer.chain([(size / 4, step)])))
 }

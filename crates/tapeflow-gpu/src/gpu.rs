@@ -1,14 +1,18 @@
 //! An open adapter, its memory, and the transfer of arrays to and from it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use wgpu::BufferUsages;
 
 use crate::driver::Driver;
+use crate::lock::lock;
 use crate::pipelines::Pipelines;
 use crate::pool::{Lease, Pool, Writer};
 use crate::spare::Spares;
 use crate::{Array, Element, Error, Memory, Queue, Result, Spare};
+
+/// Reads of up to this size share one buffer on the host.
+const KEPT_STAGING_BYTES: u64 = 1 << 20;
 
 /// One open adapter. Threads may share it, and their work runs in the order in which it came.
 pub struct Gpu {
@@ -17,6 +21,7 @@ pub struct Gpu {
     pub(crate) queue: Queue,
     pool: Pool,
     spares: Spares,
+    staging: Mutex<Option<wgpu::Buffer>>,
 }
 
 impl Gpu {
@@ -24,7 +29,14 @@ impl Gpu {
     pub fn open(number: usize) -> Result<Self> {
         let (driver, pool) = (Arc::new(Driver::open(number)?), Pool::default());
         let queue = Queue::new(Arc::clone(&driver), pool.clone());
-        Ok(Self { driver, pipelines: Pipelines::default(), queue, pool, spares: Spares::default() })
+        Ok(Self {
+            driver,
+            pipelines: Pipelines::default(),
+            queue,
+            pool,
+            spares: Spares::default(),
+            staging: Mutex::default(),
+        })
     }
 
     /// The work that the kernels have queued.
@@ -90,13 +102,20 @@ impl Gpu {
         if len == 0 {
             return self.driver.check();
         }
-        let staging = self.new_buffer(len, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?;
-        self.queue.fetch(array.buffer(), start, &staging, |bytes| match array.element {
+        let kept = lock(&self.staging).take_if(|_| len <= KEPT_STAGING_BYTES);
+        let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
+        let staging =
+            kept.map_or_else(|| self.new_buffer(len.max(KEPT_STAGING_BYTES), usage), Ok)?;
+        self.queue.fetch(array.buffer(), [start, len], &staging, |bytes| match array.element {
             Element::Bool => {
                 out.iter_mut().zip(bytes.chunks(4)).for_each(|(flag, word)| *flag = word[0]);
             }
             _ => out.copy_from_slice(bytes),
-        })
+        })?;
+        if len <= KEPT_STAGING_BYTES {
+            *lock(&self.staging) = Some(staging);
+        }
+        Ok(())
     }
 
     fn lease(&self, bytes: u64, writer: Writer) -> Result<Lease> {

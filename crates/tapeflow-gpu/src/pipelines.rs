@@ -1,24 +1,17 @@
 //! Shaders that have been compiled.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
+
+use foldhash::HashMap;
 
 use crate::driver::Driver;
 use crate::lock::lock;
+use crate::source::Source;
 use crate::{Error, Result};
 
 /// The most pipelines that are cached. Sizes are parameters, so only a program that keeps making
 /// new chains reaches this.
 const MAX_KEPT: usize = 4096;
-
-/// A shader's text, in the parts that make it quick to look up.
-#[derive(Default, PartialEq, Eq, Hash)]
-pub(crate) struct Source {
-    pub(crate) generated: String,
-    pub(crate) files: Vec<&'static str>,
-    /// For each binding after that of the parameters, whether it is written.
-    pub(crate) is_written: Vec<bool>,
-}
 
 pub(crate) struct Pipeline {
     pub(crate) compiled: wgpu::ComputePipeline,
@@ -53,14 +46,13 @@ impl Source {
             ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
             count: None,
         };
-        let arrays = self.is_written.iter().map(|is_written| Storage { read_only: !is_written });
+        let arrays = self.bindings().map(|is_written| Storage { read_only: !is_written });
         let entries: Vec<_> = (0..).zip([Uniform].into_iter().chain(arrays)).map(entry).collect();
         let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
             label: None,
             entries: &entries,
         });
 
-        let text = self.files.concat() + &self.generated;
         let compiled = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: None,
             layout: Some(&device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
@@ -69,7 +61,7 @@ impl Source {
             })),
             module: &device.create_shader_module(wgpu::ShaderModuleDescriptor {
                 label: None,
-                source: wgpu::ShaderSource::Wgsl(text.into()),
+                source: wgpu::ShaderSource::Wgsl(self.text().into()),
             }),
             entry_point: None,
             // Every kernel writes its shared memory before it reads it.

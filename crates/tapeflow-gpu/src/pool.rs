@@ -100,12 +100,12 @@ impl Pool {
         reclaim: impl FnOnce(),
         create: impl FnOnce(u64) -> Result<wgpu::Buffer>,
     ) -> Result<Lease> {
-        let most = most.min(MAX_BYTES);
+        let most = most.min(MAX_BYTES) / MIN_BYTES * MIN_BYTES;
         if bytes > most {
             return Err(Error::TooLarge { bytes, most });
         }
         let step = bytes.max(MIN_BYTES).next_power_of_two() / (2 * CLASSES_PER_DOUBLING);
-        let size = bytes.max(MIN_BYTES).next_multiple_of(step).min(most / 4 * 4);
+        let size = bytes.max(MIN_BYTES).next_multiple_of(step).min(most);
 
         if !lock(&self.0).allows(size) {
             reclaim();

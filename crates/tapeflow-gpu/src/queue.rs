@@ -10,10 +10,13 @@ use crate::driver::Driver;
 use crate::lock::lock;
 use crate::pipelines::Pipeline;
 use crate::pool::Pool;
-use crate::{Error, Result};
+use crate::{Array, Error, Result};
 
+/// This much work is submitted unasked, so that the GPU runs while the host goes on.
+const ENOUGH_DISPATCHES: usize = 128;
+const ENOUGH_BYTES: usize = 256 << 20;
 /// The room for the parameters of a submission's dispatches, of which most take 256 bytes.
-const PARAMETER_BYTES: u64 = 8 << 20;
+const PARAMETER_BYTES: u64 = 256 << 10;
 /// Uploads are held in the host's memory until they are submitted, so this many bytes force a
 /// submission.
 const MAX_UPLOADED_BYTES: usize = 256 << 20;
@@ -43,6 +46,8 @@ struct Batch {
     /// The parameters of all the dispatches, and the buffer that they are sent to.
     parameters: Vec<u8>,
     parameter_buffer: Option<wgpu::Buffer>,
+    /// The bytes of the dispatches' arrays, as a measure of their work.
+    bound_bytes: usize,
     uploaded_bytes: usize,
     in_flight: VecDeque<wgpu::SubmissionIndex>,
     traffic: Traffic,
@@ -64,11 +69,6 @@ impl Queue {
         lock(&self.batch).traffic
     }
 
-    /// The number of dispatches that have not been submitted.
-    pub fn waiting(&self) -> usize {
-        lock(&self.batch).dispatches.len()
-    }
-
     /// Starts the work that is queued.
     pub fn submit(&self) -> Result<()> {
         let mut batch = lock(&self.batch);
@@ -86,7 +86,7 @@ impl Queue {
         &self,
         pipeline: Arc<Pipeline>,
         parameters: &[u8],
-        buffers: &[&wgpu::Buffer],
+        arrays: &[&Array],
         groups: [u32; 2],
     ) -> Result<()> {
         self.driver.check()?;
@@ -113,7 +113,8 @@ impl Queue {
             offset: offset as u64,
             size: NonZeroU64::new(room as u64),
         };
-        let all = [own].into_iter().chain(buffers.iter().map(|b| b.as_entire_buffer_binding()));
+        let all =
+            [own].into_iter().chain(arrays.iter().map(|x| x.buffer().as_entire_buffer_binding()));
         let entry = |(binding, buffer)| wgpu::BindGroupEntry {
             binding,
             resource: wgpu::BindingResource::Buffer(buffer),
@@ -124,6 +125,10 @@ impl Queue {
             entries: &(0..).zip(all).map(entry).collect::<Vec<_>>(),
         });
         batch.dispatches.push(Dispatch { pipeline, bindings, groups });
+        batch.bound_bytes += arrays.iter().map(|array| array.bytes()).sum::<usize>();
+        if batch.dispatches.len() >= ENOUGH_DISPATCHES || batch.bound_bytes >= ENOUGH_BYTES {
+            self.flush(batch, |_| ())?;
+        }
         Ok(())
     }
 
@@ -138,30 +143,33 @@ impl Queue {
         self.driver.check()
     }
 
-    /// Waits for the work so far, and shows `visit` the bytes of `buffer` from `start` on, as many
-    /// as `staging` holds.
+    /// Waits for the work so far, and shows `visit` `len` bytes of `buffer` from `start` on, by way
+    /// of `staging`.
     pub(crate) fn fetch(
         &self,
         buffer: &wgpu::Buffer,
-        start: u64,
+        [start, len]: [u64; 2],
         staging: &wgpu::Buffer,
         visit: impl FnOnce(&[u8]),
     ) -> Result<()> {
         let mut batch = lock(&self.batch);
         batch.traffic.reads += 1;
         let copy = |encoder: &mut wgpu::CommandEncoder| {
-            encoder.copy_buffer_to_buffer(buffer, start, staging, 0, staging.size());
+            encoder.copy_buffer_to_buffer(buffer, start, staging, 0, len);
         };
         let submission = self.flush(&mut batch, copy)?;
         drop(batch);
 
         // Another thread's wait may be the one that maps the buffer.
         let (sender, mapped) = mpsc::channel();
-        staging.map_async(wgpu::MapMode::Read, .., move |_| _ = sender.send(()));
+        staging.map_async(wgpu::MapMode::Read, ..len, move |_| _ = sender.send(()));
         self.driver.wait(submission)?;
         let _ = mapped.recv();
-        let bytes = staging.get_mapped_range(..).map_err(|cause| Error::Driver(cause.to_string()));
-        self.driver.check().and(bytes).map(|bytes| visit(&bytes))
+        let bytes =
+            staging.get_mapped_range(..len).map_err(|cause| Error::Driver(cause.to_string()));
+        self.driver.check().and(bytes).map(|bytes| visit(&bytes))?;
+        staging.unmap();
+        Ok(())
     }
 
     /// Submits the batch, followed by what `finish` encodes.
@@ -189,7 +197,7 @@ impl Queue {
         finish(&mut encoder);
         let submission = self.driver.queue.submit([encoder.finish()]);
         batch.parameters.clear();
-        batch.uploaded_bytes = 0;
+        (batch.bound_bytes, batch.uploaded_bytes) = (0, 0);
         self.pool.note_submission();
 
         batch.in_flight.extend(submission.clone());

@@ -30,8 +30,8 @@ fn element(i: u32) {
     set_out(at, total);
 }";
 
-/// How an update is combined with the old value: by a formula of the two, or with `None` by
-/// replacing it.
+/// How an update is combined with the old value: by a formula of the old `x` and the update `y`, or
+/// with `None` by replacing it.
 pub type Merge = Option<Formula>;
 
 impl Gpu {
@@ -55,10 +55,7 @@ impl Gpu {
         lookup: Lookup,
         out: &mut Array,
     ) -> Result<()> {
-        let (slice, kind) = (lookup.slice_bytes / out.element.host_width(), out.element.name());
-        let (arguments, expression) =
-            merge.map_or((&["x", "y"][..], "y"), |f| (f.arguments, f.expression));
-        let (old, new) = (arguments[0], arguments[1]);
+        let slice = lookup.slice_bytes / out.element.host_width();
 
         // Whatever can run out of memory comes before the first write.
         let (len, count) = (lookup.indices.len(), lookup.count());
@@ -78,9 +75,8 @@ impl Gpu {
 
         rounds.iter().try_for_each(|(starts, order)| {
             self.indexing(SCATTER, lookup, slice, &indices)
-                .define(format_args!(
-                    "fn merge({old}: {kind}, {new}: {kind}) -> {kind} {{ return {expression}; }}"
-                ))
+                .alias("Value", out.element.name())
+                .function("merge(x: Value, y: Value) -> Value", merge.map_or("y", |f| f.expression))
                 .input("starts", starts)
                 .input("order", order)
                 .operand("updates", updates)

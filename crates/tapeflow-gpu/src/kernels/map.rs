@@ -5,42 +5,8 @@ use std::ops::Range;
 use tapeflow_kernels::map::Source;
 
 use crate::shader::MATH;
-use crate::{Array, Element, Gpu, Operand, Result};
-
-/// An element-wise function, in WGSL. It may call those of `math.wgsl` and `basics.wgsl`.
-#[derive(Clone, Copy)]
-pub struct Formula {
-    /// The names of its arguments.
-    pub arguments: &'static [&'static str],
-    /// Its value.
-    pub expression: &'static str,
-    /// The type of its value.
-    pub result: Element,
-}
-
-impl Formula {
-    /// `x` where `condition` holds, and otherwise `y`.
-    pub fn select(result: Element) -> Self {
-        Self { arguments: &["condition", "x", "y"], expression: "select(y, x, condition)", result }
-    }
-
-    /// The conversion that Rust's `as` makes, with whatever is not zero true.
-    pub fn cast(from: Element, result: Element) -> Self {
-        use Element::{Bool, F32, I32, I64};
-        let expression = match (from, result) {
-            (Bool, Bool) => "x",
-            (Bool, I64) => "i64(i32(x))",
-            (_, Bool) => "!(x == 0)",
-            // WGSL stops at the largest integer that is a float too.
-            (F32, I32) => "select(select(i32(x), 0x7fffffff, x >= 0x1p31), 0, is_nan(x))",
-            (F32, I64) => "select(select(i64(x), 0x7fffffffffffffff, x >= 0x1p63), 0, is_nan(x))",
-            (_, F32) => "f32(x)",
-            (_, I32) => "i32(x)",
-            (_, I64) => "i64(x)",
-        };
-        Self { arguments: &["x"], expression, result }
-    }
-}
+use crate::source::{Call, Grain, Item, Name, Program};
+use crate::{Array, Element, Formula, Gpu, Operand, Result};
 
 /// One formula of a chain.
 pub struct Link<'a> {
@@ -98,24 +64,17 @@ impl Chain<'_> {
         }
     }
 
-    /// A function for link number `index`, and the statement that calls it.
-    fn render(&self, index: usize) -> [String; 2] {
-        let Link { formula: Formula { arguments, expression, result }, inputs, .. } =
-            self.links[index];
-        let declare = |(name, &source)| format!("{name}: {}, ", self.element(source).name());
-        let arguments: String = arguments.iter().zip(inputs).map(declare).collect();
-        let values: String = inputs.iter().map(|&source| name(source) + ", ").collect();
-        [
-            format!("fn f{index}({arguments}) -> {} {{ return {expression}; }}", result.name()),
-            format!("let {} = f{index}({values});", name(Source::Link(index))),
-        ]
+    fn call(&self, index: usize) -> Call {
+        let Link { formula, inputs, .. } = self.links[index];
+        let inputs = inputs.iter().map(|&source| (name(source), self.element(source))).collect();
+        Call { result: name(Source::Link(index)), formula, inputs }
     }
 }
 
-fn name(source: Source) -> String {
+fn name(source: Source) -> Name {
     match source {
-        Source::Operand(i) => format!("operand{i}"),
-        Source::Link(i) => format!("link{i}"),
+        Source::Operand(i) => Name("operand", Some(i)),
+        Source::Link(i) => Name("link", Some(i)),
     }
 }
 
@@ -190,26 +149,30 @@ impl Gpu {
         in_place: usize,
         len: usize,
     ) -> Result<()> {
-        let (mut shader, mut body) = (self.shader(MATH), String::new());
-        for source in chain.needs(piece.clone()) {
-            let name = name(source);
-            let read = match source {
-                Source::Operand(index) if index < in_place => format!("out{}", outputs[index].0),
+        let needs = chain.needs(piece.clone());
+        let grain = Grain::quad_if(
+            outputs.iter().all(|(_, array)| array.has_quads())
+                && needs.iter().all(|&source| chain.value(source).has_quads()),
+        );
+        let out = |link| Name("out", Some(link));
+        let (mut shader, mut loads) = (self.shader(MATH).grain(grain), Vec::new());
+        for (number, source) in needs.into_iter().enumerate() {
+            let reader = match source {
+                Source::Operand(index) if index < in_place => out(outputs[index].0),
                 _ => {
-                    shader = shader.operand(&format!("read_{name}"), chain.value(source));
-                    format!("read_{name}")
+                    let reader = Name("read", Some(number));
+                    shader = shader.operand(reader, chain.value(source));
+                    reader
                 }
             };
-            body += &format!("let {name} = {read}(i);");
-        }
-        for [function, statement] in piece.map(|link| chain.render(link)) {
-            shader = shader.define(function);
-            body += &statement;
+            loads.push([name(source), reader]);
         }
         for (link, array) in outputs {
-            shader = shader.output(&format!("out{link}"), array);
-            body += &format!("set_out{link}(i, {});", name(Source::Link(*link)));
+            shader = shader.output(out(*link), array);
         }
-        shader.define(format_args!("fn element(i: u32) {{ {body} }}")).for_each(len)
+        let calls = piece.map(|link| chain.call(link)).collect();
+        let stores = outputs.iter().map(|&(link, _)| [name(Source::Link(link)), out(link)]);
+        let program = Program { grain, loads, calls, stores: stores.collect() };
+        shader.with(Item::Chain(program)).for_each(len)
     }
 }

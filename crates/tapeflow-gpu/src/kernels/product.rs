@@ -112,7 +112,9 @@ impl Gpu {
         let out = self.allocate(Element::F32, slices.saturating_mul(len))?;
         shader
             .include(PRODUCT)
-            .define(format_args!("const IS_TALL = {is_tall}; const IS_WIDE = {is_wide};"))
+            .constant("TALL", is_tall.into())
+            .constant("WIDE", is_wide.into())
+            .include("const IS_TALL = TALL == 1u; const IS_WIDE = WIDE == 1u;")
             .size("batch", batch)
             .size("rows", rows)
             .size("cols", cols)

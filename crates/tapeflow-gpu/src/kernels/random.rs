@@ -3,6 +3,7 @@
 use tapeflow_kernels::philox::Philox;
 
 use crate::shader::MATH;
+use crate::source::Grain;
 use crate::{Array, Element, Gpu, Result};
 
 const PHILOX: &str = include_str!("../wgsl/philox.wgsl");
@@ -22,20 +23,22 @@ impl Gpu {
     /// The `len` values at `place`.
     pub fn draw(&self, distribution: Distribution, place: Philox, len: usize) -> Result<Array> {
         let four = match distribution {
-            Distribution::Uniform => "uniform_four",
-            Distribution::Normal => "normal_four",
-            Distribution::TruncatedNormal => "truncated_normal_four",
+            Distribution::Uniform => "units(block(vec2u(i, 0u)))",
+            Distribution::Normal => "normals(block(vec2u(i, 0u)))",
+            Distribution::TruncatedNormal => "truncated_normals(i)",
         };
-        let out = self.allocate(Element::F32, len)?;
-        let mut shader = self.shader(PHILOX).include(MATH).size("len", len).output("out", &out);
-        for (name, bits, words) in [("counter", place.counter, 4), ("key", place.key.into(), 2)] {
-            for word in 0..words {
-                shader = shader.size(format_args!("{name}{word}"), (bits >> (32 * word)) as usize);
+        // Whole quads are drawn, and the last may be left partly unused.
+        let out = self.allocate(Element::F32, len.next_multiple_of(4))?;
+        let mut shader = self.shader(PHILOX).include(MATH);
+        let counter = ["counter0", "counter1", "counter2", "counter3"];
+        for (names, bits) in [(&counter[..], place.counter), (&["key0", "key1"], place.key.into())]
+        {
+            for (word, name) in names.iter().enumerate() {
+                shader = shader.size(name, (bits >> (32 * word)) as usize);
             }
         }
-        shader
-            .define(format_args!("fn element(i: u32) {{ store_four(i, {four}(i)); }}"))
-            .for_each(len.div_ceil(4))?;
-        Ok(out)
+        let shader = shader.function("four(i: u32) -> vec4f", four);
+        shader.grain(Grain::Quad).output("out", &out).for_each(out.len)?;
+        Ok(out.part(0, len))
     }
 }

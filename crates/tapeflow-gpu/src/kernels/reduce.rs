@@ -2,46 +2,15 @@
 
 use tapeflow_kernels::reduce::Axis;
 
-use crate::shader::Shader;
+use crate::shader::{Shader, THREADS};
 use crate::{Array, Element, Error, Formula, Gpu, Operand, Result};
 
-/// The terms that one thread takes.
-const RUN: usize = 128;
-
-/// Run number `run` takes every `p.runs`th term, so that neighbouring threads read neighbours.
-const FOLD: &str = "
-fn element(i: u32) {
-    let column = i % p.inner;
-    let run = i / p.inner % p.runs;
-    let row = i / p.inner / p.runs;
-    var total = identity();
-    for (var along = run; along < p.len; along += p.runs) {
-        let value = x((row * p.len + along) * p.inner + column);
-        total = combine(total, term(value, along, row * p.inner + column));
-    }
-    set_out(i, total);
-}";
-
-/// As [`FOLD`], for a sum of floats that is then divided. A run that overflows is added again with
-/// its terms scaled down.
-const SUM: &str = "
-fn scaled_sum(i: u32, exponent: i32) -> f32 {
-    let first = i / p.inner / p.runs * p.len * p.inner + i % p.inner;
-    var sum = 0.0;
-    for (var along = i / p.inner % p.runs; along < p.len; along += p.runs) {
-        sum += ldexp(x(first + along * p.inner), exponent);
-    }
-    return sum;
-}
-
-fn element(i: u32) {
-    let sum = scaled_sum(i, 0);
-    if is_finite(sum) {
-        set_out(i, sum / p.divisor);
-    } else {
-        set_out(i, ldexp(scaled_sum(i, -8) / p.divisor, 8));
-    }
-}";
+const FOLD: &str = include_str!("../wgsl/fold.wgsl");
+/// The terms that a thread loads at once, and the most that it takes.
+const BURST: usize = 8;
+const MAX_SHARE: usize = 64;
+/// The fewest neighbouring columns that are read together, where there are as many.
+const MIN_WIDTH: usize = 16;
 
 /// How terms are joined.
 #[derive(Clone, Copy, PartialEq)]
@@ -58,13 +27,31 @@ pub enum Fold {
     Min,
 }
 
-/// A fold in WGSL: its identity, and what it makes of the total `a` and the term `b`.
+/// A fold in WGSL.
 #[derive(Clone, Copy)]
 struct Monoid {
-    element: Element,
+    /// The type of its running total.
+    total: &'static str,
     identity: &'static str,
+    /// The total of one `value`, from its place `along` the axis and its `line`.
+    term: &'static str,
+    /// The total of the totals `a` and `b`.
     combine: &'static str,
+    /// What is stored of the `total`, and its type.
+    finish: &'static str,
+    result: Element,
 }
+
+/// A sum of floats that is then divided. Beside it runs the sum of the terms scaled down, which
+/// serves if the first overflows.
+const QUOTIENT: Monoid = Monoid {
+    total: "vec2f",
+    identity: "vec2f()",
+    term: "vec2f(value, ldexp(value, -15))",
+    combine: "a + b",
+    finish: "select(ldexp(total.y / p.divisor, 15), total.x / p.divisor, is_finite(total.x))",
+    result: Element::F32,
+};
 
 impl Fold {
     fn of(self, element: Element) -> Monoid {
@@ -80,7 +67,32 @@ impl Fold {
             (Self::Max, Element::Bool) => ("false", "a | b"),
             (Self::Min, Element::Bool) => ("true", "a & b"),
         };
-        Monoid { element, identity, combine }
+        let total = element.name();
+        Monoid { total, identity, term: "value", combine, finish: "total", result: element }
+    }
+}
+
+/// How the threads share an axis, as `fold.wgsl` describes it.
+#[derive(Clone, Copy)]
+struct Teams {
+    axis: Axis,
+    width: usize,
+    lanes: usize,
+    runs: usize,
+}
+
+impl Teams {
+    fn of(axis: Axis) -> Self {
+        let columns = axis.inner.next_power_of_two();
+        let lanes = axis.len.div_ceil(BURST).next_power_of_two();
+        let lanes = lanes.min(THREADS / columns.min(MIN_WIDTH));
+        let runs = axis.len.div_ceil(lanes * MAX_SHARE).max(1);
+        Self { axis, width: columns.min(THREADS / lanes), lanes, runs }
+    }
+
+    /// The axis of the runs' totals, if there are several.
+    fn rest(self) -> Option<Axis> {
+        (self.runs > 1).then_some(Axis { len: self.runs, ..self.axis })
     }
 }
 
@@ -90,32 +102,20 @@ impl Gpu {
         match (fold, x.element) {
             (Fold::Sum | Fold::Mean, Element::F32) => self.sum(x, axis, fold == Fold::Mean),
             (Fold::Mean, _) => Err(Error::NoKernel),
-            _ => self.fold_terms(fold.of(x.element), self.shader(FOLD), "value", x, axis),
+            _ => self.fold_terms(fold.of(x.element), self.shader(FOLD), x, axis),
         }
     }
 
     /// A mean divides at each level of the tree, so that no total is far above its terms.
     fn sum(&self, x: &Array, axis: Axis, is_mean: bool) -> Result<Array> {
-        let Axis { outer, len, inner } = axis;
-        let runs = len.div_ceil(RUN).max(1);
-        let out = self.allocate(Element::F32, outer * runs * inner)?;
-        let divisor = match len {
+        let teams = Teams::of(axis);
+        let divisor = match axis.len {
             _ if !is_mean => 1.0,
             0 => f64::NAN,
-            _ => len as f64 / runs as f64,
+            len => len as f64 / teams.runs as f64,
         };
-        self.shader(SUM)
-            .size("len", len)
-            .size("inner", inner)
-            .size("runs", runs)
-            .real("divisor", divisor)
-            .input("x", x)
-            .output("out", &out)
-            .for_each(out.len)?;
-        match runs {
-            1 => Ok(out),
-            len => self.sum(&out, Axis { len, ..axis }, is_mean),
-        }
+        let out = self.fold_runs(QUOTIENT, self.shader(FOLD).real("divisor", divisor), x, teams)?;
+        teams.rest().map_or(Ok(out.clone()), |axis| self.sum(&out, axis, is_mean))
     }
 
     /// The Euclidean norm of all the elements of `arrays`, even where their squares overflow.
@@ -124,8 +124,9 @@ impl Gpu {
             |expression| Formula { arguments: &["x", "y"], expression, result: Element::F32 };
         let sum = |term| {
             arrays.iter().try_fold(Operand::Scalar(Element::F32, 0), |sum, x| {
-                let (add, axis) = (Fold::Sum.of(x.element), Axis::of(&[x.len], 0));
-                let own = self.fold_terms(add, self.shader(FOLD), term, x, axis)?;
+                let (add, axis) =
+                    (Monoid { term, ..Fold::Sum.of(x.element) }, Axis::of(&[x.len], 0));
+                let own = self.fold_terms(add, self.shader(FOLD), x, axis)?;
                 self.map_one(of_two("x + y"), &[sum, own.into()], 1).map(Operand::from)
             })
         };
@@ -137,15 +138,14 @@ impl Gpu {
     pub fn arg_best(&self, fold: Fold, x: &Array, axis: Axis) -> Result<Array> {
         let mut best = fold.of(x.element);
         if x.element == Element::F32 {
-            best.combine =
-                if fold == Fold::Max { "select(a, b, b > a)" } else { "select(a, b, b < a)" };
+            best.term = "select(value, identity(), is_nan(value))";
         }
-        let best = self.fold_terms(best, self.shader(FOLD), "value", x, axis)?;
-        let (shader, place) = (
-            self.shader(FOLD).input("best", &best),
-            "select(identity(), i32(along), value == best(line))",
-        );
-        let first = self.fold_terms(Fold::Min.of(Element::I32), shader, place, x, axis)?;
+        let best = self.fold_terms(best, self.shader(FOLD), x, axis)?;
+        let first = Monoid {
+            term: "select(identity(), i32(along), value == best(line))",
+            ..Fold::Min.of(Element::I32)
+        };
+        let first = self.fold_terms(first, self.shader(FOLD).input("best", &best), x, axis)?;
         let widen = Formula {
             expression: "i64(select(x, 0, x == 0x7fffffff))",
             ..Formula::cast(Element::I32, Element::I64)
@@ -153,33 +153,36 @@ impl Gpu {
         self.map_one(widen, &[first.into()], best.len)
     }
 
-    /// Folds `term`, an expression of each `value`, its place `along` the axis, and its `line`.
-    fn fold_terms(
-        &self,
-        monoid: Monoid,
-        shader: Shader,
-        term: &str,
-        x: &Array,
-        axis: Axis,
-    ) -> Result<Array> {
-        let (Monoid { element, identity, combine }, Axis { outer, len, inner }) = (monoid, axis);
-        let (runs, from, to) = (len.div_ceil(RUN).max(1), x.element.name(), element.name());
-        let out = self.allocate(element, outer * runs * inner)?;
+    fn fold_terms(&self, monoid: Monoid, shader: Shader, x: &Array, axis: Axis) -> Result<Array> {
+        let teams = Teams::of(axis);
+        let out = self.fold_runs(monoid, shader, x, teams)?;
+        let Some(axis) = teams.rest() else { return Ok(out) };
+        self.fold_terms(Monoid { term: "value", ..monoid }, self.shader(FOLD), &out, axis)
+    }
+
+    /// One level of the tree.
+    fn fold_runs(&self, monoid: Monoid, shader: Shader, x: &Array, teams: Teams) -> Result<Array> {
+        let Teams { axis: Axis { outer, len, inner }, width, lanes, runs } = teams;
+        let (lines, across) = (outer * runs, inner.div_ceil(width));
+        let out = self.allocate(monoid.result, lines * inner)?;
         shader
-            .define(format_args!(
-                "fn identity() -> {to} {{ return {identity}; }}
-                fn combine(a: {to}, b: {to}) -> {to} {{ return {combine}; }}
-                fn term(value: {from}, along: u32, line: u32) -> {to} {{ return {term}; }}"
-            ))
+            .alias("Value", x.element.name())
+            .alias("Total", monoid.total)
+            .alias("Stored", monoid.result.name())
+            .function("identity() -> Total", monoid.identity)
+            .function("term(value: Value, along: u32, line: u32) -> Total", monoid.term)
+            .function("combine(a: Total, b: Total) -> Total", monoid.combine)
+            .function("finish(total: Total) -> Stored", monoid.finish)
             .size("len", len)
             .size("inner", inner)
+            .size("lines", lines)
             .size("runs", runs)
+            .size("width", width)
+            .size("lanes", lanes)
+            .size("teams_across", across)
             .input("x", x)
             .output("out", &out)
-            .for_each(out.len)?;
-        match runs {
-            1 => Ok(out),
-            len => self.fold_terms(monoid, self.shader(FOLD), "value", &out, Axis { len, ..axis }),
-        }
+            .for_groups((lines * across).div_ceil(THREADS / (width * lanes)))?;
+        Ok(out)
     }
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use tapeflow_kernels::strided::View;
 
-use crate::array::whole;
+use crate::array::{in_quads, repeats, whole};
+use crate::source::Grain;
 use crate::{Array, Gpu, Operand, Result};
 
 impl Gpu {
@@ -25,7 +26,9 @@ impl Gpu {
     /// Copies `source` over what `view` shows of `out`.
     pub fn write(&self, source: &Operand, view: &View, out: &mut Array) -> Result<()> {
         self.unshare(out)?;
+        let has_quads = out.has_quads() && !repeats(view) && in_quads(view).is_some();
         self.shader("fn element(i: u32) { set_out(place(i), source(i)); }")
+            .grain(Grain::quad_if(has_quads && source.has_quads()))
             .operand("source", source)
             .view("place", view)
             .output("out", out)

@@ -6,6 +6,7 @@ use tapeflow_kernels::window::{Slide, Window};
 
 use super::product::Sizes;
 use crate::shader::{MAX_STEPS, Shader};
+use crate::source::Grain;
 use crate::{Array, Element, Error, Fold, Gpu, Result};
 
 const CONVOLUTION: &str = include_str!("../wgsl/convolution.wgsl");
@@ -76,7 +77,8 @@ impl Gpu {
             Part::Filters => (FILTERS, [a, b], [taps * channels, stops, features], [false, false]),
             Part::Output => (OUTPUT, [a, b], [stops, taps * channels, features], [true, false]),
         };
-        let shader = self.sliding(CONVOLUTION, window)?.include(code).size("features", features);
+        let shader = self.sliding(CONVOLUTION, window)?.include(code);
+        let shader = shader.size("channels", channels).size("features", features);
         self.product(shader, operands, Sizes { batch: 1, rows, cols, terms, has_adjacent_terms })
     }
 
@@ -84,11 +86,12 @@ impl Gpu {
     pub fn depthwise(&self, part: Part, [a, b]: &[Array; 2], window: &Window) -> Result<Array> {
         let [pixels, taps, stops] = counts(window);
         match part {
-            Part::Images => self.channelwise("depthwise_images", [a, b], window, pixels),
-            Part::Output => self.channelwise("depthwise_output", [a, b], window, stops),
+            Part::Images => self.channelwise("depthwise_images(i, c)", [a, b], window, pixels),
+            Part::Output => self.channelwise("depthwise_output(i, c)", [a, b], window, stops),
             Part::Filters => {
                 let runs = stops.div_ceil(RUN);
-                let parts = self.channelwise("depthwise_filters", [a, b], window, runs * taps)?;
+                let parts =
+                    self.channelwise("depthwise_filters(i, c)", [a, b], window, runs * taps)?;
                 self.fold(Fold::Sum, &parts, Axis::of(&[runs, taps * window.channels], 0))
             }
         }
@@ -96,45 +99,51 @@ impl Gpu {
 
     /// `values` at the first maximum of each patch of `images`, or at its first NaN.
     pub fn pick_at_max(&self, images: &Array, values: &Array, window: &Window) -> Result<Array> {
-        self.channelwise("pick_at_max", [images, values], window, counts(window)[2])
+        self.channelwise("winner(i, c).picked", [images, values], window, counts(window)[2])
     }
 
     /// Sends each element of `dy` to the first maximum of its patch of `images`.
     pub fn max_gradient(&self, images: &Array, dy: &Array, window: &Window) -> Result<Array> {
         let [pixels, _, stops] = counts(window);
-        let winners = self.channelwise("winner", [images; 2], window, stops)?;
-        self.channelwise("send_to_max", [&winners, dy], window, pixels)
+        let winners = self.channelwise("winner(i, c).tap", [images; 2], window, stops)?;
+        self.channelwise("send_to_max(i, c)", [&winners, dy], window, pixels)
     }
 
     /// The mean of each patch.
     pub fn average(&self, images: &Array, window: &Window) -> Result<Array> {
-        self.channelwise("average", [images; 2], window, counts(window)[2])
+        self.channelwise("average(i, c)", [images; 2], window, counts(window)[2])
     }
 
     /// Shares each element of `dy` equally over its patch.
     pub fn average_gradient(&self, dy: &Array, window: &Window) -> Result<Array> {
-        self.channelwise("spread_average", [dy; 2], window, counts(window)[0])
+        self.channelwise("spread_average(i, c)", [dy; 2], window, counts(window)[0])
     }
 
-    /// Calls the WGSL `function` for each channel of each of `pixels` output pixels.
+    /// The WGSL `value` for the channels `c` of each pixel `i`, of `pixels` in all.
     fn channelwise(
         &self,
-        function: &str,
+        value: &'static str,
         [a, b]: [&Array; 2],
         window: &Window,
         pixels: usize,
     ) -> Result<Array> {
-        let [_, taps, stops] = counts(window);
+        let ([_, taps, stops], channels) = (counts(window), window.channels);
         if taps > MAX_STEPS {
             return Err(Error::NoKernel);
         }
-        let out = self.allocate(Element::F32, pixels * window.channels)?;
+        let grain = Grain::quad_if(channels.is_multiple_of(4) && a.has_quads() && b.has_quads());
+        let (signature, stored) = match grain {
+            Grain::Single => ("stored(four: vec4f) -> f32", "four.x"),
+            Grain::Quad => ("stored(four: vec4f) -> vec4f", "four"),
+        };
+        let out = self.allocate(Element::F32, pixels * channels)?;
         self.sliding(CHANNELWISE, window)?
-            .define(format_args!(
-                "fn element(i: u32) {{ set_out(i, {function}(i / p.channels, i % p.channels)); }}"
-            ))
+            .function("value(i: u32, c: u32) -> vec4f", value)
+            .function(signature, stored)
+            .size("units", channels / grain as usize)
             .size("all_stops", stops)
             .size("runs", stops.div_ceil(RUN))
+            .grain(grain)
             .input("a", a)
             .input("b", b)
             .output("out", &out)
@@ -142,20 +151,30 @@ impl Gpu {
         Ok(out)
     }
 
+    /// A network has few kinds of window, and division by a constant is cheap, so the window's own
+    /// sizes are part of the text.
     fn sliding(&self, code: &'static str, window: &Window) -> Result<Shader<'_>> {
-        let mut shader = self.shader(code).size("channels", window.channels);
-        for (axis, slide) in [('y', window.down), ('x', window.across)] {
-            let Slide { input, output, taps, stride, dilation, padding } = slide;
-            // Positions wrap around where they are negative, and must not wrap back into the image.
-            if input + output * stride + taps * dilation + padding > i32::MAX as usize {
-                return Err(Error::NoKernel);
-            }
-            let names = ["input", "stops", "taps", "stride", "dilation", "padding"];
-            for (name, value) in names.iter().zip([input, output, taps, stride, dilation, padding])
-            {
-                shader = shader.size(format_args!("{name}_{axis}"), value);
-            }
+        let Window { down, across, .. } = window;
+        // Positions wrap around where they are negative, and must not wrap back into the image.
+        let fits = |&Slide { input, output, taps, stride, dilation, padding }| {
+            taps > 0 && input + output * stride + taps * dilation + padding <= i32::MAX as usize
+        };
+        if !(fits(down) && fits(across)) {
+            return Err(Error::NoKernel);
         }
-        Ok(shader)
+        Ok(self
+            .shader(code)
+            .constant("TAPS_Y", down.taps)
+            .constant("TAPS_X", across.taps)
+            .constant("STRIDE_Y", down.stride)
+            .constant("STRIDE_X", across.stride)
+            .constant("DILATION_Y", down.dilation)
+            .constant("DILATION_X", across.dilation)
+            .size("input_y", down.input)
+            .size("input_x", across.input)
+            .size("stops_y", down.output)
+            .size("stops_x", across.output)
+            .size("padding_y", down.padding)
+            .size("padding_x", across.padding))
     }
 }

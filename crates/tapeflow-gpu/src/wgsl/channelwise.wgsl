@@ -1,22 +1,27 @@
-// Windows that keep channels apart: depthwise convolution and pooling. Each function gives one
-// channel `c` of one pixel of its result, from the arrays `a` and `b`.
+// Windows that keep channels apart: depthwise convolution and pooling. Each function gives four
+// channels of one pixel of its result, from the arrays `a` and `b`. Where the channels do not come
+// in quads, all four are the same one.
 
 const OUTSIDE = 0xffffffffu;
+const TAPS = TAPS_Y * TAPS_X;
+const STRIDES = vec2u(STRIDE_Y, STRIDE_X);
+const DILATIONS = vec2u(DILATION_Y, DILATION_X);
 
-fn tap_count() -> u32 { return p.taps_y * p.taps_x; }
-fn at(pixel: u32, c: u32) -> u32 { return pixel * p.channels + c; }
+fn element(i: u32) { set_out(i, stored(value(i / p.units, i % p.units))); }
+
+fn of_a(pixel: u32, c: u32) -> vec4f { return vec4f(a(pixel * p.units + c)); }
+fn of_b(pixel: u32, c: u32) -> vec4f { return vec4f(b(pixel * p.units + c)); }
+fn magnitudes(x: vec4f) -> vec4u { return bitcast<vec4u>(x) & vec4u(~SIGN); }
 
 // Where a tap is from the corner of the window, less the padding. It wraps where it is negative.
 fn offset(tap: u32) -> vec2u {
-    let cell = vec2u(tap / p.taps_x, tap % p.taps_x);
-    return cell * vec2u(p.dilation_y, p.dilation_x) - vec2u(p.padding_y, p.padding_x);
+    return vec2u(tap / TAPS_X, tap % TAPS_X) * DILATIONS - vec2u(p.padding_y, p.padding_x);
 }
 
 // The pixel that `tap` reads at `stop`. Both are numbered through the batch.
 fn pixel_at(stop: u32, tap: u32) -> u32 {
     let line = stop / p.stops_x;
-    let corner = vec2u(line % p.stops_y, stop % p.stops_x) * vec2u(p.stride_y, p.stride_x);
-    let cell = corner + offset(tap);
+    let cell = vec2u(line % p.stops_y, stop % p.stops_x) * STRIDES + offset(tap);
     let pixel = (line / p.stops_y * p.input_y + cell.x) * p.input_x + cell.y;
     return select(OUTSIDE, pixel, all(cell < vec2u(p.input_y, p.input_x)));
 }
@@ -24,109 +29,109 @@ fn pixel_at(stop: u32, tap: u32) -> u32 {
 // The stop at which `tap` reads `pixel`.
 fn stop_at(pixel: u32, tap: u32) -> u32 {
     let line = pixel / p.input_x;
-    let strides = vec2u(p.stride_y, p.stride_x);
     let corner = vec2u(line % p.input_y, pixel % p.input_x) - offset(tap);
-    let place = corner / strides;
+    let place = corner / STRIDES;
     let stop = (line / p.input_y * p.stops_y + place.x) * p.stops_x + place.y;
-    let is_inside = all(corner < vec2u(p.stops_y, p.stops_x) * strides);
-    return select(OUTSIDE, stop, is_inside && all(place * strides == corner));
+    let is_inside = all(corner < vec2u(p.stops_y, p.stops_x) * STRIDES);
+    return select(OUTSIDE, stop, is_inside & all(place * STRIDES == corner));
 }
 
 // `a` is the images, and `b` the filters.
-fn depthwise_output(stop: u32, c: u32) -> f32 {
-    var sum = 0.0;
-    for (var tap = 0u; tap < tap_count(); tap++) {
+fn depthwise_output(stop: u32, c: u32) -> vec4f {
+    var sum = vec4f();
+    for (var tap = 0u; tap < TAPS; tap++) {
         let pixel = pixel_at(stop, tap);
-        if pixel != OUTSIDE { sum += a(at(pixel, c)) * b(at(tap, c)); }
+        if pixel != OUTSIDE { sum += of_a(pixel, c) * of_b(tap, c); }
     }
     return sum;
 }
 
 // `a` is the filters, and `b` the output's gradient.
-fn depthwise_images(pixel: u32, c: u32) -> f32 {
-    var sum = 0.0;
-    for (var tap = 0u; tap < tap_count(); tap++) {
+fn depthwise_images(pixel: u32, c: u32) -> vec4f {
+    var sum = vec4f();
+    for (var tap = 0u; tap < TAPS; tap++) {
         let stop = stop_at(pixel, tap);
-        if stop != OUTSIDE { sum += a(at(tap, c)) * b(at(stop, c)); }
+        if stop != OUTSIDE { sum += of_a(tap, c) * of_b(stop, c); }
     }
     return sum;
 }
 
 // `a` is the images, and `b` the output's gradient. Gives one of `p.runs` parts of the sum, as
 // `[runs, taps]`.
-fn depthwise_filters(place: u32, c: u32) -> f32 {
-    var sum = 0.0;
-    for (var stop = place / tap_count(); stop < p.all_stops; stop += p.runs) {
-        let pixel = pixel_at(stop, place % tap_count());
-        if pixel != OUTSIDE { sum += a(at(pixel, c)) * b(at(stop, c)); }
+fn depthwise_filters(place: u32, c: u32) -> vec4f {
+    var sum = vec4f();
+    for (var stop = place / TAPS; stop < p.all_stops; stop += p.runs) {
+        let pixel = pixel_at(stop, place % TAPS);
+        if pixel != OUTSIDE { sum += of_a(pixel, c) * of_b(stop, c); }
     }
     return sum;
 }
 
-// `a` is the images. Gives the first tap that has the maximum, or a NaN.
-fn winner(stop: u32, c: u32) -> f32 {
-    var best = 0.0;
-    var found = OUTSIDE;
-    for (var tap = 0u; tap < tap_count(); tap++) {
+// The first tap at which `a` has its maximum or a NaN, and what `b` has there.
+struct Winner { tap: vec4f, picked: vec4f }
+
+fn winner(stop: u32, c: u32) -> Winner {
+    var best = vec4f();
+    var found = Winner();
+    var is_first = true;
+    for (var tap = 0u; tap < TAPS; tap++) {
         let pixel = pixel_at(stop, tap);
         if pixel == OUTSIDE { continue; }
-        let value = a(at(pixel, c));
-        if found == OUTSIDE || value > best || (is_nan(value) && !is_nan(best)) {
-            best = value;
-            found = tap;
-        }
+        let own = of_a(pixel, c);
+        let is_new_nan = (magnitudes(own) > vec4u(INFINITE)) & (magnitudes(best) <= vec4u(INFINITE));
+        let wins = vec4(is_first) | (own > best) | is_new_nan;
+        best = select(best, own, wins);
+        found.tap = select(found.tap, vec4f(f32(tap)), wins);
+        found.picked = select(found.picked, of_b(pixel, c), wins);
+        is_first = false;
     }
-    return f32(found);
+    return found;
 }
 
-// `a` is the images, and `b` the values to read at their maxima.
-fn pick_at_max(stop: u32, c: u32) -> f32 { return b(at(pixel_at(stop, u32(winner(stop, c))), c)); }
-
-// `a` is each stop's `winner`, and `b` the output's gradient.
-fn send_to_max(pixel: u32, c: u32) -> f32 {
-    var sum = 0.0;
-    for (var tap = 0u; tap < tap_count(); tap++) {
+// `a` is each stop's winning tap, and `b` the output's gradient.
+fn send_to_max(pixel: u32, c: u32) -> vec4f {
+    var sum = vec4f();
+    for (var tap = 0u; tap < TAPS; tap++) {
         let stop = stop_at(pixel, tap);
-        if stop != OUTSIDE && a(at(stop, c)) == f32(tap) { sum += b(at(stop, c)); }
+        if stop != OUTSIDE {
+            sum += select(vec4f(), of_b(stop, c), of_a(stop, c) == vec4f(f32(tap)));
+        }
     }
     return sum;
 }
 
 // The number of taps that are inside the image at `stop`.
 fn coverage(stop: u32) -> f32 {
-    let corner = vec2u(stop / p.stops_x % p.stops_y * p.stride_y, stop % p.stops_x * p.stride_x);
-    let dilations = vec2u(p.dilation_y, p.dilation_x);
+    let corner = vec2u(stop / p.stops_x % p.stops_y, stop % p.stops_x) * STRIDES;
     let start = vec2u(p.padding_y, p.padding_x);
     let end = start + vec2u(p.input_y, p.input_x);
-    let before_start = (max(start, corner) - corner + dilations - 1u) / dilations;
-    let before_end = (max(end, corner) - corner + dilations - 1u) / dilations;
-    let inside = min(before_end, vec2u(p.taps_y, p.taps_x)) - before_start;
+    let before_start = (max(start, corner) - corner + DILATIONS - 1u) / DILATIONS;
+    let before_end = (max(end, corner) - corner + DILATIONS - 1u) / DILATIONS;
+    let inside = min(before_end, vec2u(TAPS_Y, TAPS_X)) - before_start;
     return f32(inside.x * inside.y);
 }
 
-// `a` is the images.
-fn scaled_sum(stop: u32, c: u32, exponent: i32) -> f32 {
-    var sum = 0.0;
-    for (var tap = 0u; tap < tap_count(); tap++) {
+// `a` is the images. Their sum may overflow where their mean does not, so it is also taken scaled
+// down.
+fn average(stop: u32, c: u32) -> vec4f {
+    var sum = vec4f();
+    var scaled = vec4f();
+    for (var tap = 0u; tap < TAPS; tap++) {
         let pixel = pixel_at(stop, tap);
-        if pixel != OUTSIDE { sum += ldexp(a(at(pixel, c)), exponent); }
+        if pixel == OUTSIDE { continue; }
+        sum += of_a(pixel, c);
+        scaled += ldexp(of_a(pixel, c), vec4i(-16));
     }
-    return sum;
-}
-
-fn average(stop: u32, c: u32) -> f32 {
-    let sum = scaled_sum(stop, c, 0);
-    if is_finite(sum) { return sum / coverage(stop); }
-    // The sum may have overflowed where the mean does not.
-    return ldexp(scaled_sum(stop, c, -16) / coverage(stop), 16);
+    let count = coverage(stop);
+    return select(ldexp(scaled / count, vec4i(16)), sum / count, magnitudes(sum) < vec4u(INFINITE));
 }
 
 // `a` is the output's gradient.
-fn spread_average(pixel: u32, c: u32) -> f32 {
-    var sum = 0.0;
-    for (var tap = 0u; tap < tap_count(); tap++) {
+fn spread_average(pixel: u32, c: u32) -> vec4f {
+    var sum = vec4f();
+    for (var tap = 0u; tap < TAPS; tap++) {
         let stop = stop_at(pixel, tap);
-        if stop != OUTSIDE { sum += a(at(stop, c)) / coverage(stop); }
+        if stop != OUTSIDE { sum += of_a(stop, c) / coverage(stop); }
     }
     return sum;
 }

@@ -9,15 +9,15 @@ fn pixels(numbers: vec4u, height: u32, width: u32) -> Places {
 // The corners of the window at these stops.
 fn stops(numbers: vec4u) -> Places {
     let stop = pixels(numbers, p.stops_y, p.stops_x);
-    let y = stop.y * p.stride_y - p.padding_y;
-    let x = stop.x * p.stride_x - p.padding_x;
+    let y = stop.y * STRIDE_Y - p.padding_y;
+    let x = stop.x * STRIDE_X - p.padding_x;
     return Places(((stop.at * p.input_y + y) * p.input_x + x) * p.channels, y, x);
 }
 
 // `[channel, y, x]` within the window, of elements that are numbered through `[taps, channels]`.
 fn cells(numbers: vec4u, channels: u32) -> Places {
     let tap = numbers / channels;
-    return Places(numbers % channels, tap / p.taps_x * p.dilation_y, tap % p.taps_x * p.dilation_x);
+    return Places(numbers % channels, tap / TAPS_X * DILATION_Y, tap % TAPS_X * DILATION_X);
 }
 
 fn taps(numbers: vec4u) -> Places {
@@ -38,8 +38,8 @@ fn read_images(a: Places, b: Places) -> vec4f {
 fn read_stops(pixel: Places, cell: Places) -> vec4f {
     let y = pixel.y + p.padding_y - cell.y;
     let x = pixel.x + p.padding_x - cell.x;
-    let is_inside = (y < vec4u(p.stops_y * p.stride_y)) & (x < vec4u(p.stops_x * p.stride_x));
-    let is_stop = (y % p.stride_y == vec4u()) & (x % p.stride_x == vec4u());
-    let stop = (pixel.at * p.stops_y + y / p.stride_y) * p.stops_x + x / p.stride_x;
+    let is_inside = (y < vec4u(p.stops_y * STRIDE_Y)) & (x < vec4u(p.stops_x * STRIDE_X));
+    let is_stop = (y % STRIDE_Y == vec4u()) & (x % STRIDE_X == vec4u());
+    let stop = (pixel.at * p.stops_y + y / STRIDE_Y) * p.stops_x + x / STRIDE_X;
     return four_where(is_inside & is_stop, stop * p.features + cell.at);
 }

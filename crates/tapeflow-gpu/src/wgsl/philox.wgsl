@@ -32,27 +32,24 @@ fn normals(bits: vec4u) -> vec4f {
     return vec4f(box_muller(units(bits).xy), box_muller(units(bits).zw));
 }
 
-fn uniform_four(i: u32) -> vec4f { return units(block(vec2u(i, 0u))); }
-fn normal_four(i: u32) -> vec4f { return normals(block(vec2u(i, 0u))); }
+// The values that have been kept so far, the latest last.
+struct Kept { values: vec4f, count: u32 }
 
-// Each group of four values has 256 places of the stream to draw from.
-fn truncated_normal_four(i: u32) -> vec4f {
-    var kept = vec4f();
-    var count = 0;
-    for (var place = i << 8u; count < 4; place++) {
-        let drawn = normals(block(vec2u(place, i >> 24u)));
-        for (var n = 0; n < 4; n++) {
-            if abs(drawn[n]) < 2.0 && count < 4 {
-                kept[count] = drawn[n];
-                count++;
-            }
-        }
+fn offer(kept: Kept, value: f32) -> Kept {
+    if abs(value) < 2.0 && kept.count < 4u {
+        return Kept(vec4f(kept.values.yzw, value), kept.count + 1u);
     }
     return kept;
 }
 
-fn store_four(i: u32, values: vec4f) {
-    for (var n = 0u; n < min(4u, p.len - 4u * i); n++) {
-        set_out(4u * i + n, values[n]);
+// Each group of four values has 256 places of the stream to draw from.
+fn truncated_normals(i: u32) -> vec4f {
+    var kept = Kept();
+    for (var place = i << 8u; kept.count < 4u; place++) {
+        let drawn = normals(block(vec2u(place, i >> 24u)));
+        kept = offer(offer(offer(offer(kept, drawn.x), drawn.y), drawn.z), drawn.w);
     }
+    return kept.values;
 }
+
+fn element(i: u32) { set_out(i, four(i)); }

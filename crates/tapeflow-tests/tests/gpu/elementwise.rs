@@ -70,7 +70,13 @@ fn functions_of_two_floats_broadcast_and_hold_at_the_special_values() {
         tf::less, tf::less_equal, tf::greater, tf::greater_equal
     ) {
         assert_same(name, &pairs, 0.0, |x| f(x[0].clone(), x[1].clone()));
-        for [a, b] in [[&[3, 1, 5][..], &[7, 1]], [&[], &[259]], [&[0, 3], &[3]]] {
+        for [a, b] in [
+            [&[3, 1, 5][..], &[7, 1]],
+            [&[3, 1, 8], &[7, 1]],
+            [&[2, 6], &[6]],
+            [&[], &[259]],
+            [&[0, 3], &[3]],
+        ] {
             agrees([noise(a) + 2.1, noise(b)], |x| f(x[0].clone(), x[1].clone()));
         }
     }

@@ -45,6 +45,7 @@ fn convolutions_with_strides_dilations_and_padding() {
         for (images, filters) in [
             ([3, 9, 11, 5], [3, 2, 5, 67]),
             ([2, 17, 19, 1], [1, 1, 1, 3]),
+            ([2, 7, 6, 8], [3, 3, 8, 12]),
             ([0, 5, 5, 2], [3, 3, 2, 3]),
         ] {
             let inputs = [noise(&images), noise(&filters)];
@@ -60,7 +61,7 @@ fn pooling_with_ties_and_overlaps() {
     for options in
         [Pool2dOptions::new([2, 2]), same([3, 2]).strides([2, 1]), same([2, 3]).dilations([2, 1])]
     {
-        for dims in [[3, 9, 7, 5], [0, 4, 4, 1]] {
+        for dims in [[3, 9, 7, 5], [2, 5, 6, 8], [0, 4, 4, 1]] {
             agrees([tf::round(noise(&dims))], |x| nn::max_pool2d_with(&x[0], options));
             agrees([noise(&dims)], |x| nn::avg_pool2d_with(&x[0], options));
         }
@@ -69,7 +70,7 @@ fn pooling_with_ties_and_overlaps() {
 
 #[test]
 fn reductions_over_short_long_and_empty_axes() {
-    for dims in [[3, 5, 7], [2, 20_001, 1], [3, 0, 2]] {
+    for dims in [[3, 5, 7], [2, 20_001, 1], [2, 1100, 19], [3, 9, 300], [3, 0, 2]] {
         for axes in [&[1][..], &[0, 2], &[0, 1, 2]] {
             for reduce in [tf::reduce_sum, tf::reduce_mean, tf::reduce_max, tf::reduce_min] {
                 agrees([noise(&dims) + 1], |x| reduce(x[0].clone(), axes));
@@ -109,7 +110,8 @@ fn softmax_and_normalisation_of_short_and_long_rows() {
         let labels = tf::math::floormod(tf::range(0, rows as i32, 1) * 7, len);
         agrees([labels, x], |x| nn::sparse_softmax_cross_entropy_with_logits(&x[0], &x[1]));
     }
-    agrees([noise(&[5, 3, 7]), noise(&[7])], |x| {
+    // Plain noise would point along `x` itself, where the slope is all rounding error.
+    agrees([tf::reverse(noise(&[5, 3, 7]), 0), noise(&[7])], |x| {
         nn::fused_batch_norm(&x[0], &x[1], &x[1], &x[1], &x[1], Default::default())[0].clone()
     });
 }
@@ -141,6 +143,22 @@ fn elements_of_every_type_are_moved() {
         agrees(x(), |x| tf::gather_with(&x[0], [[66, 1], [1, 1], [0, 5], [2, 2], [9, 8]], batched));
     }
     agrees([noise(&[3])], |x| TensorArray::growing(DType::F32, [3]).write(2, &x[0]).stack());
+}
+
+#[test]
+fn elements_move_four_at_a_time_only_where_they_lie_so() {
+    for dtype in [DType::F32, DType::I64, DType::Bool] {
+        let x = || [tf::cast(noise(&[4, 3, 12]) * 1.5, dtype)];
+        agrees(x(), |x| tf::transpose(&x[0], [1, 0, 2]));
+        agrees(x(), |x| tf::transpose(&x[0], [2, 1, 0]));
+        agrees(x(), |x| tf::broadcast_to(x[0].slice(s![.., 1.., 5..6]), [4, 2, 8]));
+        for start in 0..5 {
+            agrees(x(), |x| x[0].slice(s![.., .., start..start + 4]));
+            agrees(x(), |x| tf::pad(&x[0], [[0, 0], [1, 0], [start, 4 - start]]));
+            let shifted = |x: &Tensor| tf::reshape(x, [-1]).slice(s![start..start + 136]);
+            agrees(x(), |x| tf::tile(shifted(&x[0]), [2]));
+        }
+    }
 }
 
 #[test]

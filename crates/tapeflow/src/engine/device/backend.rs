@@ -87,11 +87,6 @@ pub(crate) trait Backend: Send + Sync {
     /// Makes it an error for the tensors here to take more than `bytes`.
     fn set_memory_limit(&self, bytes: Option<u64>);
 
-    /// How many kernels are queued for [`submit`](Self::submit).
-    fn queued(&self) -> usize {
-        0
-    }
-
     /// Starts the queued kernels.
     fn submit(&self) -> Result<()> {
         Ok(())

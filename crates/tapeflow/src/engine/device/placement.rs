@@ -70,10 +70,6 @@ pub(crate) fn run_on(
     inputs: &mut [Tensor],
     outputs: &[TensorSpec],
 ) -> Result<Several<Tensor>> {
-    /// Eager ops are submitted once this many are queued, so that the device works while the host
-    /// goes on.
-    const MAX_QUEUED: usize = 256;
-
     within(Some(device), || {
         let Some(backend) = backend(device)?.filter(|_| !stays_on_host(op, inputs, outputs)) else {
             return run_checked(op, inputs, outputs);
@@ -89,8 +85,6 @@ pub(crate) fn run_on(
         };
         if profiler::is_profiling() {
             backend.finish()?;
-        } else if !context::flag(|flags| &flags.is_executing) && backend.queued() >= MAX_QUEUED {
-            backend.submit()?;
         }
         profiler::note(Placement::Gpu);
         Ok(results)

@@ -99,10 +99,6 @@ impl Backend for Gpu {
         self.kernels.set_memory_limit(bytes);
     }
 
-    fn queued(&self) -> usize {
-        self.queue().waiting()
-    }
-
     fn submit(&self) -> Result<()> {
         self.queue().submit().map_err(from_gpu)
     }
