@@ -63,6 +63,10 @@ impl<'a> Shader<'a> {
         self.with(Item::Constant(name, value as u32))
     }
 
+    pub(crate) fn flag(self, name: &'static str, value: bool) -> Self {
+        self.with(Item::Flag(name, value))
+    }
+
     pub(crate) fn alias(self, name: &'static str, kind: &'static str) -> Self {
         self.with(Item::Alias(name, kind))
     }

@@ -112,9 +112,8 @@ impl Gpu {
         let out = self.allocate(Element::F32, slices.saturating_mul(len))?;
         shader
             .include(PRODUCT)
-            .constant("TALL", is_tall.into())
-            .constant("WIDE", is_wide.into())
-            .include("const IS_TALL = TALL == 1u; const IS_WIDE = WIDE == 1u;")
+            .flag("IS_TALL", is_tall)
+            .flag("IS_WIDE", is_wide)
             .size("batch", batch)
             .size("rows", rows)
             .size("cols", cols)

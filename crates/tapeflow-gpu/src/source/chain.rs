@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Grain, Name};
+use super::words::{Grain, Name};
 use crate::Element;
 
 /// An element-wise function, in WGSL. It may call those of `math.wgsl` and `basics.wgsl`.

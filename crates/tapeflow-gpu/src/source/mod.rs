@@ -2,12 +2,14 @@
 //! only when it is compiled.
 
 mod chain;
+mod words;
 
 use std::fmt::{self, Write};
 use std::hash::{Hash, Hasher};
 
 pub use chain::Formula;
 pub(crate) use chain::{Call, Program};
+pub(crate) use words::{Grain, Name};
 
 use crate::Element;
 
@@ -19,6 +21,7 @@ pub(crate) struct Source(pub(crate) Vec<Item>);
 pub(crate) enum Item {
     Code(Code),
     Constant(&'static str, u32),
+    Flag(&'static str, bool),
     Alias(&'static str, &'static str),
     /// A signature, and the expression that it returns.
     Function(&'static str, &'static str),
@@ -41,45 +44,6 @@ pub(crate) struct Code(pub(crate) &'static str);
 impl Hash for Code {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.0.len(), self.0.as_bytes().first_chunk::<32>()).hash(state);
-    }
-}
-
-/// A word, and a number where a shader has several of a kind.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Name(pub(crate) &'static str, pub(crate) Option<usize>);
-
-impl From<&'static str> for Name {
-    fn from(word: &'static str) -> Self {
-        Self(word, None)
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0)?;
-        self.1.map_or(Ok(()), |number| write!(f, "{number}"))
-    }
-}
-
-/// How many neighbouring elements are read or written at once. Positions count such units.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Grain {
-    Single = 1,
-    /// A card reaches its memory's full rate only with loads of 16 bytes.
-    Quad = 4,
-}
-
-impl Grain {
-    pub(crate) fn quad_if(fits: bool) -> Self {
-        if fits { Self::Quad } else { Self::Single }
-    }
-
-    /// The WGSL type of a unit of `scalar`s.
-    fn of(self, scalar: &str) -> String {
-        match self {
-            Self::Single => scalar.to_owned(),
-            Self::Quad => format!("vec4<{scalar}>"),
-        }
     }
 }
 
@@ -113,6 +77,7 @@ impl Text {
         match *item {
             Item::Code(Code(code)) => self.line(code),
             Item::Constant(name, value) => self.line(format_args!("const {name} = {value}u;")),
+            Item::Flag(name, value) => self.line(format_args!("const {name} = {value};")),
             Item::Alias(name, kind) => self.line(format_args!("alias {name} = {kind};")),
             Item::Function(signature, value) => self.function(signature, value),
             Item::Parameter(name, kind) => self.field(name, kind),

@@ -29,7 +29,7 @@ pub(crate) struct Flags {
     pub(crate) tapes: Cell<usize>,
     /// The number by which tapes know this thread, or 0 until one needs it.
     pub(crate) number: Cell<u32>,
-    /// Whether a compiled body is running. A device takes all of a body's work in one submission.
+    /// Whether a compiled body is running. Only the outermost one submits a device's work at its end.
     pub(crate) is_executing: Cell<bool>,
     /// What the ops inside the op that is being profiled have cost so far.
     pub(crate) inner_cost: Cell<Cost>,

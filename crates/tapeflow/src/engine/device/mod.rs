@@ -13,7 +13,7 @@ use std::fmt;
 use std::str::FromStr;
 
 pub(crate) use backend::{Backend, DeviceMemory, DeviceWrite};
-pub(crate) use placement::{Placement, in_one_submission, on_host, run_on, scope, within};
+pub(crate) use placement::{Placement, on_host, run_on, scope, submitting_after, within};
 pub use placement::{device, with_strict_placement};
 pub(crate) use registry::{HAS_BACKENDS, all_open, backend, bytes_taken_by_thread};
 

@@ -93,7 +93,7 @@ pub(crate) fn run_on(
 
 /// Runs the ops of a compiled body, and then submits what they have queued.
 #[inline]
-pub(crate) fn in_one_submission<R>(body: impl FnOnce() -> Result<R>) -> Result<R> {
+pub(crate) fn submitting_after<R>(body: impl FnOnce() -> Result<R>) -> Result<R> {
     if !HAS_BACKENDS || context::flag(|flags| &flags.is_executing) {
         return body();
     }

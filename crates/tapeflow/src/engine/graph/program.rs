@@ -131,7 +131,7 @@ impl Program {
             }
             dispatch(&**op, *origin, inputs, specs.as_deref())
         };
-        let mut results = device::in_one_submission(|| self.walk(arguments, perform))?;
+        let mut results = device::submitting_after(|| self.walk(arguments, perform))?;
         results.iter_mut().for_each(Tensor::renew_id);
         Ok(results)
     }

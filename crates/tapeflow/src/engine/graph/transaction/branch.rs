@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::split::Split;
-use crate::engine::device::in_one_submission;
+use crate::engine::device::submitting_after;
 use crate::engine::graph::passes::{OptLevel, specialize};
 use crate::engine::graph::{Body, LruCache};
 use crate::{Result, Tensor, TensorSpec, Variable};
@@ -34,7 +34,7 @@ impl Branch {
             let key = (specs().cloned().collect(), level);
             self.compiled.get(&key, || self.compile(&key.0, level))
         })?;
-        in_one_submission(|| {
+        submitting_after(|| {
             if let Some(split) = &*compiled
                 && run_in_place(split, variables, inputs)?
             {
