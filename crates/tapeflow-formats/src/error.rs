@@ -66,6 +66,15 @@ impl From<io::Error> for Error {
     }
 }
 
+impl From<zip::result::ZipError> for Error {
+    fn from(error: zip::result::ZipError) -> Self {
+        match error {
+            zip::result::ZipError::Io(error) => error.into(),
+            other => error!(Damaged, "{other}"),
+        }
+    }
+}
+
 impl From<prost::DecodeError> for Error {
     fn from(error: prost::DecodeError) -> Self {
         error!(Damaged, "{error}")

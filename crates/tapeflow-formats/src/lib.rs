@@ -10,7 +10,10 @@ pub mod chrome;
 pub mod events;
 pub mod example;
 pub mod files;
+#[cfg(feature = "hdf5")]
+pub mod hdf5;
 pub mod image;
+pub mod keras_archive;
 pub mod keras_metadata;
 pub mod model;
 pub mod npy;

@@ -2,11 +2,10 @@
 
 use std::io::{Read, Seek, Write};
 
-use zip::result::ZipError;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use crate::error::{ensure, error};
+use crate::error::ensure;
 use crate::{Array, Error, Result, npy};
 
 const EXTENSION: &str = ".npy";
@@ -21,18 +20,18 @@ pub fn read(
     file: impl Read + Seek,
     is_wanted: impl Fn(&str) -> bool,
 ) -> Result<impl Iterator<Item = Result<(String, Array<'static>)>>> {
-    let mut archive = ZipArchive::new(file).map_err(converted)?;
+    let mut archive = ZipArchive::new(file)?;
     let (mut wanted, mut has_arrays, mut expanded) = (Vec::new(), false, 0u64);
     for index in 0..archive.len() {
-        let member = archive.by_index_raw(index).map_err(converted)?;
-        let name = member.name().map_err(converted)?.into_owned();
+        let member = archive.by_index_raw(index)?;
+        let name = member.name()?.into_owned();
         let gain = member.size().saturating_sub(member.compressed_size());
         drop(member);
         let key = match name.strip_suffix(EXTENSION) {
             // The archiver of macOS adds a file of attributes there for each real one.
             _ if name.starts_with("__MACOSX/") => continue,
             Some(key) => key,
-            None if starts_as_array(archive.by_index(index).map_err(converted)?) => &name,
+            None if starts_as_array(archive.by_index(index)?) => &name,
             None => continue,
         };
         has_arrays = true;
@@ -44,7 +43,7 @@ pub fn read(
     ensure!(has_arrays || archive.is_empty(), Damaged, "this zip archive holds no NumPy array");
     ensure!(expanded <= MAX_EXPANDED, TooLarge, "the archive expands by more than 16 GiB");
     Ok(wanted.into_iter().map(move |(index, key)| {
-        let member = archive.by_index(index).map_err(|error| within(converted(error), &key))?;
+        let member = archive.by_index(index).map_err(|error| within(error.into(), &key))?;
         // One byte more reaches the end, where the checksum is verified.
         let limit = member.size().saturating_add(1);
         let array = npy::read(member.take(limit)).map_err(|error| within(error, &key))?;
@@ -59,29 +58,22 @@ fn starts_as_array(mut member: impl Read) -> bool {
 
 /// Whether the archive was written with a mark.
 pub fn is_marked(file: impl Read + Seek) -> Result<bool> {
-    Ok(ZipArchive::new(file).map_err(converted)?.comment() == MARK.as_bytes())
+    Ok(ZipArchive::new(file)?.comment() == MARK.as_bytes())
 }
 
 /// Writes an uncompressed archive.
 pub fn write(file: impl Write + Seek, arrays: &[(&str, Array)], is_marked: bool) -> Result<()> {
     let mut archive = ZipWriter::new(file);
-    archive.set_comment(if is_marked { MARK } else { "" }).map_err(converted)?;
+    archive.set_comment(if is_marked { MARK } else { "" })?;
     let options =
         SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
     for (key, array) in arrays {
-        archive.start_file(format!("{key}{EXTENSION}"), options).map_err(converted)?;
+        archive.start_file(format!("{key}{EXTENSION}"), options)?;
         npy::write(&mut archive, array, false).map_err(|error| within(error, key))?;
     }
-    archive.finish().map(drop).map_err(converted)
+    Ok(archive.finish().map(drop)?)
 }
 
 fn within(error: Error, key: &str) -> Error {
     error.within(format_args!("the array {key:?}"))
-}
-
-fn converted(error: ZipError) -> Error {
-    match error {
-        ZipError::Io(error) => error.into(),
-        other => error!(Damaged, "{other}"),
-    }
 }

@@ -45,6 +45,9 @@ mod tensorflow;
 
 pub mod train;
 
+#[cfg(feature = "keras")]
+pub mod keras;
+
 pub use engine::{config, debugging, op, profiler, random};
 pub use neural::{constraints, regularizers};
 pub use neural::{initializers, layers, losses, metrics, optimizers};
@@ -302,6 +305,9 @@ mod manual {
     struct LossesAndMetrics;
     #[doc = include_str!("../../../docs/tensorflow-files.md")]
     struct TensorFlowFiles;
+    #[cfg(feature = "keras")]
+    #[doc = include_str!("../../../docs/keras.md")]
+    struct Keras;
     #[doc = include_str!("../../../docs/training.md")]
     struct Training;
     #[doc = include_str!("../../../docs/long-runs.md")]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tapeflow::data::{RecordReader, parse_example};
 use tapeflow::saved_model::{SavedModel, Signature};
-use tapeflow::{Checkpoint, CheckpointReader, Graph, Module, Session, Shape};
+use tapeflow::{Checkpoint, CheckpointReader, Graph, Module, Session, Shape, keras};
 
 use super::Files;
 use crate::prelude::*;
@@ -32,6 +32,8 @@ impl Files {
             "a.tfrecord" => Ok(successes(
                 RecordReader::open(folder.join(name))?.map(|record| parse_example(&record?)),
             )),
+            "config.json" => keras_model(folder, folder),
+            "a.keras" | "a.h5" => keras_model(&folder.join(name), folder),
             "sample" => parse(&folder.join(name)),
             _ => Ok(0),
         };
@@ -102,6 +104,24 @@ fn call(model: &SavedModel, signature: &Signature) -> Result<()> {
     let targets: Vec<_> = outputs.iter().filter_map(differentiable).collect();
     printed(tape.gradient(targets, tf::or_none((&sources, &model.trainable_variables()))));
     Ok(())
+}
+
+/// Runs a model of Keras, takes a step with it, and saves it in `folder`.
+fn keras_model(path: &Path, folder: &Path) -> Result<usize> {
+    let model = keras::Model::load(path)?;
+    assert!(!model.summary().to_string().contains('\u{1b}'));
+    let ones = |(name, spec): (&str, &tf::TensorSpec)| {
+        (name.to_owned(), input(spec.dtype(), Some(spec.shape())))
+    };
+    let inputs: tf::io::NamedTensors = model.inputs().map(ones).collect();
+    let outputs = model.predict(&inputs)?;
+    let label =
+        |(name, output): (&str, &Tensor)| (name.to_owned(), tf::ones([output.dim(0)], DType::F32));
+    let labels: tf::io::NamedTensors = outputs.iter().map(label).collect();
+    printed(
+        model.trainer().and_then(|trainer| trainer.fit((&inputs, &labels)).verbose(false).run()),
+    );
+    model.save(folder.join("saved.keras")).map(|()| 1)
 }
 
 fn graph(folder: &Path, name: &str) -> Result<usize> {

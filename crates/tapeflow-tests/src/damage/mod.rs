@@ -2,6 +2,7 @@
 //! error, so whoever calls [`Files::exercise`] looks for a panic, an abort or a hang.
 
 mod bytes;
+mod descriptions;
 mod exercise;
 mod messages;
 mod nodes;
@@ -17,7 +18,7 @@ use messages::{Field, Value};
 pub use seeds::Target;
 
 /// Every name that a file may have. Its place here is its tag when packed.
-const NAMES: [&str; 18] = [
+const NAMES: [&str; 23] = [
     "saved_model.pb",
     "variables/variables.index",
     "variables/variables.data-00000-of-00001",
@@ -36,6 +37,11 @@ const NAMES: [&str; 18] = [
     "a.tfrecord",
     "graph.pbtxt",
     "sample",
+    "config.json",
+    "metadata.json",
+    "model.weights.h5",
+    "a.keras",
+    "a.h5",
 ];
 
 /// The contents of a folder, by name.
@@ -80,8 +86,14 @@ impl Files {
     }
 
     /// Changes one file. A graph mostly stays a message, with one field changed or taken from
-    /// `donor`. Other files are left to `otherwise`.
+    /// `donor`, and Keras's description mostly stays JSON. Other files are left to `otherwise`.
     pub fn damage(&mut self, donor: &Self, rng: &mut Rng, otherwise: fn(&mut Vec<u8>, &mut Rng)) {
+        if let Some(own) = self.0.get_mut("config.json").filter(|_| rng.u8(..4) > 0)
+            && let Some(changed) =
+                descriptions::damage(own, donor.0.get("config.json").unwrap_or(own), rng)
+        {
+            return *own = changed;
+        }
         let graph = self
             .0
             .keys()

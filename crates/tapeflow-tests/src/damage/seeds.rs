@@ -3,6 +3,7 @@
 use std::fs;
 
 use prost::Message;
+use tapeflow_formats::keras_archive;
 use tapeflow_formats::proto::{FunctionDef, SavedModel};
 
 use super::Files;
@@ -21,16 +22,19 @@ pub enum Target {
     Model,
     /// What a served model is sent: images, sound, records, lines of CSV and patterns.
     Requests,
+    /// Keras's own files.
+    Keras,
 }
 
 impl Target {
     /// Each, with the name of its fuzz target.
-    pub const ALL: [(Self, &str); 5] = [
+    pub const ALL: [(Self, &str); 6] = [
         (Self::Checkpoint, "checkpoint"),
         (Self::Arrays, "arrays"),
         (Self::Records, "records"),
         (Self::Model, "model"),
         (Self::Requests, "requests"),
+        (Self::Keras, "keras"),
     ];
 
     /// The fixtures of the family.
@@ -67,6 +71,14 @@ impl Target {
                         file("graph.pbtxt", "frozen.pbtxt"),
                     ])
                     .collect()
+            }
+            Self::Keras => {
+                let members =
+                    keras_archive::unzip(fs::File::open(fixture("keras/three.keras")).unwrap())
+                        .unwrap();
+                let member = |name: &'static str| Some((name, members.get(name)?.clone()));
+                let unzipped = Files(super::NAMES.into_iter().filter_map(member).collect());
+                vec![unzipped, file("a.keras", "keras/three.keras"), file("a.h5", "keras/two.h5")]
             }
             Self::Requests => {
                 let samples = fs::read_dir(fixture("samples")).unwrap();

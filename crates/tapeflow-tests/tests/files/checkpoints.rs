@@ -468,7 +468,7 @@ fn a_checkpoint_without_objects_is_matched_by_path_or_by_name() -> Result<()> {
 
 #[test]
 fn what_is_no_checkpoint_is_called_what_it_is() {
-    assert_fails(CheckpointReader::open("model.keras"), ErrorKind::Unsupported, ".export(");
+    assert_fails(CheckpointReader::open("model.keras"), ErrorKind::Unsupported, "keras::Model");
     assert_fails(CheckpointReader::open(scratch()), ErrorKind::NotFound, "no checkpoint in");
     assert_fails(
         CheckpointReader::open(fixture("frozen.pb")),

@@ -52,6 +52,11 @@ fn damaged_models_that_parse_give_errors() {
 }
 
 #[test]
+fn damaged_keras_files_give_errors() {
+    survives(Target::Keras, 300);
+}
+
+#[test]
 fn damaged_requests_give_errors() {
     survives(Target::Requests, 2000);
 }

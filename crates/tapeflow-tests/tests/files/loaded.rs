@@ -130,7 +130,7 @@ fn wrong_arguments_get_what_was_expected_and_what_was_found() -> Result<()> {
         ErrorKind::NotFound,
         "serve",
     );
-    assert_fails(SavedModel::load("model.h5"), ErrorKind::Unsupported, ".export(");
+    assert_fails(SavedModel::load("model.h5"), ErrorKind::Unsupported, "keras::Model");
     assert_fails(SavedModel::load(fixture("")), ErrorKind::NotFound, "there is one in");
     Ok(())
 }

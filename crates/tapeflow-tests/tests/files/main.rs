@@ -9,6 +9,7 @@ mod crashes;
 mod damaged;
 mod exports;
 mod graphs;
+mod keras_files;
 mod language_model;
 mod limits;
 mod loaded;

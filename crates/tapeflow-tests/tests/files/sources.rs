@@ -214,7 +214,11 @@ fn damaged_bytes_get_the_error_that_a_damaged_file_gets() -> Result<()> {
     }
     assert_fails(Graph::import(Source::file("a.pb", [0xff; 3])), ErrorKind::Damaged, "a.pb");
     assert_fails(SavedModel::load(fetched("arrays.npz")), ErrorKind::Damaged, "arrays.npz");
-    assert_fails(SavedModel::load(Source::file("a.keras", [])), ErrorKind::Unsupported, ".export(");
+    assert_fails(
+        SavedModel::load(Source::file("a.keras", [])),
+        ErrorKind::Unsupported,
+        "keras::Model",
+    );
     Ok(())
 }
 

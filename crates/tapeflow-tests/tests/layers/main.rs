@@ -9,7 +9,8 @@ use std::path::Path;
 use imports::{Import, Sources, imports};
 
 /// The library's folders, from the bottom. Each imports only from those before it.
-const LAYERS: &[&str] = &["engine", "neural", "distribute", "files", "data", "tensorflow", "train"];
+const LAYERS: &[&str] =
+    &["engine", "neural", "distribute", "files", "data", "tensorflow", "train", "keras"];
 
 /// The groups of the library's files that may import each other, because they truly recurse.
 const RECURSIVE: &[&[&str]] = &[

@@ -21,6 +21,8 @@ pub(crate) use convert::{
 };
 pub(crate) use export::{Functions, Writer, attr, graph_def};
 pub use graph_files::ImportedNode;
+#[cfg(feature = "keras")]
+pub(crate) use import::apply_op;
 pub use import::supported_ops;
 pub(crate) use import::{
     Binding, Callable, Capture, CustomGradient, Imported, Library, Network, Port, TableBinding,

@@ -37,8 +37,7 @@ pub(super) fn refuse_keras(path: &Path) -> Result<()> {
     ensure!(
         !matches!(&*extension(path), "keras" | "h5" | "hdf5"),
         Unsupported,
-        "Keras's own format holds no graph, and is not supported\n  Export {path:?} as a \
-         SavedModel in Python: keras.models.load_model({path:?}).export(\"model\")"
+        "{path:?} is named as one of Keras's own files, which only `keras::Model` reads and writes"
     );
     Ok(())
 }

@@ -110,7 +110,7 @@ impl Term {
 }
 
 /// `factors`, which have the first axes of `losses`, with a size of 1 along the others.
-fn aligned(factors: &Tensor, losses: &Tensor, what: &'static str) -> Result<Tensor> {
+pub(crate) fn aligned(factors: &Tensor, losses: &Tensor, what: &'static str) -> Result<Tensor> {
     let (factors, rank) = (without_unit_axis(factors)?, losses.rank()?);
     let own = factors.rank()?;
     ensure!(

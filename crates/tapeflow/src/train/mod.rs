@@ -44,3 +44,6 @@ pub use run::Run;
 pub use step::Step;
 pub use supervised::Supervised;
 pub use trainer::{OwnStep, Task, Trainer};
+
+#[cfg(feature = "keras")]
+pub(crate) use {losses::aligned, supervised::product};

@@ -110,20 +110,30 @@ impl<'a> Step<'a> {
         self.add_sums(name, Arc::new(metric), sums);
     }
 
-    pub(super) fn add_sums(&mut self, name: String, metric: Arc<dyn Metric>, sums: Tensor) {
+    pub(crate) fn add_sums(&mut self, name: String, metric: Arc<dyn Metric>, sums: Tensor) {
         self.quantities.push(Quantity { name, metric: Some(metric) });
         self.values.push(sums);
     }
 
     /// The sum of `values` over the number of places where `mask` is true. Among ranks, the mean of
     /// this over the rows is that of the whole batch, however the padding falls.
-    pub(super) fn masked_mean(&self, values: Tensor, mask: Tensor) -> Tensor {
+    pub(crate) fn masked_mean(&self, values: Tensor, mask: Tensor) -> Tensor {
         let mut count = reduce_sum(cast(mask, DType::F32), ..);
         if let Some(rows) = &self.rows {
             count = sum_over_ranks(&(count * minimum(rows, 1))) * rows / sum_over_ranks(rows);
         }
         let count = cast_if_needed(count, values.dtype());
         divide_no_nan(reduce_sum(values, ..), count)
+    }
+
+    /// The sum of `values`. Among ranks, the mean of this over the rows is the whole batch's sum.
+    #[cfg(feature = "keras")]
+    pub(crate) fn sum(&self, values: Tensor) -> Tensor {
+        let times_batch = |sum: Tensor, rows| {
+            let factor = sum_over_ranks(rows) / maximum(rows, 1);
+            cast_if_needed(factor, sum.dtype()) * sum
+        };
+        self.rows.iter().fold(reduce_sum(values, ..), times_batch)
     }
 
     pub(super) fn finish(self) -> Result<Measured> {

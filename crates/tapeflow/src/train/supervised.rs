@@ -234,7 +234,7 @@ fn weights_of_classes(by_class: &[f64], labels: &Tensor, output: &Tensor) -> Res
 }
 
 /// The product of tensors that share their first axes.
-fn product<'a>(factors: impl Iterator<Item = &'a Tensor>) -> Result<Option<Tensor>> {
+pub(crate) fn product<'a>(factors: impl Iterator<Item = &'a Tensor>) -> Result<Option<Tensor>> {
     let mut factors: Vec<_> = factors.map(without_unit_axis).collect::<Result<_>>()?;
     factors.sort_by_key(|factor| factor.rank().ok());
     let times = |product: Tensor, factor: Tensor| {

@@ -225,6 +225,12 @@ impl From<&[Dim]> for DynamicShape {
     }
 }
 
+impl From<Vec<Dim>> for DynamicShape {
+    fn from(dims: Vec<Dim>) -> Self {
+        dims.into_iter().collect()
+    }
+}
+
 impl From<&Shape> for DynamicShape {
     fn from(shape: &Shape) -> Self {
         shape.iter().map(|size| size.map_or(Dim::from(-1), Dim::from)).collect()

@@ -24,7 +24,7 @@
 //! # Ok::<(), tf::Error>(())
 //! ```
 
-mod choices;
+pub(crate) mod choices;
 pub(crate) mod dropout;
 pub(crate) mod gamma;
 pub(crate) mod sample;

@@ -11,7 +11,7 @@ use crate::{Module, Tensor};
 #[derive(Debug, Module)]
 pub struct ActivityRegularization {
     #[module(skip)]
-    penalty: WeightFunction,
+    pub(crate) penalty: WeightFunction,
 }
 
 impl ActivityRegularization {

@@ -11,7 +11,7 @@ use crate::{IntoTensor, Module, Result, Tensor, ones};
 #[derive(Debug, Module)]
 pub struct Dropout {
     generator: Generator,
-    rate: f64,
+    pub(crate) rate: f64,
 }
 
 impl Dropout {
@@ -46,7 +46,7 @@ impl Layer for Dropout {
 #[doc(alias("SpatialDropout1D", "SpatialDropout2D", "SpatialDropout3D"))]
 #[derive(Debug, Module)]
 pub struct SpatialDropout {
-    dropout: Dropout,
+    pub(crate) dropout: Dropout,
 }
 
 impl SpatialDropout {

@@ -12,7 +12,7 @@ pub struct Embedding {
     embeddings: Variable,
     lora: Option<Adapter>,
     #[module(skip)]
-    mask_zero: bool,
+    pub(crate) mask_zero: bool,
 }
 
 impl Embedding {

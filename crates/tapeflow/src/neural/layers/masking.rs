@@ -12,7 +12,7 @@ use crate::{reduce_any, reduce_sum, select};
 /// [`Layer::forward_masked`].
 #[derive(Debug, Module)]
 pub struct Masking {
-    mask_value: f64,
+    pub(crate) mask_value: f64,
 }
 
 impl Masking {

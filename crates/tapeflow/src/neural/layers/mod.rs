@@ -47,6 +47,12 @@ pub use reshaping::{Flatten, Permute, RepeatVector, Reshape};
 pub use resizing::{Cropping, UpSampling, ZeroPadding};
 pub use sequential::{Sequential, SequentialBuilder, Summary};
 
+#[cfg(feature = "keras")]
+pub(crate) use {
+    sequential::{DropMask, Map, grouped, snake_case},
+    weights::OptionalWeight,
+};
+
 use checks::{check_sizes, require_features};
 use macros::{forward_is_call, passes_masks_on, setters, weight_setters};
 use weights::{WeightOptions, affine, axis_len};

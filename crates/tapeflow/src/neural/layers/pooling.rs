@@ -14,10 +14,10 @@ macro_rules! windowed {
         $(#[$doc])*
         #[derive(Debug, Module)]
         pub struct $layer<const N: usize> {
-            pool_size: [usize; N],
-            strides: [usize; N],
+            pub(crate) pool_size: [usize; N],
+            pub(crate) strides: [usize; N],
             #[module(skip)]
-            padding: Padding,
+            pub(crate) padding: Padding,
         }
 
         impl<const N: usize> $layer<N> {
@@ -75,7 +75,7 @@ macro_rules! global {
         $(#[$doc])*
         #[derive(Debug, Default, Module)]
         pub struct $layer {
-            keepdims: bool,
+            pub(crate) keepdims: bool,
         }
 
         impl $layer {

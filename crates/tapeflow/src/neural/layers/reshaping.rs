@@ -25,7 +25,7 @@ impl Flatten {
 #[derive(Debug, Module)]
 pub struct Reshape {
     #[module(skip)]
-    target: Shape,
+    pub(crate) target: Shape,
 }
 
 impl Reshape {
@@ -63,7 +63,7 @@ fn example_len(x: &Tensor) -> Result<Dim> {
 /// Reorders the axes of each example.
 #[derive(Debug, Module)]
 pub struct Permute {
-    axes: Vec<usize>,
+    pub(crate) axes: Vec<usize>,
 }
 
 impl Permute {
@@ -85,7 +85,7 @@ impl Permute {
 /// Makes a sequence of each vector, by repeating it.
 #[derive(Debug, Module)]
 pub struct RepeatVector {
-    steps: usize,
+    pub(crate) steps: usize,
 }
 
 impl RepeatVector {

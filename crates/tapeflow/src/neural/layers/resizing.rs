@@ -14,7 +14,7 @@ use crate::{broadcast_to, pad, reshape, slice};
 #[doc(alias("ZeroPadding1D", "ZeroPadding2D", "ZeroPadding3D"))]
 #[derive(Debug, Module)]
 pub struct ZeroPadding<const N: usize> {
-    padding: [[usize; 2]; N],
+    pub(crate) padding: [[usize; 2]; N],
 }
 
 impl<const N: usize> ZeroPadding<N> {
@@ -37,7 +37,7 @@ impl<const N: usize> ZeroPadding<N> {
 #[doc(alias("Cropping1D", "Cropping2D", "Cropping3D"))]
 #[derive(Debug, Module)]
 pub struct Cropping<const N: usize> {
-    cropping: [[usize; 2]; N],
+    pub(crate) cropping: [[usize; 2]; N],
 }
 
 impl<const N: usize> Cropping<N> {
@@ -66,9 +66,9 @@ impl<const N: usize> Cropping<N> {
 #[doc(alias("UpSampling1D", "UpSampling2D", "UpSampling3D"))]
 #[derive(Debug, Module)]
 pub struct UpSampling<const N: usize> {
-    size: [usize; N],
+    pub(crate) size: [usize; N],
     #[module(skip)]
-    interpolation: ResizeMethod,
+    pub(crate) interpolation: ResizeMethod,
 }
 
 impl<const N: usize> UpSampling<N> {

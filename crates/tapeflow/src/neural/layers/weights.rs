@@ -65,7 +65,7 @@ impl WeightOptions {
 /// A weight that a layer may do without, although its accessor promises a variable. One that is
 /// absent holds the value that changes nothing, and no list of variables or checkpoint has it.
 #[derive(Debug)]
-pub(super) struct OptionalWeight {
+pub(crate) struct OptionalWeight {
     variable: Variable,
     absent_value: Option<Initializer>,
 }
@@ -79,6 +79,17 @@ impl OptionalWeight {
     pub(super) fn absent(value: Initializer, dims: &[usize], dtype: DType) -> Result<Self> {
         let variable = Variable::builder(value.sample(dims, dtype)).trainable(false).build()?;
         Ok(Self { variable, absent_value: Some(value) })
+    }
+
+    /// `given`, or else an absent weight of this `value`.
+    #[cfg(feature = "keras")]
+    pub(super) fn of(
+        given: Option<Variable>,
+        value: Initializer,
+        dims: &[usize],
+        dtype: DType,
+    ) -> Result<Self> {
+        given.map_or_else(|| Self::absent(value, dims, dtype), |own| Ok(Self::present(own)))
     }
 
     pub(super) fn variable(&self) -> &Variable {

@@ -93,22 +93,17 @@ pub trait Optimizer: Module + Send + Sync {
     }
 }
 
-impl<O: Optimizer + ?Sized> Optimizer for Box<O> {
-    fn state(&self) -> &State {
-        O::state(self)
-    }
+macro_rules! pointers {
+    ($($type:ty),*) => {$(
+        impl<O: Optimizer + ?Sized> Optimizer for $type {
+            fn state(&self) -> &State {
+                O::state(self)
+            }
 
-    fn apply_options(&self, gradients: Vec<Option<Tensor>>) -> Result<()> {
-        O::apply_options(self, gradients)
-    }
+            fn apply_options(&self, gradients: Vec<Option<Tensor>>) -> Result<()> {
+                O::apply_options(self, gradients)
+            }
+        }
+    )*};
 }
-
-impl<O: Optimizer + ?Sized> Optimizer for &O {
-    fn state(&self) -> &State {
-        O::state(self)
-    }
-
-    fn apply_options(&self, gradients: Vec<Option<Tensor>>) -> Result<()> {
-        O::apply_options(self, gradients)
-    }
-}
+pointers!(&O, Box<O>, std::sync::Arc<O>);

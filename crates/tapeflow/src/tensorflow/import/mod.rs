@@ -34,6 +34,8 @@ pub(crate) use bindings::Binding;
 pub(crate) use callable::Callable;
 pub(crate) use gradients::{Capture, CustomGradient};
 pub(crate) use graph::Imported;
+#[cfg(feature = "keras")]
+pub(crate) use interpreter::apply_op;
 pub(crate) use library::Library;
 pub(crate) use network::{Network, Port};
 pub(super) use ops::output_name;

@@ -44,6 +44,11 @@ pub fn read_file(source: impl ToSource) -> Result<Tensor> {
     bytes.check().map(|()| bytes)
 }
 
+/// Writes `contents` to a file, which appears whole or not at all.
+pub fn write_file(path: impl AsRef<Path>, contents: &[u8]) -> Result<()> {
+    files::write_bytes(path.as_ref(), contents).map_err(from_file)
+}
+
 /// Writes a file of the format that its extension names.
 pub fn write(path: impl AsRef<Path>, tensors: &NamedTensors) -> Result<()> {
     Format::of(&path).write(path, tensors)

@@ -21,7 +21,7 @@ macro_rules! separable {
             pointwise_kernel: Variable,
             bias: Option<Variable>,
             #[module(skip)]
-            options: ConvOptions<$axes>,
+            pub(crate) options: ConvOptions<$axes>,
         }
 
         impl $layer {

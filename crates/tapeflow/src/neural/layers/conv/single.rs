@@ -27,8 +27,8 @@ macro_rules! convolutions {
             kernel: Variable,
             bias: Option<Variable>,
             #[module(skip)]
-            options: ConvOptions<$axes>,
-            channels: usize,
+            pub(crate) options: ConvOptions<$axes>,
+            pub(crate) channels: usize,
         }
 
         impl $layer {

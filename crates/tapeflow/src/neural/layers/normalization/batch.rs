@@ -26,12 +26,14 @@ use crate::{reshape, select, square};
 #[doc(alias = "BatchNormalization")]
 #[derive(Debug, Module)]
 pub struct BatchNorm {
-    gamma: OptionalWeight,
-    beta: OptionalWeight,
+    pub(crate) gamma: OptionalWeight,
+    pub(crate) beta: OptionalWeight,
     moving_mean: Variable,
     moving_variance: Variable,
-    momentum: f64,
-    epsilon: f64,
+    pub(crate) momentum: f64,
+    pub(crate) epsilon: f64,
+    /// Whether the running variance is of one degree of freedom less, as Keras 2 has it for images.
+    pub(crate) is_unbiased: bool,
 }
 
 impl BatchNorm {
@@ -44,6 +46,29 @@ impl BatchNorm {
     /// As [`new`](Self::new), with options.
     pub fn builder(channels: usize) -> BatchNormBuilder {
         BatchNormBuilder { channels, momentum: 0.99, common: Common::new() }
+    }
+
+    /// The layer that has these variables: `gamma` and `beta`, and the running mean and variance.
+    #[cfg(feature = "keras")]
+    pub(crate) fn of(
+        [gamma, beta]: [Option<Variable>; 2],
+        [moving_mean, moving_variance]: [Variable; 2],
+        dtype: DType,
+        momentum: f64,
+        epsilon: f64,
+    ) -> Result<Self> {
+        let dims = [axis_len(&moving_mean, 0)];
+        let gamma = OptionalWeight::of(gamma, Initializer::Ones, &dims, dtype)?;
+        let beta = OptionalWeight::of(beta, Initializer::Zeros, &dims, dtype)?;
+        Ok(Self {
+            gamma,
+            beta,
+            moving_mean,
+            moving_variance,
+            momentum,
+            epsilon,
+            is_unbiased: false,
+        })
     }
 
     /// Applies the layer to `[batch, ..., channels]`. In training, an empty batch is an error.
@@ -74,7 +99,7 @@ impl BatchNorm {
         })
     }
 
-    fn is_frozen(&self) -> bool {
+    pub(crate) fn is_frozen(&self) -> bool {
         self.gamma().is_frozen() || self.moving_mean.is_in_frozen_module()
     }
 
@@ -90,7 +115,12 @@ impl BatchNorm {
         let x = require_statistics(x, &count)?;
         let Some(mask) = mask else {
             let moments = Moments::new(x, axes, self.epsilon);
-            self.track(&moments.mean, &moments.variance)?;
+            let mut variance = moments.variance.clone();
+            if self.is_unbiased {
+                let count = count.to_tensor(variance.dtype());
+                variance *= &count / crate::maximum(&count - 1, 1);
+            }
+            self.track(&moments.mean, &variance)?;
             return Ok(moments.normalized(gamma, beta));
         };
         let mask = mask_over(mask, &x)?;
@@ -181,6 +211,7 @@ impl BatchNormBuilder {
                 moving_variance: statistic("moving_variance", Initializer::Ones)?,
                 momentum,
                 epsilon: common.epsilon,
+                is_unbiased: false,
             })
         })
     }

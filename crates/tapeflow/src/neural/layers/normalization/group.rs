@@ -19,10 +19,10 @@ use crate::{DType, IntoTensor, Module, Result, Tensor, Variable, dims, reshape};
 #[doc(alias("GroupNormalization", "InstanceNorm"))]
 #[derive(Debug, Module)]
 pub struct GroupNorm {
-    gamma: OptionalWeight,
-    beta: OptionalWeight,
-    groups: usize,
-    epsilon: f64,
+    pub(crate) gamma: OptionalWeight,
+    pub(crate) beta: OptionalWeight,
+    pub(crate) groups: usize,
+    pub(crate) epsilon: f64,
 }
 
 impl GroupNorm {

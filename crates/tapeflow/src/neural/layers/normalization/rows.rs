@@ -17,9 +17,9 @@ use crate::{DType, IntoTensor, Module, Result, Tensor, Variable};
 #[doc(alias = "LayerNormalization")]
 #[derive(Debug, Module)]
 pub struct LayerNorm {
-    gamma: OptionalWeight,
-    beta: OptionalWeight,
-    epsilon: f64,
+    pub(crate) gamma: OptionalWeight,
+    pub(crate) beta: OptionalWeight,
+    pub(crate) epsilon: f64,
 }
 
 impl LayerNorm {
@@ -87,7 +87,7 @@ impl LayerNormBuilder {
 #[derive(Debug, Module)]
 pub struct RmsNorm {
     scale: Variable,
-    epsilon: f64,
+    pub(crate) epsilon: f64,
 }
 
 impl RmsNorm {

@@ -38,7 +38,7 @@ pub struct Bidirectional<R> {
     forward_layer: R,
     backward_layer: R,
     #[module(skip)]
-    merge_mode: MergeMode,
+    pub(crate) merge_mode: MergeMode,
 }
 
 impl<R: Recurrent> Bidirectional<R> {

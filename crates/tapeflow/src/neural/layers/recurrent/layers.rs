@@ -25,11 +25,11 @@ macro_rules! recurrent {
         pub struct $layer {
             kernel: Variable,
             recurrent_kernel: Variable,
-            bias: OptionalWeight,
+            pub(crate) bias: OptionalWeight,
             /// Only a layer with dropout has a random stream.
             generator: Option<Generator>,
             #[module(skip)]
-            settings: Settings,
+            pub(crate) settings: Settings,
         }
 
         impl $layer {
@@ -51,6 +51,19 @@ macro_rules! recurrent {
                     dtype: DType::F32,
                     settings: Settings::DEFAULT,
                 }
+            }
+
+            /// The layer that has these variables.
+            #[cfg(feature = "keras")]
+            pub(crate) fn of(
+                [kernel, recurrent_kernel]: [Variable; 2],
+                bias: Option<Variable>,
+                generator: Option<Generator>,
+                settings: Settings,
+            ) -> Result<Self> {
+                let dims = $cell::bias_dims(axis_len(&recurrent_kernel, 0), &settings);
+                let bias = OptionalWeight::of(bias, Initializer::Zeros, &dims, kernel.dtype())?;
+                Ok(Self { kernel, recurrent_kernel, bias, generator, settings })
             }
 
             /// Maps `[batch, steps, inputs]` to the output of the last step, `[batch, units]`, or

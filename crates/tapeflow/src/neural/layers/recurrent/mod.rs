@@ -10,3 +10,6 @@ mod settings;
 pub use bidirectional::{Bidirectional, MergeMode};
 pub use layers::{GRU, GRUBuilder, LSTM, LSTMBuilder, SimpleRNN, SimpleRNNBuilder};
 pub use sequences::{Recurred, Recurrent, RecurrentOptions};
+
+#[cfg(feature = "keras")]
+pub(crate) use {sequences::Sequences, settings::Settings as RecurrentSettings};

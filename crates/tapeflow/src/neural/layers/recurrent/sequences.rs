@@ -8,13 +8,16 @@ use crate::neural::layers::{Layer, Mode};
 use crate::{Dim, IntoTensor, Result, Tensor, concat, expand_dims, reverse, s, scan, select};
 use crate::{stack, transpose, unstack, zeros, zeros_like};
 
+/// A known number of steps is unrolled, up to this many. More would make too large a graph.
+const MAX_UNROLLED: usize = 4096;
+
 /// The choices of a recurrent layer's [`run`](super::LSTM::run).
 #[derive(Debug, Clone, Default)]
 pub struct RecurrentOptions {
-    pub(super) initial_state: Option<Vec<Tensor>>,
-    pub(super) mask: Option<Tensor>,
-    pub(super) go_backwards: Option<bool>,
-    pub(super) is_training: bool,
+    pub(crate) initial_state: Option<Vec<Tensor>>,
+    pub(crate) mask: Option<Tensor>,
+    pub(crate) go_backwards: Option<bool>,
+    pub(crate) is_training: bool,
 }
 
 impl RecurrentOptions {
@@ -79,18 +82,18 @@ pub(super) mod sealed {
 
 /// A batch of sequences that has been checked, with its steps in the order in which they are taken.
 /// Half precision is widened, since a small change to a state would be rounded away at each step.
-pub(super) struct Sequences {
+pub(crate) struct Sequences {
     /// `[batch, steps, features]`, with zeros at the steps that are masked.
     pub(super) inputs: Tensor,
     /// `[batch, steps, 1]`.
-    mask: Option<Tensor>,
+    pub(crate) mask: Option<Tensor>,
     /// The state before the first step.
     pub(super) state: Vec<Tensor>,
 }
 
 impl Sequences {
     /// The state has `parts` tensors of `units`.
-    pub(super) fn new(
+    pub(crate) fn new(
         inputs: Tensor,
         parts: usize,
         units: Dim,
@@ -119,7 +122,7 @@ impl Sequences {
     }
 
     /// Runs `step` on the state and on each step of what `project` makes of the inputs.
-    pub(super) fn recur(
+    pub(crate) fn recur(
         self,
         project: impl FnOnce(&Tensor) -> Tensor,
         step: impl Fn(Tensor, &[Tensor]) -> Vec<Tensor>,
@@ -139,7 +142,7 @@ impl Sequences {
         };
         let blank = zeros_like(&self.state[0]);
         let mut carried = (self.state, blank);
-        if let Some(steps @ 1..) = inputs.shape()?.size(1) {
+        if let Some(steps @ 1..=MAX_UNROLLED) = inputs.shape()?.size(1) {
             let (mut masks, mut outputs) =
                 (mask.into_iter().flat_map(|mask| unstack(mask, steps, 1)), Vec::new());
             for input in unstack(inputs, steps, 1) {

@@ -7,21 +7,21 @@ use crate::engine::random::{Generator, Stream};
 use crate::{DynamicShape, Tensor, dims, ones, sigmoid, tanh};
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Settings {
-    pub(super) activation: fn(Tensor) -> Tensor,
-    pub(super) recurrent_activation: fn(Tensor) -> Tensor,
-    pub(super) return_sequences: bool,
-    pub(super) go_backwards: bool,
-    pub(super) dropout: f64,
-    pub(super) recurrent_dropout: f64,
+pub(crate) struct Settings {
+    pub(crate) activation: fn(Tensor) -> Tensor,
+    pub(crate) recurrent_activation: fn(Tensor) -> Tensor,
+    pub(crate) return_sequences: bool,
+    pub(crate) go_backwards: bool,
+    pub(crate) dropout: f64,
+    pub(crate) recurrent_dropout: f64,
     /// Only an LSTM has this.
-    pub(super) unit_forget_bias: bool,
+    pub(crate) unit_forget_bias: bool,
     /// Only a GRU has this.
-    pub(super) reset_after: bool,
+    pub(crate) reset_after: bool,
 }
 
 impl Settings {
-    pub(super) const DEFAULT: Self = Self {
+    pub(crate) const DEFAULT: Self = Self {
         activation: tanh,
         recurrent_activation: sigmoid,
         return_sequences: false,

@@ -8,7 +8,7 @@ use crate::neural::layers::{Layer, Mode};
 use crate::{Module, Result, Shape, Tensor};
 
 #[derive(Module)]
-pub(super) struct Map(#[module(skip)] pub(super) Arc<dyn Fn(Tensor) -> Tensor + Send + Sync>);
+pub(crate) struct Map(#[module(skip)] pub(crate) Arc<dyn Fn(Tensor) -> Tensor + Send + Sync>);
 
 impl Layer for Map {
     fn forward(&self, x: Tensor, _: Mode) -> Tensor {
@@ -40,7 +40,7 @@ fn remaining_mask(mask: Tensor, shape: &Shape, y: &Tensor) -> Result<Tensor> {
 }
 
 #[derive(Module)]
-pub(super) struct DropMask;
+pub(crate) struct DropMask;
 
 impl Layer for DropMask {
     fn forward(&self, x: Tensor, _: Mode) -> Tensor {

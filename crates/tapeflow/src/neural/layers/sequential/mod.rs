@@ -10,3 +10,10 @@ mod summary;
 pub use builder::SequentialBuilder;
 pub use model::Sequential;
 pub use summary::Summary;
+
+#[cfg(feature = "keras")]
+pub(crate) use {
+    lambda::{DropMask, Map},
+    step::snake_case,
+    summary::grouped,
+};

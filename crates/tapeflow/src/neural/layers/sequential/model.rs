@@ -33,7 +33,7 @@ use crate::{Module, Result, Tensor, TensorSpec};
 pub struct Sequential {
     /// A batch of examples.
     pub(super) input: TensorSpec,
-    pub(super) steps: Vec<Step>,
+    pub(crate) steps: Vec<Step>,
 }
 
 impl Sequential {

@@ -11,7 +11,7 @@ use crate::neural::module::copy_part;
 use crate::{Module, Result, Shape, Tensor};
 
 /// A layer whose type can be recovered.
-pub(super) trait AnyLayer: Layer + Any + Send + Sync {
+pub(crate) trait AnyLayer: Layer + Any + Send + Sync {
     /// A copy of the layer, which its model calls `name`.
     fn copy_layer(&self, name: &str, copier: &mut Copier) -> Result<Box<dyn AnyLayer>>;
 }
@@ -22,16 +22,16 @@ impl<L: Layer + Any + Send + Sync> AnyLayer for L {
     }
 }
 
-pub(super) struct Step {
-    pub(super) name: String,
-    pub(super) kind: &'static str,
+pub(crate) struct Step {
+    pub(crate) name: String,
+    pub(crate) kind: &'static str,
     /// The index, the name and the kind, as errors give them.
-    pub(super) label: NodeName,
+    pub(crate) label: NodeName,
     /// The line that added the layer.
     pub(super) line: &'static Location<'static>,
-    pub(super) layer: Box<dyn AnyLayer>,
+    pub(crate) layer: Box<dyn AnyLayer>,
     /// The shape of a batch of its results.
-    pub(super) output: Shape,
+    pub(crate) output: Shape,
     /// Whether it is a function that uses variables, which a copy would share.
     pub(super) hides_variables: bool,
 }
@@ -82,7 +82,7 @@ pub(super) fn bare_name(type_name: &'static str) -> &'static str {
 }
 
 /// `DepthwiseConv2D` as `depthwise_conv2d`, and `SimpleRNN` as `simple_rnn`.
-pub(super) fn snake_case(kind: &str) -> String {
+pub(crate) fn snake_case(kind: &str) -> String {
     let letters: Vec<_> = kind.chars().collect();
     let is_lower = |at: usize| letters.get(at).is_some_and(|letter| letter.is_lowercase());
     let mut name = String::new();

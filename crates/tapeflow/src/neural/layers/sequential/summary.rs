@@ -42,7 +42,7 @@ fn parameters(module: &impl Module, counts: fn(&Variable) -> bool) -> usize {
 }
 
 /// `count`, with commas between the thousands.
-fn grouped(count: usize) -> String {
+pub(crate) fn grouped(count: usize) -> String {
     match count {
         0..1000 => count.to_string(),
         _ => format!("{},{:03}", grouped(count / 1000), count % 1000),

@@ -1,0 +1,233 @@
+//! From a model to a file that Keras loads.
+
+use std::path::Path;
+
+use serde_json::Value;
+use tapeflow_formats::files;
+use tapeflow_formats::hdf5::Text;
+use tapeflow_formats::keras_archive::{self, CONFIG, METADATA, WEIGHTS};
+
+use super::compile::choices::set_learning_rate;
+use super::compile::optimizer::initial_scale;
+use super::compile::progress::Order;
+use super::config::json::print;
+use super::config::topology::{is_model, name_of_layer};
+use super::config::version::Version;
+use super::model::Model;
+use super::storage::contents::{Arrays, OUR_METADATA};
+use super::storage::{by_order, by_path};
+use super::unit::Unit;
+use super::upgrade::{legal, suits_keras_3};
+use crate::distribute::on_chief;
+use crate::engine::error::{bail, ensure};
+use crate::engine::op::try_compose;
+use crate::files::from_file;
+use crate::optimizers::Optimizer;
+use crate::{Module, Result, Tensor};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Format {
+    Archive,
+    Weights,
+    Hdf5,
+}
+
+impl Format {
+    fn of(path: &Path) -> Result<Self> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        Ok(match name.rsplit_once('.') {
+            Some((_, "keras")) => Self::Archive,
+            Some((stem, "h5")) if stem.ends_with(".weights") => Self::Weights,
+            Some((_, "h5" | "hdf5")) => Self::Hdf5,
+            _ => bail!(InvalidArgument, "{path:?} does not end in .keras, .weights.h5 or .h5"),
+        })
+    }
+}
+
+impl Model {
+    /// Writes the model for Keras to load, with its optimizer's state, in the format that the name
+    /// asks for: `.keras`, `.weights.h5`, or `.h5` for a model that came from such a file.
+    ///
+    /// A model from a `.keras` file is written for the Keras that wrote that, with whatever else the
+    /// file held. Any other `.keras` file is for Keras 3, unless only Keras 2 has its layers.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.write(path.as_ref(), true)
+    }
+
+    /// As [`save`](Self::save), but it is an error if a file is there.
+    pub fn save_new(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.write(path.as_ref(), false)
+    }
+
+    fn write(&self, path: &Path, may_replace: bool) -> Result<()> {
+        try_compose("SaveModel", [], |[]| {
+            let format = self.format_for(path)?;
+            let is_free = || may_replace || !path.metadata().is_ok_and(|own| own.len() > 0);
+            on_chief("the saving of a model", || match format {
+                _ if !is_free() => bail!(InvalidArgument, "{path:?} exists"),
+                Format::Archive => self.write_archive(path),
+                Format::Weights => {
+                    write(path, &self.arrays_by_path(self.is_for_keras_2())?.write()?)
+                }
+                Format::Hdf5 => write(path, &self.arrays_by_order()?.write()?),
+            })
+        })
+    }
+
+    /// Fails unless [`save`](Self::save) could write to `path`. It leaves nothing behind.
+    pub fn check_save(&self, path: impl AsRef<Path>) -> Result<()> {
+        try_compose("SaveModel", [], |[]| {
+            self.format_for(path.as_ref())?;
+            let bytes =
+                |own: &crate::Variable| own.shape().and_then(|shape| shape.len()).unwrap_or(0) * 4;
+            let len: usize = self.variables().iter().map(bytes).sum();
+            files::check_write(path.as_ref(), len as u64).map_err(from_file)
+        })
+    }
+
+    fn format_for(&self, path: &Path) -> Result<Format> {
+        let (format, description) = (Format::of(path)?, &self.description);
+        ensure!(
+            format != Format::Hdf5 || description.remnants.is_from_h5,
+            Unsupported,
+            "only a model that came from an .h5 file, and has its layers still, is saved as one; \
+             name a .keras file"
+        );
+        ensure!(
+            !description.version.is_keras_2()
+                || description.remnants.document.is_some()
+                || suits_keras_3(&description.document),
+            Unsupported,
+            "the model has layers that only Keras 2 has, and others besides; export it instead"
+        );
+        Ok(format)
+    }
+
+    fn is_for_keras_2(&self) -> bool {
+        let description = &self.description;
+        description.version.is_keras_2()
+            && description.remnants.document.is_some()
+            && !(description.remnants.is_from_h5 && suits_keras_3(&description.document))
+    }
+
+    /// The model's description in the older form or in Keras 3's, with its layers frozen as they are
+    /// now.
+    fn document(&self, is_older: bool) -> Value {
+        let older = self.description.remnants.document.as_ref().filter(|_| is_older);
+        let mut document = older.unwrap_or(&self.description.document).clone();
+        note_frozen(&mut document, &self.unit);
+        document
+    }
+
+    /// The arguments of `compile`, with the present learning rate.
+    fn compiled(&self) -> Result<Value> {
+        let mut compiled = self.description.compiled.clone();
+        if let Some(optimizer) = self.live_optimizer().filter(|own| !own.has_schedule()) {
+            let rate = crate::cast(optimizer.learning_rate(), crate::DType::F64).scalar()?;
+            set_learning_rate(&mut compiled["optimizer"], rate);
+        }
+        Ok(compiled)
+    }
+
+    fn optimizer_values(&self, is_keras_2: bool) -> Result<Vec<Tensor>> {
+        let order = if is_keras_2 { Order::Keras2 } else { Order::Keras3 };
+        let (optimizer, variables) = (&self.compiled()?["optimizer"], self.unit.trained_by_keras());
+        self.progress()?
+            .map_or(Ok(Vec::new()), |progress| progress.encode(optimizer, &variables, order))
+    }
+
+    fn arrays_by_path(&self, is_keras_2: bool) -> Result<Arrays> {
+        let mut arrays =
+            Arrays { tensors: self.description.remnants.tensors.clone(), ..Arrays::default() };
+        by_path::put_weights(&self.unit, &self.description.remnants.spellings, &mut arrays)?;
+        let values = self.optimizer_values(is_keras_2)?;
+        by_path::put_optimizer(by_path::OPTIMIZER, &values, &mut arrays);
+        if !is_keras_2 && initial_scale(&self.description.compiled["optimizer"])?.is_some() {
+            by_path::put_optimizer(
+                "optimizer/inner_optimizer/",
+                values.get(4..).unwrap_or_default(),
+                &mut arrays,
+            );
+        }
+        Ok(arrays)
+    }
+
+    fn arrays_by_order(&self) -> Result<Arrays> {
+        let (mut arrays, metadata) = (Arrays::default(), &self.description.metadata);
+        let values = self.optimizer_values(self.description.version.is_keras_2())?;
+        by_order::put(
+            &self.unit,
+            values,
+            metadata["keras_version"].as_str().unwrap_or_default(),
+            &mut arrays,
+        )?;
+        arrays.set("", "model_config", Text::One(print(&self.document(true))));
+        arrays.set("", OUR_METADATA, Text::One(print(metadata)));
+        if let Value::Object(mut compiled) = self.compiled()? {
+            let mut optimizer = compiled.remove("optimizer").unwrap_or_default();
+            // Keras 2 tells by this which kind of optimizer to make.
+            if let (Some(Value::Object(options)), true) =
+                (optimizer.get_mut("config"), self.description.version.is_keras_2())
+            {
+                options.insert("is_legacy_optimizer".to_owned(), false.into());
+            }
+            compiled.insert("optimizer_config".to_owned(), optimizer);
+            arrays.set("", "training_config", Text::One(print(&compiled.into())));
+        }
+        Ok(arrays)
+    }
+
+    fn write_archive(&self, path: &Path) -> Result<()> {
+        let (is_keras_2, mut metadata) = (self.is_for_keras_2(), self.description.metadata.clone());
+        if self.description.version.is_keras_2() && !is_keras_2 {
+            metadata["keras_version"] = Version::OF_OUR_LAYERS.to_string().into();
+        }
+        let (mut document, compiled) = (self.document(is_keras_2), self.compiled()?);
+        if !compiled.is_null() {
+            document["compile_config"] = compiled;
+        }
+        let mut members = self.description.remnants.members.clone();
+        for (folder, unit) in self.unit.walk() {
+            members.extend(
+                unit.assets
+                    .iter()
+                    .map(|(name, bytes)| (format!("assets/{folder}{name}"), bytes.clone())),
+            );
+        }
+        members.insert(METADATA.to_owned(), print(&metadata).into());
+        members.insert(CONFIG.to_owned(), print(&document).into());
+        members.insert(WEIGHTS.to_owned(), self.arrays_by_path(is_keras_2)?.write()?);
+        let members = members.iter().map(|(name, bytes)| (&**name, &**bytes));
+        files::write(path, |file| keras_archive::zip(file, members)).map_err(from_file)
+    }
+}
+
+fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    files::write_bytes(path, bytes).map_err(from_file)
+}
+
+/// Sets the option `trainable` of `layer` and those within it, as the variables of `unit` are now.
+fn note_frozen(layer: &mut Value, unit: &Unit) {
+    let is_model = is_model(layer) || layer["config"].get("input_layers").is_some();
+    let Some(Value::Object(options)) = layer.get_mut("config") else { return };
+    let variables = unit.variables();
+    let is_trained = variables.iter().any(|own| own.trainable());
+    let has_changed = options.get("trainable").is_none_or(|own| own == true) != is_trained;
+    if has_changed && variables.iter().any(|own| own.trainable() || own.is_frozen()) {
+        options.insert("trainable".to_owned(), is_trained.into());
+    }
+    let mut parts = unit.parts.iter().map(|(_, part)| part);
+    for name in super::survey::INNER_LAYERS {
+        let inner = match options.get_mut(name) {
+            Some(Value::Array(all)) => &mut all[..],
+            lone => lone.map(std::slice::from_mut).unwrap_or_default(),
+        };
+        for inner in inner {
+            let part = match is_model {
+                true => parts.clone().find(|part| part.name == legal(name_of_layer(inner))),
+                false => parts.next(),
+            };
+            part.into_iter().for_each(|part| note_frozen(inner, part));
+        }
+    }
+}
