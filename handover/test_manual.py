@@ -73,3 +73,18 @@ def test_keras_3_exports_its_training_mode(tapeflow):
     model.set_weights([0 * weight for weight in model.get_weights()])
     follow(WAY_BACK, model)
     np.testing.assert_allclose(model(X), expected, atol=1e-5)
+
+
+def test_the_first_screen_fine_tunes_the_example_for_keras_to_load(tapeflow):
+    block = re.search(r"```sh\n(.*?)```", PAGES[0].read_text(), re.S)[1].replace("\\\n", "")
+    train, run = re.findall(
+        r"^tapeflow (.*)", block.replace(" examples", f" {ROOT}/examples"), re.M
+    )
+    assert float(tapeflow(train).stdout.split()[-1]) > 0.9
+    tapeflow(run)
+    images = keras.utils.image_dataset_from_directory(
+        ROOT / "examples/digits/images", color_mode="grayscale", image_size=(8, 8), shuffle=False
+    )
+    scores = np.loadtxt("scores.csv", delimiter=",", skiprows=1, usecols=range(2, 12))
+    tuned = keras.models.load_model("tuned.keras")
+    np.testing.assert_allclose(scores, tuned.predict(images, verbose=0), atol=1e-5)

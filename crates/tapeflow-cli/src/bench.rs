@@ -8,20 +8,20 @@ use clap::Args;
 use serde_json::json;
 use tapeflow::Device;
 
+use crate::inference::{Inference, Rows};
 use crate::messages::print;
-use crate::model::{Evaluation, Rows};
 
 const MIN_RUNS: usize = 5;
 const MIN_TIME: Duration = Duration::from_secs(1);
 
-/// Times a signature, or tensors of a graph, and prints one line of JSON
+/// Times a model, or tensors of a graph, and prints one line of JSON
 ///
 /// The first run, which compiles, is reported apart from the others. If the model cannot be traced,
 /// and so runs node by node, `untraced` says why.
 #[derive(Args)]
 pub(crate) struct Bench {
     #[command(flatten)]
-    evaluation: Evaluation,
+    inference: Inference,
     /// How many runs to time [default: at least 5, and for at least a second]
     #[arg(long, value_name = "N")]
     runs: Option<NonZeroUsize>,
@@ -29,7 +29,7 @@ pub(crate) struct Bench {
 
 impl Bench {
     pub(crate) fn run(self, device: Device) -> Result<()> {
-        self.evaluation.with(Rows::AtOnce, |compute| {
+        self.inference.with(Rows::AtOnce, |compute, _| {
             let time = || {
                 let start = Instant::now();
                 let _outputs = compute()?;

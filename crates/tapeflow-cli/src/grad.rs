@@ -1,17 +1,16 @@
 //! The command `grad`.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
 use tapeflow::io::NamedTensors;
-use tapeflow::saved_model::Signature;
 use tapeflow::{self as tf, DType, GradientTape, Tensor, Variable};
 
-use crate::arrays;
-use crate::model::{ModelPath, SignatureName, output_name, weights};
+use crate::inputs::{Inputs, InputsPath, batches};
+use crate::model::{Model, ModelPath, SignatureName};
 use crate::output::ArraysOutput;
+use crate::spreadsheet::Legend;
 
 /// Computes the gradient of the sum of an output, for each input and each weight
 ///
@@ -23,9 +22,8 @@ pub(crate) struct Grad {
     model: ModelPath,
     #[command(flatten)]
     signature: SignatureName,
-    /// An npz of the inputs by their names, or an npy if there is one input
-    #[arg(long, value_name = "IN.npz")]
-    inputs: Option<PathBuf>,
+    #[command(flatten)]
+    inputs: InputsPath,
     /// The output to differentiate [default: the only one]
     #[arg(long, value_name = "OUTPUT")]
     of: Option<String>,
@@ -35,19 +33,29 @@ pub(crate) struct Grad {
 
 impl Grad {
     pub(crate) fn run(self) -> Result<()> {
-        self.output.check(self.inputs.as_deref())?;
-        let model = self.model.load()?;
-        let signature = self.signature.of(&model)?;
-        let of = output_name(signature, self.of.as_deref())?;
-        let inputs = arrays::read_inputs(self.inputs.as_deref(), &model, signature)?;
-        let mut weights = weights(&model);
+        ensure!(!self.output.is_table(), "a .csv file cannot hold gradients; name a .npz file");
+        self.output.check(self.inputs.path.as_deref())?;
+        let loaded = self.model.load()?;
+        let model = self.signature.of(&loaded)?;
+        let of = model.output_name(self.of.as_deref())?;
+        let inputs = self.inputs.read(model)?;
+        let mut weights = model.weights();
         weights.retain(|(_, weight)| weight.dtype().is_differentiable());
 
+        let batches: Box<dyn Iterator<Item = _>> = match (&inputs, model) {
+            (Inputs::Rows(source, size), _) => Box::new(batches(source, *size)),
+            (Inputs::Whole(all), Model::Saved(_, own)) => {
+                Box::new(own.gradient_batches(all, of)?.into_iter().map(Ok))
+            }
+            (Inputs::Whole(all), _) => Box::new([Ok(all.clone())].into_iter()),
+        };
         let mut totals = BTreeMap::new();
-        for batch in signature.gradient_batches(&inputs, of)? {
-            for (key, gradient) in gradients(signature, of, &batch, &weights)? {
-                let whole = key.strip_prefix("input/").map(|name| &inputs[name]);
-                let has_rows = whole.is_some_and(|whole| whole.dims().ok() != gradient.dims().ok());
+        for batch in batches {
+            for (key, gradient) in gradients(model, of, &batch?, &weights)? {
+                let has_rows = key.strip_prefix("input/").is_some_and(|name| match &inputs {
+                    Inputs::Whole(all) => all[name].dims().ok() != gradient.dims().ok(),
+                    Inputs::Rows(..) => gradient.rank().is_ok_and(|rank| rank > 0),
+                });
                 let total = match totals.remove(&key) {
                     Some(total) => Total::with(total, gradient),
                     None if has_rows => Total::Rows(vec![gradient]),
@@ -56,13 +64,14 @@ impl Grad {
                 totals.insert(key, total);
             }
         }
-        self.output.write(&totals.into_iter().map(|(key, total)| (key, total.whole())).collect())
+        let totals = totals.into_iter().map(|(key, total)| (key, total.whole())).collect();
+        self.output.write(&totals, &Legend::default())
     }
 }
 
 /// The gradients of the sum of the output `of`, by their keys in the file.
 fn gradients(
-    signature: &Signature,
+    model: Model,
     of: &str,
     inputs: &NamedTensors,
     weights: &[(String, Variable)],
@@ -75,7 +84,7 @@ fn gradients(
 
     let tape = GradientTape::new();
     tape.watch((&watched, &variables));
-    let target = signature.call(inputs)?.remove(of)?;
+    let target = model.call(inputs)?.remove(of)?;
     ensure!(
         target.dtype().is_differentiable(),
         "the output {of:?} holds {}, which has no gradient",

@@ -2,17 +2,21 @@
 
 #![forbid(unsafe_code)]
 
-mod arrays;
 mod bench;
+mod checksum;
 mod convert;
+mod data;
 mod devices;
 mod grad;
+mod inference;
+mod inputs;
 mod messages;
 mod model;
 mod output;
 mod profile;
 mod run;
 mod show;
+mod spreadsheet;
 mod timeout;
 mod train;
 
@@ -25,11 +29,11 @@ use clap::{Parser, Subcommand, value_parser};
 use tapeflow::Device;
 use tapeflow::distribute::Strategy;
 
-use messages::say;
+use messages::{describe, say};
 use timeout::Timeout;
 use train::Interrupted;
 
-/// Inspects, runs, differentiates, fine-tunes and converts TensorFlow's models.
+/// Inspects, runs, differentiates, fine-tunes and converts the models of TensorFlow and Keras.
 #[derive(Parser)]
 #[command(name = "tapeflow", version)]
 struct Cli {
@@ -53,7 +57,8 @@ enum Command {
     Show(show::Show),
     Run(run::Run),
     Grad(grad::Grad),
-    Train(train::Train),
+    Train(Box<train::Train>),
+    Evaluate(train::Evaluate),
     Convert(convert::Convert),
     Bench(bench::Bench),
     /// Lists what --device can name
@@ -67,6 +72,7 @@ impl Command {
             Self::Run(command) => timeout.limit(|| command.run()),
             Self::Grad(command) => timeout.limit(|| command.run()),
             Self::Train(command) => command.run(timeout),
+            Self::Evaluate(command) => timeout.limit(|| command.run()),
             Self::Convert(command) => timeout.limit(|| command.run()),
             Self::Bench(command) => timeout.limit(|| command.run(device)),
             Self::Devices => devices::list(),
@@ -99,9 +105,4 @@ fn main() -> ExitCode {
         say(format_args!("error: {error}"));
         ExitCode::FAILURE
     })
-}
-
-/// The alternate form leaves out the line of this program that met the error.
-fn describe(error: &anyhow::Error) -> String {
-    error.chain().map(|cause| format!("{cause:#}")).collect::<Vec<_>>().join(": ")
 }

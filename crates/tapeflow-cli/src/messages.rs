@@ -25,3 +25,8 @@ pub(crate) fn print(text: impl Display) -> Result<()> {
         _ => Ok(()),
     }
 }
+
+/// The alternate form leaves out the line of this program that met the error.
+pub(crate) fn describe(error: &anyhow::Error) -> String {
+    error.chain().map(|cause| format!("{cause:#}")).collect::<Vec<_>>().join(": ")
+}

@@ -3,21 +3,22 @@
 use anyhow::Result;
 use clap::Args;
 
-use crate::model::{Evaluation, Rows};
+use crate::inference::{Inference, Rows};
 use crate::output::ArraysOutput;
 
-/// Computes the outputs of a signature, or tensors of a graph
+/// Computes the outputs of a model, or tensors of a graph
 #[derive(Args)]
 pub(crate) struct Run {
     #[command(flatten)]
-    evaluation: Evaluation,
+    inference: Inference,
     #[command(flatten)]
     output: ArraysOutput,
 }
 
 impl Run {
     pub(crate) fn run(self) -> Result<()> {
-        self.output.check(self.evaluation.inputs.as_deref())?;
-        self.output.write(&self.evaluation.with(Rows::InBatches, |compute| compute())?)
+        self.output.check(self.inference.inputs.path.as_deref())?;
+        self.inference
+            .with(Rows::InBatches, |compute, legend| self.output.write(&compute()?, legend))
     }
 }

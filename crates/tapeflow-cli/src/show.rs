@@ -8,12 +8,12 @@ use clap::Args;
 use serde_json::{Value, json};
 use tapeflow::io::{self, Format, TensorInfo};
 use tapeflow::saved_model::SavedModel;
-use tapeflow::{CheckpointReader, Graph, Module, Variable};
+use tapeflow::{CheckpointReader, Graph, Module, Variable, keras};
 
 use crate::messages::print;
-use crate::model::ModelPath;
+use crate::model::{Loaded, ModelPath};
 
-/// Lists the signatures, variables and unsupported ops of a SavedModel, a graph or a checkpoint
+/// Prints a Keras file's summary, or lists what a SavedModel, a graph or a checkpoint holds
 #[derive(Args)]
 pub(crate) struct Show {
     #[command(flatten)]
@@ -37,8 +37,23 @@ impl Show {
             || path.ends_with("checkpoint")
             || extension == "ckpt";
         let description = match Format::of(path) {
-            _ if is_model(path) || path.is_file() && !self.model.is_graph() => {
-                of_model(&self.model.load()?)?
+            _ if is_model(path)
+                || self.model.is_keras()
+                || path.is_file() && !self.model.is_graph() =>
+            {
+                match self.model.load()? {
+                    Loaded::Saved(model) => of_model(&model)?,
+                    Loaded::Keras(model) if self.json => of_keras(&model),
+                    Loaded::Keras(model) => {
+                        let mut rest = of_keras(&model);
+                        (rest["kind"], rest["variables"]) = (Value::Null, Value::Null);
+                        return print(format_args!(
+                            "{}\n{}",
+                            model.summary(),
+                            as_text(&rest).join("\n")
+                        ));
+                    }
+                }
             }
             Format::Checkpoint if self.model.is_graph() && !is_checkpoint => {
                 of_graph(&Graph::import(path)?)?
@@ -100,6 +115,19 @@ fn of_model(model: &SavedModel) -> Result<Value> {
     }))
 }
 
+fn of_keras(model: &keras::Model) -> Value {
+    json!({
+        "kind": "Keras model",
+        "name": model.name(),
+        "inputs": model.inputs().map(|(name, own)| tensor(name, &own.into())).collect::<Value>(),
+        "outputs": model.outputs().map(|(name, own)| tensor(name, &own.into())).collect::<Value>(),
+        "layers": model.layers().map(|(name, _)| name).collect::<Value>(),
+        "variables":
+            model.named_variables().iter().map(|(key, own)| variable(key, own)).collect::<Value>(),
+        "classes": model.class_names(),
+    })
+}
+
 fn of_checkpoint(reader: &CheckpointReader) -> Result<Value> {
     let variables = reader.keys().map(|key| Ok(tensor(key, &reader.info(key)?)));
     Ok(json!({ "kind": "checkpoint", "variables": variables.collect::<Result<Value>>()? }))
@@ -157,7 +185,7 @@ fn as_text(description: &Value) -> Vec<String> {
         lines.push(section.to_owned());
         lines.extend(indented(table(list(&description[section]))));
     }
-    for section in ["tags", "functions", "assets", "unsupported_ops"] {
+    for section in ["classes", "tags", "functions", "assets", "unsupported_ops"] {
         let names: Vec<_> = list(&description[section]).iter().map(text).collect();
         lines.extend(
             (!names.is_empty())

@@ -1,145 +1,226 @@
-//! A file of examples and their labels.
+//! Labelled examples, in batches.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use tapeflow::data::Batches;
+use tapeflow::data::{Batches, Dataset as _};
 use tapeflow::io::NamedTensors;
-use tapeflow::saved_model::Signature;
 use tapeflow::train::Data;
-use tapeflow::{self as tf, DType, Tensor};
+use tapeflow::{self as tf, DType, Error, ErrorKind, Tensor, Traceable, keras, s};
 
-use super::composite::Composite;
-use crate::arrays::{ArrayFile, Input, is_finite, place_of_false};
+use super::class_weights::ClassWeights;
+use super::classes::Coding;
+use super::supervision::Labelled;
+use crate::checksum::checksum;
+use crate::data::Kind;
+use crate::data::input::is_finite;
+use crate::data::source::Source;
 use crate::devices::on_host;
+use crate::messages::{describe, note};
 
-/// Some labels, and their inputs. The labels come first, since a trainer counts the rows of the
-/// first tensor, and the parts of a sparse input have others.
-pub(super) type Batch = (Tensor, NamedTensors);
+/// The labels come first, since a trainer counts the rows of the first tensor, and the parts of a
+/// sparse input have others.
+#[derive(Clone, Traceable)]
+pub(super) struct Batch {
+    /// By their outputs.
+    pub(super) labels: NamedTensors,
+    pub(super) inputs: NamedTensors,
+    pub(super) weights: Option<Tensor>,
+}
 
+impl From<Batch> for keras::Batch {
+    fn from(Batch { labels, inputs, weights }: Batch) -> Self {
+        match weights {
+            Some(weights) => (inputs, labels, weights).into(),
+            None => (inputs, labels).into(),
+        }
+    }
+}
+
+/// All the examples of a file.
+#[derive(Clone)]
+struct Examples {
+    source: Arc<dyn Source>,
+    /// Each with its output, and the length of the vectors that it becomes if it is classes.
+    labels: Vec<(String, Tensor, Option<usize>)>,
+    weights: Option<Tensor>,
+}
+
+impl Examples {
+    fn batch(&self, rows: &Tensor) -> Result<Batch> {
+        let labels = self.labels.iter().map(|(output, all, one_hot)| {
+            let own = tf::gather(all, rows, 0);
+            let vectors = |own, len| tf::one_hot(tf::reshape(tf::cast(own, DType::I32), [-1]), len);
+            (output, one_hot.iter().copied().fold(own, vectors))
+        });
+        let numbers: Vec<_> = rows.as_slice::<u32>()?.iter().map(|&row| row as usize).collect();
+        let weights = self.weights.as_ref().map(|all| tf::gather(all, rows, 0));
+        Ok(Batch { labels: labels.collect(), inputs: self.source.inputs(&numbers)?, weights })
+    }
+}
+
+#[derive(Clone)]
 pub(super) struct Dataset {
     pub(super) path: PathBuf,
-    /// The labels, the dense inputs, and the number of each row.
-    batches: Batches<(Batch, Tensor)>,
-    composites: Vec<Composite>,
-    inputs: NamedTensors,
-    pub(super) labels: Tensor,
-    /// The inputs that are scalars, and so the same for every batch.
-    settings: NamedTensors,
+    examples: Examples,
+    /// The rows of the file that this has.
+    rows: Tensor,
+    batch_size: usize,
+    fixed_batch: Option<usize>,
+    /// Without one, the examples keep their order.
+    seed: Option<u64>,
+    /// Says where the inputs hold NaN or an infinity, if they do.
+    pub(super) non_finite: Option<String>,
 }
 
 impl Dataset {
-    /// Without a `seed`, the examples keep their order.
-    pub(super) fn read(
-        path: &Path,
-        labels: &str,
-        signature: &Signature,
-        batch_size: usize,
-        seed: Option<u64>,
-    ) -> Result<Self> {
-        let (file, key) = (ArrayFile::open(path)?, labels);
-        let mut labels = file.read(key).context("--labels")?;
-        let is_real = labels.dtype() != DType::String && !labels.dtype().is_complex();
-        ensure!(is_real, "the labels in {path:?} hold {}, and not real numbers", labels.dtype());
-        let (settings, inputs): (Vec<_>, Vec<_>) = file
-            .inputs(&Input::all_of(signature), Some(key))?
-            .into_iter()
-            .partition(|(_, array)| matches!(array.dims(), Ok([])));
-        // Labels that were saved as one row.
-        if let (&[1, count], Some((_, input))) = (labels.dims()?, inputs.first())
-            && count > 1
-            && input.dims()?[0] == count
-        {
-            labels = on_host(|| tf::reshape(&labels, [count]));
+    /// All of `data`, in order. There is a coding for each of its labels.
+    pub(super) fn new(data: Labelled, codings: &[Coding], batch_size: usize) -> Result<Self> {
+        let labels = data.labels.iter().zip(codings).map(|(labels, coding)| {
+            Ok((labels.output.clone(), coding.numbered(&data, labels)?, coding.one_hot))
+        });
+        let labels = labels.collect::<Result<_>>()?;
+        let Labelled { path, source, weights, fixed_batch, .. } = data;
+        let len = u32::try_from(source.len()).context("there are more than 2³² examples")?;
+        let (rows, examples) =
+            (tf::constant(Vec::from_iter(0..len)), Examples { source, labels, weights });
+        let mut all =
+            Self { path, examples, rows, batch_size, fixed_batch, seed: None, non_finite: None };
+        all.non_finite = all.flaw("NaN or an infinity", is_finite)?;
+        Ok(all)
+    }
+
+    pub(super) fn shuffled(self, seed: Option<u64>) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// The examples to train on, and this `share` to validate on. As in Keras's `fit` those are the
+    /// last, unless the examples come class by class.
+    pub(super) fn split(self, share: f64, seed: u64) -> Result<[Self; 2]> {
+        let (len, path) = (self.examples.source.len(), &self.path);
+        let kept = (len as f64 * (1.0 - share)).floor() as usize;
+        ensure!(0 < kept && kept < len, "--validation-split {share} cannot part {len} examples");
+        let mut rows = self.rows.clone();
+        let is_folder = matches!(Kind::of(path)?, Kind::Images);
+        if is_folder || self.is_sorted_by_class()? {
+            if !is_folder {
+                note(format_args!(
+                    "{path:?} is sorted by class, so --seed draws the rows to validate on"
+                ));
+            }
+            let all = Batches::new(&rows, len)?.shuffle(!seed).epoch(0).next();
+            rows = all.context("there are no examples")?;
         }
-        if let Some(place) = place_of_false(&on_host(|| is_finite(&labels)))? {
-            bail!("the labels {key:?} of {path:?} hold NaN or an infinity{place}");
+        let part = |rows: Tensor| {
+            let mut rows = rows.to_vec::<u32>()?;
+            rows.sort_unstable();
+            anyhow::Ok(Self { rows: tf::constant(rows), ..self.clone() })
+        };
+        Ok([part(rows.slice(s![..kept]))?, part(rows.slice(s![kept..]))?])
+    }
+
+    /// Whether each label, of far fewer than there are rows, has one run of rows.
+    fn is_sorted_by_class(&self) -> Result<bool> {
+        const MAX_WIDTH: usize = 1 << 12;
+        let (labels, len) = (&self.examples.labels[0].1, self.examples.source.len());
+        if labels.rank()? > 2 || labels.dims()?.get(1) > Some(&MAX_WIDTH) {
+            return Ok(false);
         }
-        let count = labels.dims()?.first().copied().unwrap_or(0);
-        ensure!(count > 0 && !inputs.is_empty(), "{path:?} holds no examples");
-        let mut dense: BTreeMap<_, _> = inputs.iter().cloned().collect();
-        let composites = on_host(|| Composite::take_all(&mut dense, count));
-        for (name, array) in &dense {
-            let rows = array.dims()?[0];
-            ensure!(rows == count, "{path:?} has {count} labels, but {rows} rows of {name:?}");
-        }
-        let is_alone = tapeflow::distribute::Strategy::current().size() == 1;
-        let mut of_rows = signature.inputs().filter(|(name, _)| dense.contains_key(*name));
-        let fixed = of_rows.find_map(|(_, info)| info.shape()?.iter().next()?);
-        if let Some(fixed) = fixed {
-            ensure!(is_alone, "the model takes only batches of {fixed}, so ranks cannot share one");
-            let fits = fixed == batch_size.min(count) && count.is_multiple_of(fixed);
-            ensure!(
-                fits,
-                "the model takes only batches of {fixed}; use --batch-size {fixed}, and a multiple \
-                 of that many examples, not {count}"
-            );
-        }
-        ensure!(is_alone || composites.is_empty(), "ranks cannot share a sparse or a ragged input");
-        let (inputs, rows) =
-            (inputs.into_iter().collect(), tf::constant((0..count).collect::<Vec<_>>()));
-        let batches =
-            Batches::new(((labels.clone(), dense.into_iter().collect()), rows), batch_size)?;
-        Ok(Self {
-            path: path.to_owned(),
-            batches: seed.into_iter().fold(batches, Batches::shuffle),
-            composites,
-            inputs,
-            labels,
-            settings: settings.into_iter().collect(),
-        })
+        let values = tf::cast(labels, DType::F32).to_vec::<f32>()?;
+        let bits: Vec<_> = values.into_iter().map(f32::to_bits).collect();
+        let mut runs: Vec<_> = bits.chunks((bits.len() / len).max(1)).collect();
+        runs.dedup();
+        Ok((2..=len / 2).contains(&runs.len())
+            && HashSet::<_>::from_iter(&runs).len() == runs.len())
+    }
+
+    pub(super) fn weigh_classes(&mut self, by: &ClassWeights, codings: &[Coding]) -> Result<()> {
+        let ([(_, labels, _)], [coding]) = (&self.examples.labels[..], codings) else {
+            bail!("several outputs have labels");
+        };
+        let weights =
+            self.examples.weights.iter().fold(by.of(labels, coding, &self.rows)?, |all, own| {
+                let missing = own.rank().unwrap_or(0)..all.rank().unwrap_or(0);
+                all * missing.fold(own.clone(), |own, _| tf::expand_dims(own, -1))
+            });
+        self.examples.weights = Some(weights.check().map(|()| weights)?);
+        Ok(())
+    }
+
+    /// Fails unless the model takes these batches.
+    pub(super) fn check_batches(&self) -> Result<()> {
+        let count = self.rows.dims()?[0];
+        let Some(fixed) = self.fixed_batch else { return Ok(()) };
+        ensure!(
+            fixed == self.batch_size.min(count) && count.is_multiple_of(fixed),
+            "the model takes only batches of {fixed}; use --batch-size {fixed}, and a multiple of \
+             that many examples, not {count}"
+        );
+        Ok(())
     }
 
     /// The number of batches in an epoch.
     pub(super) fn len(&self) -> usize {
-        self.batches.len()
+        self.rows.dims().map_or(0, |dims| dims[0].div_ceil(self.batch_size))
     }
 
     pub(super) fn first(&self) -> Result<Batch> {
-        self.epoch(0).next().context("there are no examples")
+        let rows = self.rows_of_epoch(0)?.next().context("there are no examples")?;
+        on_host(|| self.examples.batch(&rows))
+    }
+
+    /// The labels of `output`, or those of a batch if they are all made alike.
+    pub(super) fn labels(&self, output: &str) -> Result<Tensor> {
+        match self.examples.labels.iter().find(|own| own.0 == output) {
+            Some((_, all, None)) => Ok(all.clone()),
+            _ => Ok(self.first()?.labels.remove(output)?),
+        }
     }
 
     /// Says where the inputs hold NaN, if they do.
     pub(super) fn nan(&self) -> Result<Option<String>> {
-        self.flaw("NaN", |array| tf::logical_not(tf::math::is_nan(array)))
-    }
-
-    /// Says where the inputs hold NaN or an infinity, if they do.
-    pub(super) fn non_finite(&self) -> Result<Option<String>> {
-        self.flaw("NaN or an infinity", is_finite)
+        let flaw = |_| self.flaw("NaN", |array| tf::logical_not(tf::math::is_nan(array)));
+        self.non_finite.as_ref().map_or(Ok(None), flaw)
     }
 
     fn flaw(&self, what: &str, is_sound: fn(&Tensor) -> Tensor) -> Result<Option<String>> {
-        let arrays = self.inputs.iter().chain(self.settings.iter());
-        for (name, array) in arrays.filter(|(_, array)| array.dtype().is_differentiable()) {
-            let flags = on_host(|| match self.composites.iter().find(|own| own.has(name)) {
-                Some(composite) => composite.sound_rows(is_sound),
-                None => Ok(is_sound(array)),
-            });
-            if let Some(place) = place_of_false(&flags?)? {
-                return Ok(Some(format!(
-                    "the input {name:?} in {:?} holds {what}{place}",
-                    self.path
-                )));
-            }
-        }
-        Ok(None)
+        let found = on_host(|| self.examples.source.flaw(is_sound))?;
+        Ok(found.map(|(name, place)| {
+            format!("the input {name:?} in {:?} holds {what}{place}", self.path)
+        }))
     }
 
     /// Tells these examples from others, and from the same in another order.
     pub(super) fn fingerprint(&self) -> Result<String> {
-        let arrays = self.inputs.iter().chain(self.settings.iter()).map(|(_, array)| array);
-        let checksum = checksum(arrays.chain([&self.labels]).cloned())?;
-        Ok(format!("{} examples of checksum {checksum:08x}", self.labels.dims()?[0]))
+        let (Examples { source, labels, weights }, count) = (&self.examples, self.rows.dims()?[0]);
+        let chosen = (count < source.len()).then_some(&self.rows);
+        let others = labels.iter().map(|own| &own.1).chain(weights).chain(chosen);
+        let checksum = checksum(source.checksum()?, others.cloned())?;
+        Ok(format!("{count} examples of checksum {checksum:08x}"))
     }
 
-    pub(super) fn epoch(&self, epoch: usize) -> impl ExactSizeIterator<Item = Batch> {
-        self.batches.epoch(epoch).map(|((labels, inputs), rows)| {
-            let rows = rows.as_slice().expect("the numbers of rows are `i64`");
-            let parts = self.composites.iter().flat_map(|own| on_host(|| own.gather(rows)));
-            (labels, inputs.into_iter().chain(parts).chain(self.settings.clone()).collect())
-        })
+    fn rows_of_epoch(&self, epoch: usize) -> tf::Result<impl Iterator<Item = Tensor> + use<>> {
+        let len = self.rows.dims()?[0];
+        let all = self.seed.into_iter().fold(Batches::new(&self.rows, len)?, Batches::shuffle);
+        let (all, size) =
+            (on_host(|| all.epoch(epoch).next()).unwrap_or(self.rows.clone()), self.batch_size);
+        Ok((0..len)
+            .step_by(size)
+            .map(move |start| on_host(|| all.slice(s![start..len.min(start + size)]))))
+    }
+
+    pub(super) fn epoch(
+        &self,
+        epoch: usize,
+    ) -> tf::Result<Box<dyn Iterator<Item = tf::Result<Batch>>>> {
+        let (rows, examples) = (self.rows_of_epoch(epoch)?, self.examples.clone());
+        let is_slow = examples.source.is_slow();
+        // A file that cannot be read leaves the training so far whole, which this kind tells.
+        let unreadable = |error| Error::new(ErrorKind::Io, describe(&error));
+        let read = move |rows: Tensor| on_host(|| examples.batch(&rows)).map_err(unreadable);
+        Ok(if is_slow { Box::new(rows.map_parallel(read)) } else { Box::new(rows.map(read)) })
     }
 }
 
@@ -151,24 +232,6 @@ impl Data for &Dataset {
         epoch: usize,
         _: Option<u64>,
     ) -> tf::Result<impl Iterator<Item = tf::Result<Batch>>> {
-        Ok(self.epoch(epoch).map(Ok))
+        self.epoch(epoch)
     }
-}
-
-/// The CRC of the bytes of `tensors`, of which it copies only a little at a time.
-pub(super) fn checksum(tensors: impl IntoIterator<Item = Tensor>) -> tf::Result<u32> {
-    const RUN: usize = 1 << 20;
-    let mut crc = 0;
-    for flat in tensors.into_iter().map(|tensor| tf::reshape(tensor, [-1])) {
-        for start in (0..flat.dims()?[0]).step_by(RUN) {
-            let run = flat.slice(tf::s![start..start + RUN]);
-            let bytes = match run.dtype() {
-                DType::String => run.to_vec::<Box<[u8]>>()?.join(&0),
-                DType::Bool => tf::cast(run, DType::U8).to_vec()?,
-                _ => tf::bitcast(run, DType::U8).to_vec()?,
-            };
-            crc = crc32c::crc32c_append(crc, &bytes);
-        }
-    }
-    Ok(crc)
 }

@@ -39,9 +39,7 @@ impl<'a> Learner<'a> {
 
     pub(super) fn step(&self, batch: Batch, step: &mut Step) -> Result<()> {
         let tape = (step.mode() == Mode::Training).then(|| self.tape());
-        let (loss, accuracy) = self.objective.measure(batch, step.mode())?;
-        step.record("loss", &loss);
-        accuracy.into_iter().for_each(|accuracy| step.record("accuracy", accuracy));
+        let loss = self.objective.record(batch, step)?;
         let Some(tape) = tape else { return Ok(()) };
 
         // A file may hold weights that this output does not use, which `minimize` would refuse.

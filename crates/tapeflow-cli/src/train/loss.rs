@@ -7,7 +7,7 @@ use tapeflow::metrics::{Accuracy, Metric};
 use tapeflow::saved_model::{LastLayer, Prediction};
 use tapeflow::{self as tf, DType, Tensor, s};
 
-use crate::arrays::place_of_false;
+use crate::data::input::place_of_false;
 use crate::devices::on_host;
 
 /// The loss of a batch, and for a classifier its accuracy.
@@ -23,6 +23,32 @@ pub(super) enum Kind {
     CrossEntropy,
     /// For a label of 0 or 1 for each output
     BinaryCrossEntropy,
+}
+
+impl Kind {
+    pub(super) fn in_keras(self) -> &'static str {
+        match self {
+            Self::Mse => "mean_squared_error",
+            Self::SparseCrossEntropy => "sparse_categorical_crossentropy",
+            Self::CrossEntropy => "categorical_crossentropy",
+            Self::BinaryCrossEntropy => "binary_crossentropy",
+        }
+    }
+
+    fn is_categorical(self) -> bool {
+        matches!(self, Self::SparseCrossEntropy | Self::CrossEntropy)
+    }
+
+    /// Whether any of `output` cannot be the probabilities that this loss takes.
+    pub(super) fn is_improbable(self, output: &Tensor) -> Tensor {
+        let is_outside = tf::reduce_any(is_out_of_range(output), ..);
+        if !self.is_categorical() {
+            return is_outside;
+        }
+        // Half precision leaves a sum this far from 1.
+        let is_off = tf::greater(tf::abs(tf::reduce_sum(output, -1) - 1), 0.02);
+        tf::logical_or(is_outside, tf::reduce_any(is_off, ..))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -66,7 +92,7 @@ impl Loss {
             "the output is a softmax of one class, which has nothing to choose between"
         );
         ensure!(
-            !(has_one_score && self.is_categorical()),
+            !(has_one_score && self.kind.is_categorical()),
             "the output has one score for each example; use binary-cross-entropy"
         );
         Ok(())
@@ -115,8 +141,8 @@ impl Loss {
             LastLayer::Softmax | LastLayer::Sigmoid => true,
             LastLayer::Linear => false,
             // Logits may well lie between 0 and 1, but hardly add up to 1 as well.
-            _ if self.from_logits && !self.is_categorical() => false,
-            _ => !any(self.is_improbable(output))?,
+            _ if self.from_logits && !self.kind.is_categorical() => false,
+            _ => !any(self.kind.is_improbable(output))?,
         };
         ensure!(are_probabilities || self.from_logits, NOT_PROBABILITIES);
         ensure!(
@@ -127,28 +153,13 @@ impl Loss {
         Ok(())
     }
 
-    fn is_categorical(self) -> bool {
-        matches!(self.kind, Kind::SparseCrossEntropy | Kind::CrossEntropy)
-    }
-
-    /// Whether any of `output` cannot be the probabilities that this loss takes.
-    fn is_improbable(self, output: &Tensor) -> Tensor {
-        let is_outside = tf::reduce_any(is_out_of_range(output), ..);
-        if !self.is_categorical() {
-            return is_outside;
-        }
-        // Half precision leaves a sum this far from 1.
-        let is_off = tf::greater(tf::abs(tf::reduce_sum(output, -1) - 1), 0.02);
-        tf::logical_or(is_outside, tf::reduce_any(is_off, ..))
-    }
-
     /// Where the graph does not say that the outputs are probabilities, each batch is checked.
     fn check_batch(self, output: &Tensor) -> tf::Result<()> {
         let is_activated = matches!(self.last_layer, LastLayer::Softmax | LastLayer::Sigmoid);
         if self.kind == Kind::Mse || self.from_logits || is_activated {
             return Ok(());
         }
-        tf::debugging::assert(tf::logical_not(self.is_improbable(output)), NOT_PROBABILITIES)
+        tf::debugging::assert(tf::logical_not(self.kind.is_improbable(output)), NOT_PROBABILITIES)
     }
 
     fn accuracy(self) -> Option<Accuracy> {
@@ -162,7 +173,12 @@ impl Loss {
     }
 
     /// The loss with the model's own penalties, and for a classifier the share that it gets right.
-    pub(super) fn measure(self, labels: &Tensor, prediction: Prediction) -> tf::Result<Measures> {
+    pub(super) fn measure(
+        self,
+        labels: &Tensor,
+        weights: Option<&Tensor>,
+        prediction: Prediction,
+    ) -> tf::Result<Measures> {
         let dtype = if prediction.output.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
         let output = tf::cast(&prediction.output, dtype);
         self.check_batch(&output)?;
@@ -176,6 +192,13 @@ impl Loss {
             Kind::CrossEntropy => prediction.categorical_crossentropy(shares(), scores),
             Kind::BinaryCrossEntropy => prediction.binary_crossentropy(shares(), scores),
         };
+        let each = weights.into_iter().fold(each, |each, weights| {
+            let missing = weights.rank().unwrap_or(0)..each.rank().unwrap_or(0);
+            let spare = each.rank().unwrap_or(0)..weights.rank().unwrap_or(0);
+            let weights =
+                missing.fold(tf::cast(weights, each.dtype()), |own, _| tf::expand_dims(own, -1));
+            each * spare.fold(weights, |own, _| tf::squeeze(own, -1))
+        });
         let sums = self.accuracy().map(|accuracy| accuracy.sums(labels.clone(), output, None));
         let penalties = prediction.penalties.into_iter().map(|penalty| tf::cast(penalty, dtype));
         Ok((

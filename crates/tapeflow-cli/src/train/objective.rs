@@ -4,6 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tapeflow::distribute::Strategy;
 use tapeflow::layers::Mode;
 use tapeflow::saved_model::{Predictor, SavedModel, Signature};
+use tapeflow::train::Step;
 use tapeflow::{self as tf, DType, Module, Tensor, Variable};
 
 use super::dataset::{Batch, Dataset};
@@ -31,22 +32,38 @@ pub(super) struct Objective<'a> {
     pub(super) loss: Loss,
 }
 
-/// This rank's part of `batch`, and its number of rows. A rank that is alone may have sparse inputs.
+/// This rank's part of `batch`, and how much that counts. A rank that is alone may have sparse inputs.
 fn own_part(batch: Batch) -> Result<(Batch, Tensor)> {
-    let (strategy, rows) = (Strategy::current(), tf::constant(batch.0.dims()?[0]));
+    let strategy = Strategy::current();
     if strategy.size() == 1 {
-        return Ok((batch, rows));
+        return Ok((batch, tf::constant(1)));
     }
-    let ((labels, inputs), rows) = strategy.split(batch)?;
-    Ok(((labels, inputs.into()), rows))
+    let ((labels, inputs, weights), rows) =
+        strategy.split((batch.labels, batch.inputs, batch.weights))?;
+    Ok((Batch { labels: labels.into(), inputs: inputs.into(), weights }, rows))
 }
 
 impl Objective<'_> {
     /// The measures of `batch`, in a step of the trainer.
     pub(super) fn measure(&self, batch: Batch, mode: Mode) -> tf::Result<Measures> {
-        let (labels, inputs) = batch;
         let is_training = mode == Mode::Training && self.regime == Regime::Training;
-        self.loss.measure(&labels, self.predictor.predict(&inputs, is_training)?)
+        let prediction = self.predictor.predict(&batch.inputs, is_training)?;
+        self.loss.measure(batch.labels.get(self.output)?, batch.weights.as_ref(), prediction)
+    }
+
+    /// Records the measures of `batch`, and gives its loss.
+    pub(super) fn record(&self, batch: Batch, step: &mut Step) -> tf::Result<Tensor> {
+        let (loss, accuracy) = self.measure(batch, step.mode())?;
+        step.record("loss", &loss);
+        accuracy.into_iter().for_each(|accuracy| step.record("accuracy", accuracy));
+        Ok(loss)
+    }
+
+    /// Whether measuring `batch` can be traced.
+    pub(super) fn is_traceable(&self, batch: Batch) -> bool {
+        tf::function(|batch: Batch| Ok(self.measure(batch, Mode::Inference)?.0))
+            .listing(batch)
+            .is_ok()
     }
 
     /// The loss of `batch` over all ranks, outside a fit.
@@ -59,23 +76,23 @@ impl Objective<'_> {
     /// Fails unless the labels suit what the model makes of the first batch, or if the inputs hold
     /// values that spoil the loss.
     pub(super) fn check(&self, data: &Dataset) -> Result<()> {
-        let non_finite = data.non_finite()?;
+        let non_finite = data.non_finite.clone();
         // A comparison or a maximum may hide a NaN, so a finite loss would not prove it harmless.
-        if non_finite.is_some()
-            && !self.predictor.may_expect_nan()
+        if !self.predictor.may_expect_nan()
             && let Some(nan) = data.nan()?
         {
             bail!(nan);
         }
-        let ((_, inputs), _) = own_part(data.first()?)?;
+        let (Batch { inputs, .. }, _) = own_part(data.first()?)?;
         let output =
             self.without_effects(|| Ok(self.signature.call(inputs)?.remove(self.output)?));
         output
-            .and_then(|output| on_host(|| self.loss.check(&data.labels, &output)))
+            .and_then(|output| on_host(|| self.loss.check(&data.labels(self.output)?, &output)))
             .with_context(|| format!("with the examples in {:?}", data.path))?;
         // Where the inputs are finite, the first batch shows whether the model is sound.
         let batches = if non_finite.is_some() { data.len() } else { 1 };
-        let losses = data.epoch(0).take(batches).map(|batch| self.try_out(batch, Mode::Inference));
+        let losses =
+            data.epoch(0)?.take(batches).map(|batch| self.try_out(batch?, Mode::Inference));
         let loss: f64 = self.without_effects(|| losses.sum())?;
         ensure!(
             loss.is_finite(),

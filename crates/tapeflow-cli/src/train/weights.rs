@@ -6,7 +6,10 @@ use anyhow::{Result, ensure};
 use glob::Pattern;
 use tapeflow::distribute::Strategy;
 use tapeflow::saved_model::SavedModel;
-use tapeflow::{self as tf, Module, Tensor, Variable};
+use tapeflow::{self as tf, Module, Tensor, Variable, keras};
+
+use crate::checksum::checksum;
+use crate::model::Model;
 
 #[derive(Clone)]
 pub(super) struct Weight {
@@ -17,7 +20,7 @@ pub(super) struct Weight {
 }
 
 impl Weight {
-    fn all_of(model: &SavedModel) -> Vec<Self> {
+    fn all_of(model: &impl Module) -> Vec<Self> {
         let name = |variable: &Variable| variable.name().trim_end_matches(":0").to_owned();
         let variables = model.named_variables();
         // TensorFlow calls every unnamed variable `Variable`, so that name tells none apart.
@@ -98,6 +101,51 @@ impl Weights {
         let checksum = crc32c::crc32c(keys.join("\n").as_bytes());
         format!("--freeze of {} weights, with checksum {checksum:08x}", self.left_out.0.len())
     }
+}
+
+/// Tells a model's weights from any others.
+pub(super) fn checksum_of(model: Model) -> Result<String> {
+    let weights = model.weights().into_iter().filter(|(_, weight)| weight.is_initialized());
+    Ok(format!(
+        "a model with weights of checksum {:08x}",
+        checksum(0, weights.map(|own| own.1.value()))?
+    ))
+}
+
+/// Thaws and then freezes the layers and the variables that match. The result tells this choice from
+/// any other.
+pub(super) fn freeze_layers(
+    model: &keras::Model,
+    freeze: &[Pattern],
+    thaw: &[Pattern],
+) -> Result<String> {
+    let all = Weight::all_of(model);
+    for (option, patterns, is_trained) in [("--unfreeze", thaw, true), ("--freeze", freeze, false)]
+    {
+        for pattern in patterns {
+            let layers = model.layers().filter(|own| pattern.matches(own.0)).map(|own| own.1);
+            let variables =
+                all.iter().filter(|own| own.matches(pattern)).map(|own| &own.variable as _);
+            let count =
+                layers.chain(variables).inspect(|own| own.set_trainable(is_trained)).count();
+            ensure!(
+                count > 0,
+                "{option} {:?} matches no layer or variable; `tapeflow show` lists them",
+                pattern.as_str()
+            );
+        }
+    }
+    let trained: Vec<_> = all.iter().filter(|own| own.variable.trainable()).collect();
+    ensure!(!trained.is_empty(), "no variable is left to train; --unfreeze thaws a frozen layer");
+    for weight in &trained {
+        ensure!(weight.is_finite()?, "the model's weight {:?} is not finite", weight.label);
+    }
+    let keys: Vec<_> = trained.iter().map(|weight| &*weight.key).collect();
+    Ok(format!(
+        "--freeze that leaves {} weights, with checksum {:08x}",
+        keys.len(),
+        crc32c::crc32c(keys.join("\n").as_bytes())
+    ))
 }
 
 /// Variables that should not change, with their first values.

@@ -19,7 +19,9 @@ fn show_describes_every_kind_of_file() {
     assert!(shell.succeeds("show @/dtypes").contains("variant"));
     assert!(shell.succeeds("show @/version_1/model.ckpt.meta").contains("grid/part_1"));
     assert!(shell.succeeds("show @/weights.safetensors").contains("[6, 4]"));
-    shell.fails("show model.keras", ".export(");
+    assert!(shell.succeeds("show @/keras/two.h5").contains("scores (Dense)"));
+    assert_eq!(shell.json("show @/keras/three.keras --json")["inputs"][0]["name"], "series");
+    shell.fails("show model.keras", "No such file");
     shell.fails("show", "MODEL");
 }
 

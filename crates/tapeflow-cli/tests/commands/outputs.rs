@@ -36,7 +36,7 @@ fn only_an_earlier_output_is_replaced_unasked() {
 #[test]
 fn a_name_that_promises_another_format_is_refused() {
     let shell = shell_with_inputs();
-    for name in ["p.csv", "p.TXT", "p.dat", "p.json --force"] {
+    for name in ["p.xlsx", "p.TXT", "p.dat", "p.json --force"] {
         shell.fails(&run(name), "file cannot be written; name a .npz");
     }
 }
