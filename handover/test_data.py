@@ -77,10 +77,11 @@ def test_a_table_trains_alike_however_it_was_saved(tapeflow, text):
         (b"1,2,wasp,3", "--classes 4"),
     ],
 )
-def test_a_bad_row_is_named(tapeflow, row, cause):
+@pytest.mark.parametrize("end", [b"\n", b"\r\n"])
+def test_a_bad_row_is_named(tapeflow, row, cause, end):
     classifier(3)
     rows = [line.encode() for line in TABLE]
-    Path("data.csv").write_bytes(b"\n".join([*rows[:7], row, *rows[7:]]))
+    Path("data.csv").write_bytes(end.join([*rows[:6], b"", row, *rows[6:]]))
     assert cause in train(tapeflow, "data.csv --labels kind", 1).stderr
     assert not Path("tuned.keras").exists()
 
@@ -98,6 +99,23 @@ def test_columns_go_to_the_inputs_of_their_names_and_text_stays_text(tapeflow):
     rows = read_table("out.csv")
     assert [row["same"] for row in rows] == ["'=1+1", "'007", *words[2:]]
     assert [float(row["twice"]) for row in rows] == [-3, -1, 1, 3]
+
+
+def test_later_tables_are_matched_to_the_first_by_their_columns_names(tapeflow):
+    model = classifier(3)
+    Path("data.csv").write_text("\n".join(f"{row},id{at}" for at, row in enumerate(TABLE)))
+    Path("turned.csv").write_text("\n".join(",".join(row.split(",")[::-1]) for row in TABLE))
+    assert "--columns" in train(tapeflow, "data.csv --labels kind", 1).stderr
+    train(tapeflow, "data.csv --labels kind --columns a,b,c")
+    assert_trained(model, X, Y)
+    tapeflow("run tuned.keras --inputs turned.csv --output out.npy")
+    np.testing.assert_allclose(np.load("out.npy"), model(X), atol=1e-5)
+
+    Path("data.csv").write_text("\n".join(TABLE))
+    done = train(tapeflow, "data.csv --labels kind --validation turned.csv --force")
+    assert float(done.stdout.split()[-3][:-1]) == pytest.approx(model.evaluate(X, Y)[0], abs=1e-5)
+    Path("turned.csv").write_text("a,b,d\n1,2,3")
+    assert '"c"' in tapeflow("run tuned.keras --inputs turned.csv --output out.npy", 1).stderr
 
 
 def test_a_table_without_a_header_loses_no_row(tapeflow):

@@ -271,6 +271,53 @@ def test_new_classes_get_a_new_head_and_leave_the_rest(tapeflow, k):
     tuned.fit(rows(5), classes(4), verbose=0)
 
 
+@pytest.mark.parametrize(
+    ("before", "end", "count", "after"),
+    [
+        (5, "sigmoid", 3, "sigmoid"),
+        (5, "softmax", 1, "sigmoid"),
+        (5, "layer", 1, "sigmoid"),
+        (1, "sigmoid", 3, "softmax"),
+        (5, "linear", 1, "linear"),
+    ],
+)
+def test_a_new_head_has_the_activation_and_the_loss_that_suit_it(
+    tapeflow, before, end, count, after
+):
+    last = {"layer": [layers.Softmax()], "linear": []}.get(end, [layers.Activation(end)])
+    model = keras.Sequential([keras.Input((5,)), layers.Dense(before), *last])
+    model.compile("adam", "binary_crossentropy" if end == "sigmoid" else "categorical_crossentropy")
+    model.save("model.keras")
+    # Scores between 0 and 1 must not pass for probabilities.
+    x = np.abs(rows(5)) / 100
+    y = classes(2, 3) if (count, after) == (3, "sigmoid") else classes(max(count, 2))
+    np.savez("data.npz", x=x, y=y)
+    for seed in range(3):
+        tapeflow(f"{TRAIN} --classes {count} --seed {seed} --force")
+        tuned = keras.models.load_model("tuned.keras")
+        assert tuned.layers[-1].get_config()["activation"] == after
+        assert getattr(tuned.loss, "from_logits", False) == (after == "linear")
+        tuned.evaluate(x, y, verbose=0)
+
+
+def test_an_h5_file_becomes_a_keras_3_file_unless_only_keras_2_computes_it(tapeflow):
+    model = perceptron(tf_keras)
+    model.compile("adam", "mse", metrics=["cosine_similarity"])
+    model.fit(rows(5), rows(3), verbose=0)
+    model.save("model.h5")
+    tapeflow("convert model.h5 new.keras")
+    np.savez("data.npz", x=rows(5), y=rows(3))
+    new = keras.models.load_model("new.keras")
+    measures = json.loads(tapeflow("evaluate new.keras --data data.npz --labels y").stdout)
+    assert measures == pytest.approx(model.evaluate(rows(5), rows(3), return_dict=True), rel=1e-4)
+    for own in new, model:
+        own.fit(rows(5), rows(3), shuffle=False, verbose=0)
+    assert_alike(new.get_weights(), model.get_weights(), 1e-5)
+
+    perceptron(tf_keras, activation="hard_sigmoid").save("old.h5")
+    assert "only Keras 2" in tapeflow("convert old.h5 old.keras", 1).stderr
+
+
 def test_a_run_goes_on_from_its_checkpoint_to_the_same_bits(tapeflow):
     model = perceptron()
     model.add(layers.Dropout(0.1))

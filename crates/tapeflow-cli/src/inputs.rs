@@ -12,7 +12,7 @@ use tapeflow::{self as tf, Tensor};
 use crate::data::array_file::ArrayFile;
 use crate::data::input::Input;
 use crate::data::source::Source;
-use crate::data::{self, ImageSize, Kind};
+use crate::data::{self, Kind, Reading};
 use crate::devices::on_host;
 use crate::model::Model;
 
@@ -25,7 +25,7 @@ pub(crate) struct InputsPath {
     #[arg(long = "inputs", id = "inputs", value_name = "IN")]
     pub(crate) path: Option<PathBuf>,
     #[command(flatten)]
-    image_size: ImageSize,
+    reading: Reading,
 }
 
 pub(crate) enum Inputs {
@@ -43,7 +43,8 @@ impl InputsPath {
             wanted.iter_mut().for_each(|input| input.casts_int32 = model.is_from_keras());
             return Ok(Inputs::Whole(ArrayFile::open(path)?.inputs(&wanted, &[])?));
         }
-        let source = on_host(|| data::open(path, &wanted, &[], self.image_size))?.source;
+        let source =
+            on_host(|| data::open(path, &wanted, &[], model.column_names(), &self.reading))?.source;
         Ok(Inputs::Rows(
             source,
             wanted.iter().find_map(Input::fixed_batch).unwrap_or(BATCH_SIZE).max(1),

@@ -111,6 +111,10 @@ impl<'a> Model<'a> {
         }
     }
 
+    pub(crate) fn column_names(self) -> Option<Vec<String>> {
+        if let Self::Keras(model) = self { model.column_names() } else { None }
+    }
+
     /// Whether it casts whatever it is given, as Keras does. Keras leaves one of these functions in
     /// a SavedModel.
     pub(crate) fn is_from_keras(self) -> bool {

@@ -19,11 +19,15 @@ use clap::Args;
 use input::Input;
 use source::{Examples, Request};
 
-#[derive(Args, Clone, Copy)]
-pub(crate) struct ImageSize {
+/// How files become inputs.
+#[derive(Args)]
+pub(crate) struct Reading {
     /// The height and width to give images, where the model leaves them open
     #[arg(long, value_name = "HxW", default_value = "256x256", value_parser = sides)]
     image_size: [usize; 2],
+    /// The columns of a table that the model's only input takes [default: all but the labels]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    columns: Option<Vec<String>>,
 }
 
 fn sides(text: &str) -> Result<[usize; 2]> {
@@ -54,13 +58,17 @@ impl Kind {
 }
 
 /// The examples at `path` for a model that takes `inputs`, with the `columns` of these names apart.
+/// The model may be `known` to have been trained on some columns of a table.
 pub(crate) fn open(
     path: &Path,
     inputs: &[Input],
     columns: &[&str],
-    ImageSize { image_size }: ImageSize,
+    known: Option<Vec<String>>,
+    reading: &Reading,
 ) -> Result<Examples> {
-    let request = Request { inputs, columns, image_size };
+    let (image_size, are_required) = (reading.image_size, reading.columns.is_some());
+    let features = reading.columns.clone().or(known).unwrap_or_default();
+    let request = Request { inputs, columns, image_size, features, are_required };
     ensure!(!inputs.is_empty(), "the model takes no inputs");
     let examples = match Kind::of(path)? {
         Kind::Arrays => memory::open(path, &request),

@@ -16,6 +16,9 @@ pub(super) struct Request<'a> {
     /// The names of the labels and the weights.
     pub(super) columns: &'a [&'a str],
     pub(super) image_size: [usize; 2],
+    /// The columns for the only input. Unless they are required, a table may have none of them.
+    pub(super) features: Vec<String>,
+    pub(super) are_required: bool,
 }
 
 pub(crate) struct Examples {
@@ -53,6 +56,11 @@ pub(crate) trait Source: Send + Sync {
     /// Whether reading takes long enough to be done ahead, on other threads.
     fn is_slow(&self) -> bool {
         true
+    }
+
+    /// The names of the columns that the only input takes, if it takes some of a table.
+    fn column_names(&self) -> Option<Vec<String>> {
+        None
     }
 
     /// The name of each row's file, if each has one.

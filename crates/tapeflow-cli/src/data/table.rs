@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,11 +13,10 @@ use tapeflow::{self as tf, DType, Tensor};
 
 use super::input::{Input, converted};
 use super::source::{Column, Examples, Names, Request, Source, position, scan};
-use super::table_layout::{Layout, as_text, is_blank, line_of, reader};
+use super::table_layout::{Layout, as_text, is_blank, line_at, reader, start_of};
 use crate::messages::note;
 
 struct Table {
-    path: PathBuf,
     file: Mutex<File>,
     layout: Layout,
     /// Where each row starts, and then where the last one ends.
@@ -39,17 +38,17 @@ pub(super) fn open(path: &Path, request: &Request) -> Result<Examples> {
         Layout::of(path, if request.columns.is_empty() { &names } else { request.columns })?;
     let apart =
         request.columns.iter().map(|name| layout.column(name)).collect::<Result<Vec<_>>>()?;
-    let feeds = feeds(&layout, request.inputs, &apart)?;
+    let feeds = feeds(&layout, request, &apart)?;
 
     let mut rows = reader(File::open(path)?, layout.separator);
     let mut gathered: Vec<_> = apart.iter().map(|_| Cells::Numbers(Vec::new())).collect();
     let (mut starts, mut checksum) = (Vec::new(), 0);
     for row in examples(&mut rows, &layout) {
         let row = row?;
-        starts.push(row.position().map_or(0, csv::Position::byte));
+        starts.push(start_of(row.as_byte_record()));
         checksum =
             row.iter().fold(checksum, |crc, cell| crc32c::crc32c_append(crc, cell.as_bytes()));
-        let line = || format!("line {}", line_of(row.as_byte_record()));
+        let line = || line_at(path, start_of(row.as_byte_record()));
         feeds.iter().try_for_each(|feed| feed.check(&row, &layout)).with_context(line)?;
         for (cells, &column) in gathered.iter_mut().zip(&apart) {
             let cell = row[column].trim();
@@ -70,11 +69,8 @@ pub(super) fn open(path: &Path, request: &Request) -> Result<Examples> {
         }
     };
     let columns = gathered.into_iter().zip(&apart).map(column).collect::<Result<_>>()?;
-    let (path, file) = (path.to_owned(), Mutex::new(rows.into_inner()));
-    Ok(Examples {
-        source: Arc::new(Table { path, file, layout, starts, feeds, checksum }),
-        columns,
-    })
+    let file = Mutex::new(rows.into_inner());
+    Ok(Examples { source: Arc::new(Table { file, layout, starts, feeds, checksum }), columns })
 }
 
 /// The rows that hold examples.
@@ -84,12 +80,13 @@ fn examples<'a>(
 ) -> impl Iterator<Item = Result<StringRecord>> {
     let filled = rows.byte_records().filter(|row| !row.as_ref().is_ok_and(is_blank));
     filled.skip(layout.skipped).map(|row| {
-        let (row, width) = (as_text(row?)?, layout.width);
-        let (line, len) = (line_of(row.as_byte_record()), row.len());
+        let (row, width) = (as_text(&layout.path, row?)?, layout.width);
+        let (line, len) = (|| line_at(&layout.path, start_of(row.as_byte_record())), row.len());
         let has_spare = row.iter().skip(width).any(|cell| !cell.trim().is_empty());
         ensure!(
             len >= width && !has_spare,
-            "line {line} has {len} cells, and the table {width} columns"
+            "{} has {len} cells, and the table {width} columns",
+            line()
         );
         Ok(row)
     })
@@ -148,7 +145,8 @@ impl Layout {
 }
 
 /// Each input has the column of its name. The only one may have all that are not `apart`, in order.
-fn feeds(layout: &Layout, inputs: &[Input], apart: &[usize]) -> Result<Vec<Feed>> {
+fn feeds(layout: &Layout, request: &Request, apart: &[usize]) -> Result<Vec<Feed>> {
+    let Request { inputs, features, are_required, .. } = request;
     // pandas writes its index as a column without a name, and a last separator makes one too.
     let is_nameless = |&at: &usize| {
         layout
@@ -159,13 +157,33 @@ fn feeds(layout: &Layout, inputs: &[Input], apart: &[usize]) -> Result<Vec<Feed>
     let others: Vec<_> =
         (0..layout.width).filter(|at| !apart.contains(at) && !is_nameless(at)).collect();
     let feed = |input: &Input| {
+        let has_features = *are_required || features.iter().any(|name| layout.column(name).is_ok());
         let columns = match layout.column(&input.name) {
+            _ if has_features && inputs.len() == 1 => {
+                let columns = features.iter().map(|name| layout.column(name));
+                columns
+                    .collect::<Result<_>>()
+                    .context("the model's columns are not all there (--columns names others)")?
+            }
             Ok(own) if inputs.len() > 1 || input.row_of(1).is_ok() => vec![own],
             Err(error) if inputs.len() > 1 => return Err(error),
-            _ => others.clone(),
+            _ => {
+                if input.is_text() && layout.width == 1 && layout.header.is_some() {
+                    note(format_args!(
+                        "{} is taken for a header, and not an example",
+                        layout.title(0)
+                    ));
+                }
+                others.clone()
+            }
         };
         ensure!(!columns.is_empty(), "it has no column for the input {:?}", input.name);
-        let given = || format!("with the columns {}", layout.titles(columns.iter().copied()));
+        let given = || {
+            format!(
+                "with the columns {} (--columns chooses some)",
+                layout.titles(columns.iter().copied())
+            )
+        };
         Ok(Feed {
             row: input.row_of(columns.len()).with_context(given)?,
             input: input.clone(),
@@ -199,10 +217,10 @@ impl Feed {
         Ok(())
     }
 
-    fn batch(&self, rows: &[StringRecord]) -> Result<Tensor> {
+    fn batch(&self, rows: &[StringRecord], layout: &Layout) -> Result<Tensor> {
         let cells = rows.iter().flat_map(|row| self.columns.iter().map(|&column| &row[column]));
         let flat = match self.input.is_text() {
-            true => Some(tf::constant(cells.collect::<Vec<_>>())),
+            true => Some(tf::constant(cells.map(|cell| layout.unspaced(cell)).collect::<Vec<_>>())),
             false if self.is_whole() => {
                 cells.map(|cell| integer(cell.trim())).collect::<Option<Vec<_>>>().map(tf::constant)
             }
@@ -234,12 +252,18 @@ impl Table {
         }
         let found = reader(&bytes[..], self.layout.separator).into_byte_records();
         let found = found.collect::<Result<Vec<ByteRecord>, _>>()?.into_iter();
-        let found = found.filter(|row| !is_blank(row)).map(as_text).collect::<Result<Vec<_>>>()?;
+        let found = found
+            .filter(|row| !is_blank(row))
+            .map(|row| as_text(&self.layout.path, row))
+            .collect::<Result<Vec<_>>>()?;
         ensure!(
             found.len() == rows.len() && found.iter().all(|row| row.len() >= self.layout.width),
             CHANGED
         );
-        self.feeds.iter().map(|feed| Ok((&feed.input.name, feed.batch(&found)?))).collect()
+        self.feeds
+            .iter()
+            .map(|feed| Ok((&feed.input.name, feed.batch(&found, &self.layout)?)))
+            .collect()
     }
 }
 
@@ -253,17 +277,17 @@ impl Source for Table {
             // A value that does not fit its dtype is found again in its row alone.
             let alone = rows.iter().find_map(|&row| Some((row, self.batch(&[row]).err()?)));
             let error = alone.map_or(error, |(row, error)| error.context(self.place(row)));
-            error.context(format!("{:?}", self.path))
+            error.context(format!("{:?}", self.layout.path))
         })
     }
 
     fn place(&self, row: usize) -> String {
-        let line = File::open(&self.path).ok().and_then(|file| {
-            let mut rows = reader(file, self.layout.separator);
-            let own = examples(&mut rows, &self.layout).nth(row)?.ok()?;
-            Some(line_of(own.as_byte_record()))
-        });
-        line.map_or(format!("example {}", row + 1), |line| format!("line {line}"))
+        line_at(&self.layout.path, self.starts[row])
+    }
+
+    fn column_names(&self) -> Option<Vec<String>> {
+        let ([feed], Some(header)) = (&self.feeds[..], &self.layout.header) else { return None };
+        Some(feed.columns.iter().map(|&column| header[column].clone()).collect())
     }
 
     fn checksum(&self) -> Result<u32> {

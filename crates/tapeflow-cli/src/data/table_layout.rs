@@ -1,8 +1,8 @@
 //! Where a CSV file's table is: its separator, its header and its first row.
 
 use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+use std::io::{BufReader, Read};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use csv::{ByteRecord, Position, Reader, ReaderBuilder, StringRecord};
@@ -13,7 +13,10 @@ use super::source::position;
 const SAMPLE: (usize, u64) = (64, 1 << 22);
 
 pub(super) struct Layout {
+    pub(super) path: PathBuf,
     pub(super) separator: u8,
+    /// Whether a space follows each separator.
+    is_spaced: bool,
     /// The columns' names. A table that starts with numbers has none.
     pub(super) header: Option<Vec<String>>,
     pub(super) width: usize,
@@ -25,19 +28,30 @@ pub(super) fn reader<R: Read>(file: R, separator: u8) -> Reader<R> {
     ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(file)
 }
 
+/// A lone empty cell is an example, since it must have been quoted to be read at all.
 pub(super) fn is_blank(row: &ByteRecord) -> bool {
     row.iter().all(|cell| cell.trim_ascii().is_empty())
+        && (row.len() > 1 || !row.as_slice().is_empty())
 }
 
-pub(super) fn line_of(row: &ByteRecord) -> u64 {
-    row.position().map_or(0, Position::line)
+pub(super) fn start_of(row: &ByteRecord) -> u64 {
+    row.position().map_or(0, Position::byte)
 }
 
-pub(super) fn as_text(row: ByteRecord) -> Result<StringRecord> {
-    let line = line_of(&row);
+/// The line of the row that has this `start`, which may lie before the ends of earlier lines.
+pub(super) fn line_at(path: &Path, start: u64) -> String {
+    let bytes = File::open(path).into_iter().flat_map(|file| BufReader::new(file).bytes());
+    let before = (0..)
+        .zip(bytes.map_while(Result::ok))
+        .take_while(|&(at, byte)| at < start || b"\r\n".contains(&byte));
+    format!("line {}", before.filter(|&(_, byte)| byte == b'\n').count() + 1)
+}
+
+pub(super) fn as_text(path: &Path, row: ByteRecord) -> Result<StringRecord> {
+    let start = start_of(&row);
     match StringRecord::from_byte_record(row) {
         Ok(row) if !row.as_slice().contains('\0') => Ok(row),
-        _ => bail!("line {line} is not UTF-8; save the file as \"CSV UTF-8\""),
+        _ => bail!("{} is not UTF-8; save the file as \"CSV UTF-8\"", line_at(path, start)),
     }
 }
 
@@ -64,7 +78,10 @@ impl Layout {
         };
         let (separator, rows) = samples.into_iter().max_by_key(fitness).unwrap_or_default();
         let (width, _) = usual_width(&rows);
-        let cells = |row| Ok(as_text(row)?.iter().map(|cell| cell.trim().to_owned()).collect());
+        let has_spaces = |row: &ByteRecord| row.iter().skip(1).all(|cell| cell.starts_with(b" "));
+        let is_spaced = width > 1 && rows.iter().filter(|row| row.len() == width).all(has_spaces);
+        let cells =
+            |row| Ok(as_text(path, row)?.iter().map(|cell| cell.trim().to_owned()).collect());
         let mut rows = rows.into_iter().map(cells).collect::<Result<Vec<Vec<_>>>>()?;
         let has_names = |row: &Vec<String>| {
             !expected.is_empty() && expected.iter().all(|name| position(row, name).is_some())
@@ -85,6 +102,17 @@ impl Layout {
         let is_header =
             named.is_some() || is_numbered || row.iter().any(|cell| cell.parse::<f64>().is_err());
         let (width, skipped) = (row.len(), first + usize::from(is_header));
-        Ok(Self { separator, header: is_header.then_some(row), width, skipped })
+        Ok(Self {
+            path: path.to_owned(),
+            separator,
+            is_spaced,
+            header: is_header.then_some(row),
+            width,
+            skipped,
+        })
+    }
+
+    pub(super) fn unspaced<'a>(&self, cell: &'a str) -> &'a str {
+        cell.strip_prefix(' ').filter(|_| self.is_spaced).unwrap_or(cell)
     }
 }

@@ -31,9 +31,10 @@ impl Datasets {
         model: Model,
     ) -> Result<Self> {
         let dataset = |data| Dataset::new(data, codings, train.supervision.batch_size.get());
+        let columns = data.source.column_names();
         let (mut training, mut validation) = (dataset(data)?, None);
         if let Some(path) = &train.validation {
-            validation = Some(dataset(train.supervision.read(path, model)?)?);
+            validation = Some(dataset(train.supervision.read_at(path, model, columns)?)?);
         }
         if let Some(share) = train.validation_split {
             let [kept, held_out] = training.split(share, train.seed)?;

@@ -1,7 +1,6 @@
 //! Training and evaluating a Keras file, as `fit` and `evaluate` would.
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::ValueEnum;
 use tapeflow::keras::{self, Compile};
 use tapeflow::saved_model::LastLayer;
 use tapeflow::train::{Measures, ProgressBar};
@@ -19,10 +18,13 @@ use crate::messages::note;
 use crate::model::Model;
 use crate::timeout::Timeout;
 
+const UNSUPPORTED: &str =
+    "--loss, --metrics or --optimizer can replace what the file was compiled with";
+
 pub(super) fn evaluate(options: &Supervision, mut model: keras::Model) -> Result<Measures> {
     let was_compiled = !model.losses()?.is_empty();
     model.compile(&losses_and_metrics(options))?;
-    let data = on_host(|| options.read(&options.data, Model::Keras(&model)))?;
+    let data = on_host(|| options.read(Model::Keras(&model)))?;
     let from_logits = choose_losses(&mut model, options, &data, false, false)?;
     if !was_compiled {
         add_accuracy(&mut model, options, from_logits)?;
@@ -31,7 +33,7 @@ pub(super) fn evaluate(options: &Supervision, mut model: keras::Model) -> Result
     let data = on_host(|| Dataset::new(data, &codings, options.batch_size.get()))?;
     data.check_batches()?;
     check(&model, options, &data)?;
-    Ok(model.evaluator()?.evaluate(&data)?)
+    Ok(model.evaluator().context(UNSUPPORTED)?.evaluate(&data)?)
 }
 
 pub(super) fn train(train: &Train, mut model: keras::Model, timeout: &Timeout) -> Result<()> {
@@ -50,7 +52,7 @@ pub(super) fn train(train: &Train, mut model: keras::Model, timeout: &Timeout) -
     }
     let was_compiled = !model.losses()?.is_empty();
     model.compile(&choices)?;
-    let data = on_host(|| options.read(&options.data, Model::Keras(&model)))?;
+    let data = on_host(|| options.read(Model::Keras(&model)))?;
     // One score has another loss than several.
     let is_outdated = (scores == Some(1)) != (width(&model, 0) == Some(1));
     let from_logits =
@@ -64,8 +66,9 @@ pub(super) fn train(train: &Train, mut model: keras::Model, timeout: &Timeout) -
         && model.class_names().as_ref() != Some(names)
     {
         note(format_args!("the model's scores are for {}, in this order", listed(names)));
-        model.set_class_names(names.iter().cloned());
+        model.set_class_names(names);
     }
+    data.source.column_names().into_iter().for_each(|names| model.set_column_names(&names));
     // A run may go on from its checkpoint at another rate.
     let compiled = model.compile_config().unwrap_or_default();
     model.compile(
@@ -74,7 +77,7 @@ pub(super) fn train(train: &Train, mut model: keras::Model, timeout: &Timeout) -
 
     let whole = Model::Keras(&model);
     let data = on_host(|| Datasets::new(train, data, &codings, whole))?;
-    let trainer = model.trainer()?;
+    let trainer = model.trainer().context(UNSUPPORTED)?;
     timeout.limit(|| {
         data.iter().try_for_each(|data| check(&model, options, data))?;
         // The validation is tried now, so that no mistake waits for an epoch.
@@ -104,8 +107,7 @@ fn parts_of_loss(text: &str) -> (Option<&str>, &str) {
 fn losses_and_metrics(options: &Supervision) -> Compile {
     let choices = options.loss.iter().fold(Compile::default(), |choices, text| {
         let (output, name) = parts_of_loss(text);
-        let name =
-            Kind::from_str(name, false).map_or(name.replace('-', "_"), |own| own.in_keras().into());
+        let name = Kind::called(name).map_or(name.replace('-', "_"), |own| own.in_keras().into());
         match output {
             Some(output) => choices.loss_of(output, name),
             None => choices.loss(name),
@@ -157,9 +159,18 @@ fn choose_losses(
             ([_, own @ ..], [_, given @ ..]) if own == given => Kind::CrossEntropy,
             _ => Kind::SparseCrossEntropy,
         };
-        let are_logits = *from_logits.get_or_insert(
-            on_host(|| kind.is_improbable(&tf::cast(scores, tf::DType::F32))).scalar()?,
+        let are_logits = match model.last_layer(output) {
+            LastLayer::Linear => true,
+            LastLayer::Other => {
+                on_host(|| kind.is_improbable(&tf::cast(scores, tf::DType::F32))).scalar()?
+            }
+            _ => false,
+        };
+        ensure!(
+            *from_logits.get_or_insert(are_logits) == are_logits || options.from_logits,
+            "some outputs are logits and some are not; compile the model in Keras"
         );
+        let are_logits = from_logits == Some(true);
         note(format_args!(
             "the loss is {}{}",
             kind.in_keras(),
@@ -202,15 +213,16 @@ fn codings(model: &keras::Model, data: &Labelled, may_change: bool) -> Result<Ve
 fn check(model: &keras::Model, options: &Supervision, data: &Dataset) -> Result<()> {
     data.nan()?.map_or(Ok(()), |nan| bail!(nan))?;
     for (output, name) in options.loss.iter().map(|text| parts_of_loss(text)) {
-        let Ok(kind) = Kind::from_str(name, false) else { continue };
+        let Some(kind) = Kind::called(name) else { continue };
         let before = Snapshot::of(model.variables());
         let outputs = model.predict(&data.first()?.inputs)?;
         before.restore()?;
-        let loss = Loss::new(kind, options.from_logits && kind != Kind::Mse, LastLayer::Other)?;
         let is_meant = |own: &str| {
             output.map_or(options.loss.len() == 1, |name| model.output_called(name) == Some(own))
         };
         for (name, scores) in outputs.iter().filter(|own| is_meant(own.0)) {
+            let loss =
+                Loss::new(kind, options.from_logits && kind != Kind::Mse, model.last_layer(name))?;
             let checked = on_host(|| loss.check(&data.labels(name)?, scores));
             checked.with_context(|| format!("with the examples in {:?}", data.path))?;
         }

@@ -26,6 +26,12 @@ pub(super) enum Kind {
 }
 
 impl Kind {
+    /// The kind that has this name, here or in Keras.
+    pub(super) fn called(name: &str) -> Option<Self> {
+        let in_keras = Self::value_variants().iter().find(|own| own.in_keras() == name);
+        Self::from_str(name, false).ok().or(in_keras.copied())
+    }
+
     pub(super) fn in_keras(self) -> &'static str {
         match self {
             Self::Mse => "mean_squared_error",

@@ -48,7 +48,7 @@ fn read(
     };
     ensure!(options.metrics.is_none(), "--metrics is for a Keras file");
     let kind: loss::Kind = choice("--loss", loss)?;
-    let data = on_host(|| options.read(&options.data, Model::Saved(model, signature)))?;
+    let data = on_host(|| options.read(Model::Saved(model, signature)))?;
     let [labels] = &data.labels[..] else {
         bail!("a SavedModel is trained on one output, not several")
     };

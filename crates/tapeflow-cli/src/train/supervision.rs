@@ -11,7 +11,7 @@ use tapeflow::{self as tf, DType, Tensor};
 
 use crate::data::input::{Input, is_finite};
 use crate::data::source::{CLASS, Column, Examples, Source};
-use crate::data::{self, ImageSize, Kind};
+use crate::data::{self, Kind, Reading};
 use crate::model::{Model, ModelPath, SignatureName};
 
 #[derive(Args)]
@@ -47,7 +47,7 @@ pub(super) struct Supervision {
     #[arg(long, default_value = "32", value_name = "N")]
     pub(super) batch_size: NonZeroUsize,
     #[command(flatten)]
-    image_size: ImageSize,
+    reading: Reading,
 }
 
 /// Examples as their file has them.
@@ -108,12 +108,23 @@ impl Supervision {
         Ok(targets)
     }
 
-    pub(super) fn read(&self, path: &Path, model: Model) -> Result<Labelled> {
+    pub(super) fn read(&self, model: Model) -> Result<Labelled> {
+        self.read_at(&self.data, model, model.column_names())
+    }
+
+    /// Examples whose table, if they are one, should have the `known` columns.
+    pub(super) fn read_at(
+        &self,
+        path: &Path,
+        model: Model,
+        known: Option<Vec<String>>,
+    ) -> Result<Labelled> {
         let targets = self.targets(model, matches!(Kind::of(path)?, Kind::Images))?;
         let keys = targets.iter().flat_map(|own| &own.1).copied();
         let keys: Vec<_> = keys.chain(self.sample_weights.as_deref()).collect();
         let inputs = model.inputs();
-        let Examples { source, mut columns } = data::open(path, &inputs, &keys, self.image_size)?;
+        let Examples { source, mut columns } =
+            data::open(path, &inputs, &keys, known, &self.reading)?;
         for (key, Column { values, .. }) in keys.iter().zip(&columns) {
             let dtype = values.dtype();
             ensure!(

@@ -62,6 +62,9 @@ impl<'a> Assembly<'a> {
     ) -> Result<(Arc<Unit>, Arc<Network>)> {
         let mut builder = Builder::new(self, (model, site, call), false, false)?;
         let network = Arc::new(Network::build(&mut builder, self)?);
+        if let [output] = &network.outputs[..] {
+            builder.unit.ending = network.ending(output);
+        }
         let own = Arc::clone(&network);
         builder.unit.apply = Box::new(move |call| own.run(call.inputs(), call.is_training));
         Ok((Arc::new(builder.unit), network))

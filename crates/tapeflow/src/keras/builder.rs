@@ -16,6 +16,7 @@ use crate::engine::error::{ensure, error};
 use crate::engine::tensor::resolve_axis;
 use crate::layers::ActivityRegularization;
 use crate::random::Generator;
+use crate::saved_model::LastLayer;
 use crate::{DType, Result, Shape, Tensor, Variable};
 
 /// One or more of Keras's classes that are built alike.
@@ -128,6 +129,7 @@ impl<'a> Builder<'a> {
             policy,
             rounds_inputs,
             passes_masks: false,
+            ending: ending(layer),
             activity: activity.map(ActivityRegularization::new),
             apply: Box::new(|_| Ok(Vec::new())),
         };
@@ -271,6 +273,17 @@ impl<'a> Builder<'a> {
     pub(super) fn inner_site(&self, path: &str) -> Site {
         let is_frozen = self.site.is_frozen && self.version.is_keras_2();
         Site { path: format!("{}{path}/", self.site.path), is_frozen }
+    }
+}
+
+fn ending(layer: &Value) -> LastLayer {
+    let options = &layer["config"];
+    match (class_of(layer), identifier(&options["activation"])) {
+        ("TimeDistributed", _) => ending(&options["layer"]),
+        ("Softmax", _) | (_, "softmax") => LastLayer::Softmax,
+        ("Sigmoid", _) | (_, "sigmoid") => LastLayer::Sigmoid,
+        (class, "linear") if class != "Activation" => LastLayer::Linear,
+        _ => LastLayer::Other,
     }
 }
 

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::assembly::Assembly;
-use super::config::json::{class_of, items};
-use super::config::topology::{Argument, CallId, Node, Port, Topology, is_model, name_of_layer};
+use super::config::json::class_of;
+use super::config::topology::{
+    Argument, CallId, Node, Port, Topology, is_operation, name_of_layer,
+};
 use super::custom::LoadOptions;
 use super::model::{CLASS_NAMES, Description, Model, Remnants};
 use super::storage::by_path::OPTIMIZER;
@@ -77,24 +79,32 @@ impl Model {
                 });
                 let last =
                     last.ok_or_else(|| error!(InvalidArgument, "the model has no weights"))?;
-                let others = unit.parts.iter().enumerate().filter(|own| own.0 != last);
+                let others = unit.parts.iter().enumerate().filter(|own| {
+                    own.0 != last && !matches!(&*own.1.1.class, "Activation" | "Softmax")
+                });
                 kept.extend(others.map(|(_, (_, part))| (path.len() + 1, Arc::clone(part))));
                 unit = &unit.parts[last].1;
                 path.push(unit.name.clone());
             }
             let option = match &*unit.class {
                 "Dense" => "units",
-                "Conv1D" | "Conv2D" | "Conv3D" => "filters",
+                class
+                    if class.contains("Conv")
+                        && !class.contains("LSTM")
+                        && !class.contains("Depthwise") =>
+                {
+                    "filters"
+                }
                 other => bail!(
                     Unsupported,
                     "the last layer with weights is a {other}, and not a Dense layer or a convolution"
                 ),
             };
-            for document in
-                [Some(&mut description.document), description.remnants.document.as_mut()]
-            {
-                document.into_iter().for_each(|own| resize_head(own, &path, option, classes));
-            }
+            let scores = self.network.outputs[0].spec.shape.iter().last().flatten();
+            let head = Head { option, before: scores.unwrap_or(0), classes };
+            head.resize(&mut description.document, &path)?;
+            description.remnants.document.iter_mut().try_for_each(|own| head.resize(own, &path))?;
+            head.recount(&mut description.compiled);
             description.remnants.tensors.retain(|path, _| !path.starts_with(OPTIMIZER));
             description.metadata.as_object_mut().map(|fields| fields.remove(CLASS_NAMES));
 
@@ -146,28 +156,68 @@ impl Model {
     }
 }
 
-/// Gives the layer at the end of `path` as many outputs as `classes`, and makes it trainable.
-fn resize_head(model: &mut Value, path: &[String], option: &str, classes: usize) {
-    let [name, rest @ ..] = path else {
-        let options = &mut model["config"];
-        (options[option], options["trainable"]) = (classes.into(), true.into());
-        // One score is a sigmoid's, and several are a softmax's.
-        if options["activation"] == "sigmoid" || options["activation"] == "softmax" {
-            options["activation"] = if classes == 1 { "sigmoid" } else { "softmax" }.into();
+/// What becomes of a model's last layer with weights.
+struct Head {
+    /// The option that has its number of outputs.
+    option: &'static str,
+    before: usize,
+    classes: usize,
+}
+
+impl Head {
+    /// Changes the layer at the end of `path`, and makes it trainable.
+    fn resize(&self, model: &mut Value, path: &[String]) -> Result<()> {
+        let [name, rest @ ..] = path else {
+            let options = &mut model["config"];
+            (options[self.option], options["trainable"]) = (self.classes.into(), true.into());
+            return self.adapt_activation(model);
+        };
+        let Some(Value::Array(layers)) = model.pointer_mut("/config/layers") else { return Ok(()) };
+        let mut layers = layers.iter_mut().skip_while(|own| legal(name_of_layer(own)) != *name);
+        layers.next().map_or(Ok(()), |own| self.resize(own, rest))?;
+        let mut later: Vec<_> = layers.collect();
+        // What Keras has noted of the shapes after the head no longer holds.
+        for fields in later.iter_mut().filter_map(|own| own.as_object_mut()) {
+            fields.remove("build_config");
         }
-        return;
-    };
-    let is_named = |layer: &Value| legal(name_of_layer(layer)) == *name;
-    let Some(place) = items(&model["config"]["layers"]).iter().position(is_named) else { return };
-    let layers = model["config"]["layers"].as_array_mut().into_iter().flatten();
-    for (index, layer) in layers.enumerate().skip(place) {
-        match index == place {
-            true => resize_head(layer, rest, option, classes),
-            // What Keras has noted of the shapes after the head no longer holds.
-            false if class_of(layer) != "InputLayer" && !is_model(layer) => {
-                layer.as_object_mut().map(|fields| fields.remove("build_config"));
+        later.pop().map_or(Ok(()), |last| self.adapt_activation(last))
+    }
+
+    /// One score is a sigmoid's. Several that were one are a softmax's, and others stay as they were.
+    fn adapt_activation(&self, layer: &mut Value) -> Result<()> {
+        if (self.before == 1) == (self.classes == 1) {
+            return Ok(());
+        }
+        if matches!(class_of(layer), "Softmax" | "Sigmoid") {
+            ensure!(
+                !is_operation(layer),
+                Unsupported,
+                "the model's last operation fixes whether it has one score"
+            );
+            (layer["class_name"], layer["config"]["activation"]) =
+                ("Activation".into(), "softmax".into());
+            layer["config"].as_object_mut().map(|options| options.remove("axis"));
+        }
+        if let Some(own) = layer
+            .pointer_mut("/config/activation")
+            .filter(|own| **own == "sigmoid" || **own == "softmax")
+        {
+            *own = if self.classes == 1 { "sigmoid" } else { "softmax" }.into();
+        }
+        Ok(())
+    }
+
+    /// Changes the metrics that count the classes.
+    fn recount(&self, compiled: &mut Value) {
+        match compiled {
+            Value::Object(fields)
+                if fields.get("num_classes").is_some_and(|own| *own == self.before) =>
+            {
+                fields["num_classes"] = self.classes.into();
             }
-            false => {}
+            Value::Object(fields) => fields.values_mut().for_each(|own| self.recount(own)),
+            Value::Array(all) => all.iter_mut().for_each(|own| self.recount(own)),
+            _ => {}
         }
     }
 }

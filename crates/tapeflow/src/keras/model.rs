@@ -9,6 +9,7 @@ use tapeflow_formats::keras_archive::Members;
 
 use super::call::Flow;
 use super::compile::progress::Progress;
+use super::config::options::Options;
 use super::config::version::Version;
 use super::network::Network;
 use super::summary::Summary;
@@ -18,7 +19,7 @@ use crate::engine::op::try_compose;
 use crate::io::NamedTensors;
 use crate::layers::{Layer, Mode};
 use crate::optimizers::Descent;
-use crate::saved_model::Exporter;
+use crate::saved_model::{Exporter, LastLayer};
 use crate::{Function, Module, Result, Tensor, TensorSpec, Variable, function};
 
 /// A model of Keras, with what it was compiled with and its optimizer's state.
@@ -102,6 +103,12 @@ impl Model {
         self.network.outputs.iter().find(|own| own.is_called(name)).map(|own| &*own.name)
     }
 
+    /// What makes the output called `name`, which tells logits from probabilities.
+    pub fn last_layer(&self, name: &str) -> LastLayer {
+        let output = self.network.outputs.iter().find(|own| own.is_called(name));
+        output.map_or(LastLayer::Other, |own| self.network.ending(own))
+    }
+
     /// The layer called `name`, here or in a model within this one. It is a module, to be frozen or
     /// to have its weights read.
     pub fn layer(&self, name: &str) -> Result<&(dyn Module + Sync)> {
@@ -159,14 +166,22 @@ impl Model {
 
     /// The names of the classes that the first output scores, if the file has them.
     pub fn class_names(&self) -> Option<Vec<String>> {
-        let names = self.description.metadata[CLASS_NAMES].as_array()?;
-        names.iter().map(|name| name.as_str().map(str::to_owned)).collect()
+        Options::from(&self.description.metadata).get(CLASS_NAMES).ok()
     }
 
     /// Has the file keep these [`class_names`](Self::class_names). Keras ignores them.
-    pub fn set_class_names(&mut self, names: impl IntoIterator<Item: Into<String>>) {
-        self.description.metadata[CLASS_NAMES] =
-            names.into_iter().map(|own| Value::String(own.into())).collect();
+    pub fn set_class_names(&mut self, names: &[String]) {
+        self.description.metadata[CLASS_NAMES] = names.into();
+    }
+
+    /// The names of the columns of a table that the only input takes, if the file has them.
+    pub fn column_names(&self) -> Option<Vec<String>> {
+        Options::from(&self.description.metadata).get(COLUMN_NAMES).ok()
+    }
+
+    /// Has the file keep these [`column_names`](Self::column_names). Keras ignores them.
+    pub fn set_column_names(&mut self, names: &[String]) {
+        self.description.metadata[COLUMN_NAMES] = names.into();
     }
 
     fn run(&self, inputs: &NamedTensors, mode: Mode) -> Result<NamedTensors> {
@@ -177,6 +192,7 @@ impl Model {
 }
 
 pub(super) const CLASS_NAMES: &str = "class_names";
+const COLUMN_NAMES: &str = "column_names";
 
 /// `inputs` in the model's order. The only input may have any name.
 pub(super) fn ordered_inputs(network: &Network, inputs: &NamedTensors) -> Result<Vec<Tensor>> {

@@ -16,6 +16,7 @@ use super::unit::Unit;
 use crate::engine::error::{ensure, error};
 use crate::engine::ops::cast::cast_if_needed;
 use crate::engine::ops::require::require_shape;
+use crate::saved_model::LastLayer;
 use crate::{DType, Dim, Result, Shape, Tensor, TensorSpec, expand_dims, squeeze};
 
 /// The most calls of layers that one call of a model may make. Models within models multiply them.
@@ -162,6 +163,12 @@ impl Network {
         }
         network.note_last_reads();
         Ok(network)
+    }
+
+    /// What makes `output`.
+    pub(super) fn ending(&self, output: &Output) -> LastLayer {
+        let step = output.source.step.checked_sub(self.inputs.len());
+        step.map_or(LastLayer::Other, |step| self.steps[step].unit.ending)
     }
 
     fn note_last_reads(&mut self) {

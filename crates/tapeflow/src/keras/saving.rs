@@ -49,7 +49,7 @@ impl Model {
     /// asks for: `.keras`, `.weights.h5`, or `.h5` for a model that came from such a file.
     ///
     /// A model from a `.keras` file is written for the Keras that wrote that, with whatever else the
-    /// file held. Any other `.keras` file is for Keras 3, unless only Keras 2 has its layers.
+    /// file held. Any other `.keras` file is for Keras 3, which must have its layers.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.write(path.as_ref(), true)
     }
@@ -93,12 +93,15 @@ impl Model {
             "only a model that came from an .h5 file, and has its layers still, is saved as one; \
              name a .keras file"
         );
+        let is_own_format = description.remnants.document.is_some()
+            && description.remnants.is_from_h5 == (format == Format::Hdf5);
         ensure!(
             !description.version.is_keras_2()
-                || description.remnants.document.is_some()
+                || is_own_format
                 || suits_keras_3(&description.document),
             Unsupported,
-            "the model has layers that only Keras 2 has, and others besides; export it instead"
+            "only Keras 2 has the model's layers or its `hard_sigmoid`, so it is saved only uncut, in \
+             the format that it came in; or export it"
         );
         Ok(format)
     }
@@ -107,7 +110,7 @@ impl Model {
         let description = &self.description;
         description.version.is_keras_2()
             && description.remnants.document.is_some()
-            && !(description.remnants.is_from_h5 && suits_keras_3(&description.document))
+            && !description.remnants.is_from_h5
     }
 
     /// The model's description in the older form or in Keras 3's, with its layers frozen as they are

@@ -7,6 +7,7 @@ use super::call::{Call, Flow, INPUTS};
 use super::config::topology::Argument;
 use crate::engine::ops::cast::cast_if_needed;
 use crate::layers::{ActivityRegularization, Layer, Mode};
+use crate::saved_model::LastLayer;
 use crate::{DType, Module, Result, Shape, Variable};
 
 pub(super) type Apply = Box<dyn Fn(&Call) -> Result<Vec<Flow>> + Send + Sync>;
@@ -43,6 +44,8 @@ pub(super) struct Unit {
     pub(super) policy: Option<Policy>,
     pub(super) rounds_inputs: bool,
     pub(super) passes_masks: bool,
+    /// What makes its output.
+    pub(super) ending: LastLayer,
     pub(super) activity: Option<ActivityRegularization>,
     pub(super) apply: Apply,
 }

@@ -84,7 +84,7 @@ pub(crate) fn metric(serialized: &Value, has_one_score: bool) -> Result<(String,
             with!(MeanIoU::new(classes).target_class_ids(targets), "threshold" threshold, "ignore_class" ignore_class)
         }
         "root_mean_squared_error" => Arc::new(RootMeanSquaredError::new()),
-        "cosine_similarity" if serialized.is_object() => {
+        "cosine_similarity" => {
             Arc::new(Mean::new("cosine", |a, b| -losses::cosine_similarity(a, b)))
         }
         _ => {

@@ -245,12 +245,15 @@ fn layer(builder: &mut Builder) -> Result<Apply> {
     let (is_backwards, zeroes_masked) =
         (options.flag("go_backwards")?, options.flag("zero_output_for_mask")?);
     let passes_mask = returns_all && builder.version.keeps_masks_of_sequences();
+    let is_keras_2 = builder.version.is_keras_2();
     let cells = cells(builder, builder.size(layout.in_sequences().channel_axis())?)?;
     let kept = if options.flag("stateful")? { kept_state(builder, &cells)? } else { Vec::new() };
     Ok(Box::new(move |call| {
         let turned = |x: Tensor| if is_backwards { reverse(x, 1) } else { x };
-        let (x, mask) = (layout.in_sequences().to_last(call.floats()?)?, call.mask().map(turned));
         let mut first = values_of(call, "initial_state");
+        // Keras 3 hands a layer its input's mask only if the call has no other tensors.
+        let mask = if is_keras_2 || first.is_empty() { call.mask() } else { call.flags("mask") };
+        let (x, mask) = (layout.in_sequences().to_last(call.floats()?)?, mask.map(turned));
         if first.is_empty() {
             first = kept.iter().map(Variable::value).collect();
         }
