@@ -12,6 +12,7 @@ import tensorflow.compat.v2 as tf_of_keras_2
 import tf_keras
 
 ROWS = 6
+ADAPTED = re.compile(r"\b(mean|variance|count|summary)\b")
 WORDS = ["a", "dog", "The dog, a cat!", "é b", "cat sat", "Mat", "dog dog a"]
 # Bases of other classes, and layers whose work is code or files that a model's file does not hold.
 NOT_DATA = {"Layer", "Wrapper", "AbstractRNNCell", "Lambda", "DenseFeatures", "TFSMLayer"}
@@ -73,8 +74,7 @@ def build(k, inputs, source):
     model = k.Model(list(symbols.values()), k.layers.Dense(3)(joined))
     # Biases of zero and scales of one would hide much.
     for weight in model.weights:
-        is_adapted = re.search(r"\b(mean|variance|count|summary)\b", weight.name)
-        if isinstance(weight, keras.Variable | tf.Variable) and not is_adapted:
+        if isinstance(weight, keras.Variable | tf.Variable) and not ADAPTED.search(weight.name):
             value = np.asarray(weight)
             weight.assign(value + rng.uniform(0, 0.2, value.shape).astype(value.dtype))
     return model, arrays

@@ -284,7 +284,8 @@ def test_new_classes_get_a_new_head_and_leave_the_rest(tapeflow, k):
 def test_a_new_head_has_the_activation_and_the_loss_that_suit_it(
     tapeflow, before, end, count, after
 ):
-    last = {"layer": [layers.Softmax()], "linear": []}.get(end, [layers.Activation(end)])
+    last = {"layer": [layers.Softmax()], "linear": []}.get(end)
+    last = [layers.Activation(end)] if last is None else last
     model = keras.Sequential([keras.Input((5,)), layers.Dense(before), *last])
     model.compile("adam", "binary_crossentropy" if end == "sigmoid" else "categorical_crossentropy")
     model.save("model.keras")

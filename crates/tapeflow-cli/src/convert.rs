@@ -27,8 +27,9 @@ pub(crate) struct Convert {
     /// checkpoint's prefix or folder, a SavedModel, or a Keras file
     #[arg(value_name = "IN")]
     input: PathBuf,
-    /// A .npz, .npy or .safetensors file, or else the prefix of a checkpoint. For a Keras file, also
-    /// a .keras, .weights.h5 or .h5 file, or the folder of a SavedModel; a prefix then ends in .ckpt
+    /// A .npz, .npy or .safetensors file, or else the prefix of a checkpoint. For a Keras file,
+    /// also a .keras, .weights.h5 or .h5 file, or the folder of a SavedModel; a prefix then ends in
+    /// .ckpt
     #[arg(value_name = "OUT")]
     output: PathBuf,
     /// Leave out the tensors whose names match; may be repeated

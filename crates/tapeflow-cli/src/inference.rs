@@ -58,7 +58,7 @@ impl Inference {
         let inputs = self.inputs.read(model)?;
         let mut legend = Legend::default();
         if let Inputs::Rows(source, _) = &inputs {
-            legend.files = source.files();
+            legend.files = source.files()?;
         }
         if let Model::Keras(model) = model {
             legend.classes =

@@ -6,7 +6,8 @@ use std::io::{ErrorKind, Write};
 use anyhow::Result;
 use tapeflow::distribute::Strategy;
 
-/// Writes a line to stderr. Unlike `eprintln!`, it does not panic once the terminal has been closed.
+/// Writes a line to stderr. Unlike `eprintln!`, it does not panic once the terminal has been
+/// closed.
 pub(crate) fn say(text: impl Display) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }

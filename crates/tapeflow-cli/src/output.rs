@@ -21,7 +21,8 @@ pub(crate) struct ArraysOutput {
 }
 
 impl ArraysOutput {
-    /// Fails if the file cannot be written, or if that would replace anything but an earlier output.
+    /// Fails if the file cannot be written, or if that would replace anything but an earlier
+    /// output.
     pub(crate) fn check(&self, inputs: Option<&Path>) -> Result<()> {
         ensure!(!self.output.is_dir(), "{:?} is a folder; name a file in it", self.output);
         if let Some(extension) = self.output.extension().filter(|_| !self.is_table()) {

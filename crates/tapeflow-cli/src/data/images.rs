@@ -10,6 +10,7 @@ use tapeflow::io::{self, NamedTensors};
 use tapeflow::{self as tf, DType, Tensor};
 
 use super::input::Input;
+use super::paths::Paths;
 use super::source::{CLASS, Column, Examples, Request, Source};
 use crate::messages::note;
 
@@ -87,26 +88,6 @@ impl Decoder {
     }
 }
 
-/// Paths from one folder, end to end, since there may be millions.
-#[derive(Default)]
-struct Paths {
-    text: String,
-    ends: Vec<u32>,
-}
-
-impl Paths {
-    fn push(&mut self, folder: &str, name: &str) -> Result<()> {
-        self.text.extend([folder, name]);
-        self.ends.push(self.text.len().try_into().context("the images' names take over 4 GiB")?);
-        Ok(())
-    }
-
-    fn get(&self, index: usize) -> &str {
-        let start = index.checked_sub(1).map_or(0, |last| self.ends[last]);
-        &self.text[start as usize..self.ends[index] as usize]
-    }
-}
-
 /// What a folder has been found to hold.
 struct Listing<'a> {
     root: &'a Path,
@@ -135,7 +116,9 @@ impl Listing<'_> {
         files.sort_unstable();
         for name in files {
             if takes_images && is_image(name.as_ref()) {
-                self.images.push(folder, &name)?;
+                self.images
+                    .push(format!("{folder}{name}"))
+                    .context("a temporary file for its list")?;
             } else {
                 self.strays.0 += 1;
                 if self.strays.0 == 1 {
@@ -160,12 +143,12 @@ impl Listing<'_> {
         ensure!(!names.is_empty(), "it has no subfolders, of which each would be a class");
         for (class, name) in (0i32..).zip(&names) {
             self.add_all(&format!("{name}/"))?;
-            if classes.len() == self.images.ends.len() {
+            if classes.len() == self.images.len() {
                 note(format_args!("{name:?} holds no images, and still counts as a class"));
             }
-            classes.resize(self.images.ends.len(), class);
+            classes.resize(self.images.len(), class);
         }
-        Ok(Column { values: tf::constant(classes), names: Some(names) })
+        Ok(Column::of_classes(classes, names))
     }
 }
 
@@ -184,7 +167,7 @@ pub(super) fn open(path: &Path, request: &Request) -> Result<Examples> {
     let mut columns = Vec::new();
     match request.columns {
         [] if path.is_dir() => listing.add_all("")?,
-        [] => listing.images.push("", &path.file_name().unwrap_or_default().to_string_lossy())?,
+        [] => listing.images.push(path.file_name().unwrap_or_default().to_string_lossy().into())?,
         [CLASS] if path.is_dir() => columns.push(listing.add_classes()?),
         _ => bail!("images have no labels or weights but their subfolders' names"),
     }
@@ -200,12 +183,12 @@ pub(super) fn open(path: &Path, request: &Request) -> Result<Examples> {
 
 impl Source for Folder {
     fn len(&self) -> usize {
-        self.images.ends.len()
+        self.images.len()
     }
 
     fn inputs(&self, rows: &[usize]) -> Result<NamedTensors> {
         let image = |&row: &usize| {
-            let path = self.root.join(self.images.get(row));
+            let path = self.root.join(self.images.get(row)?);
             self.decoder.decode(io::read_file(&path)?).with_context(|| format!("{path:?}"))
         };
         let images = tf::stack(rows.iter().map(image).collect::<Result<Vec<_>>>()?, 0);
@@ -213,20 +196,20 @@ impl Source for Folder {
     }
 
     fn place(&self, row: usize) -> String {
-        format!("{:?}", self.images.get(row))
+        format!("{:?}", self.images.get(row).unwrap_or_default())
     }
 
     /// It is of the files' names and lengths.
     fn checksum(&self) -> Result<u32> {
-        (0..self.len()).try_fold(crc32c::crc32c(self.images.text.as_bytes()), |crc, row| {
-            let len = self.root.join(self.images.get(row)).metadata();
-            let len = len.with_context(|| self.place(row))?.len();
-            Ok(crc32c::crc32c_append(crc, &len.to_le_bytes()))
+        (0..self.len()).try_fold(0, |crc, row| {
+            let name = self.images.get(row)?;
+            let len = self.root.join(&name).metadata().with_context(|| self.place(row))?.len();
+            Ok(crc32c::crc32c_append(crc, format!("{name} {len}").as_bytes()))
         })
     }
 
-    fn files(&self) -> Option<Vec<String>> {
-        Some((0..self.len()).map(|row| self.images.get(row).to_owned()).collect())
+    fn files(&self) -> Result<Option<Vec<String>>> {
+        Ok(Some((0..self.len()).map(|row| self.images.get(row)).collect::<Result<_, _>>()?))
     }
 
     fn flaw(&self, _: fn(&Tensor) -> Tensor) -> Result<Option<(String, String)>> {

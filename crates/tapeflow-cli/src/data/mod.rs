@@ -5,6 +5,7 @@ mod composite;
 mod images;
 pub(crate) mod input;
 mod memory;
+mod paths;
 mod records;
 pub(crate) mod source;
 mod table;

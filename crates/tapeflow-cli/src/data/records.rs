@@ -17,7 +17,8 @@ use super::source::{Column, Examples, Names, Request, Source, scan};
 /// The bytes of a file before each record, and after it.
 const FRAME: [usize; 2] = [12, 4];
 
-/// The files of records that `path` is, holds, or matches as a pattern. They are known by their names.
+/// The files of records that `path` is, holds, or matches as a pattern. They are known by their
+/// names.
 pub(super) fn shards(path: &Path) -> Result<Vec<PathBuf>> {
     let is_named = |path: &Path| {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();

@@ -64,8 +64,8 @@ pub(crate) trait Source: Send + Sync {
     }
 
     /// The name of each row's file, if each has one.
-    fn files(&self) -> Option<Vec<String>> {
-        None
+    fn files(&self) -> Result<Option<Vec<String>>> {
+        Ok(None)
     }
 
     /// The first input that has floats which are not sound, and words for where they are.
@@ -80,6 +80,15 @@ pub(crate) struct Column {
 }
 
 impl Column {
+    /// A byte for each row is enough for most, and there may be millions of rows.
+    pub(super) fn of_classes(classes: Vec<i32>, names: Vec<String>) -> Self {
+        let bytes = classes.iter().map(|&own| u8::try_from(own)).collect::<Result<Vec<_>, _>>();
+        Self {
+            values: bytes.map_or_else(|_| tf::constant(classes), tf::constant),
+            names: Some(names),
+        }
+    }
+
     pub(super) fn of(values: Tensor) -> Result<Self> {
         if values.dtype() != DType::String {
             return Ok(Self { values, names: None });
@@ -110,7 +119,7 @@ impl Names {
         let mut places = vec![0; self.numbers.len()];
         (0..).zip(self.numbers.values()).for_each(|(place, &own)| places[own as usize] = place);
         self.rows.iter_mut().for_each(|own| *own = places[*own as usize]);
-        Column { values: tf::constant(self.rows), names: Some(self.numbers.into_keys().collect()) }
+        Column::of_classes(self.rows, self.numbers.into_keys().collect())
     }
 }
 

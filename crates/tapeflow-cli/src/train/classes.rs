@@ -152,7 +152,11 @@ impl Coding {
             };
             position(names, name).map(|own| own as i32).with_context(unknown)
         };
-        Ok(tf::gather(found.iter().map(number).collect::<Result<Vec<_>>>()?, values, 0))
+        Ok(tf::gather(
+            found.iter().map(number).collect::<Result<Vec<_>>>()?,
+            tf::cast(values, tf::DType::I32),
+            0,
+        ))
     }
 }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tapeflow::data::{Batches, Dataset as _};
 use tapeflow::io::NamedTensors;
 use tapeflow::train::Data;
-use tapeflow::{self as tf, DType, Error, ErrorKind, Tensor, Traceable, keras, s};
+use tapeflow::{self as tf, DType, Error, ErrorKind, Tensor, Traceable, keras};
 
 use super::class_weights::ClassWeights;
 use super::classes::Coding;
@@ -69,8 +69,8 @@ pub(super) struct Dataset {
     rows: Tensor,
     batch_size: usize,
     fixed_batch: Option<usize>,
-    /// Without one, the examples keep their order.
-    seed: Option<u64>,
+    /// Those rows, in batches.
+    batches: Batches<Tensor>,
     /// Says where the inputs hold NaN or an infinity, if they do.
     pub(super) non_finite: Option<String>,
 }
@@ -86,14 +86,16 @@ impl Dataset {
         let len = u32::try_from(source.len()).context("there are more than 2³² examples")?;
         let (rows, examples) =
             (tf::constant(Vec::from_iter(0..len)), Examples { source, labels, weights });
+        let batches = Batches::new(rows.clone(), batch_size)?;
         let mut all =
-            Self { path, examples, rows, batch_size, fixed_batch, seed: None, non_finite: None };
+            Self { path, examples, rows, batch_size, fixed_batch, batches, non_finite: None };
         all.non_finite = all.flaw("NaN or an infinity", is_finite)?;
         Ok(all)
     }
 
+    /// Without a `seed`, the examples keep their order.
     pub(super) fn shuffled(self, seed: Option<u64>) -> Self {
-        Self { seed, ..self }
+        Self { batches: seed.into_iter().fold(self.batches, Batches::shuffle), ..self }
     }
 
     /// The examples to train on, and this `share` to validate on. As in Keras's `fit` those are the
@@ -102,7 +104,7 @@ impl Dataset {
         let (len, path) = (self.examples.source.len(), &self.path);
         let kept = (len as f64 * (1.0 - share)).floor() as usize;
         ensure!(0 < kept && kept < len, "--validation-split {share} cannot part {len} examples");
-        let mut rows = self.rows.clone();
+        let mut all = Batches::new(self.rows.clone(), 1 << 12)?;
         let is_folder = matches!(Kind::of(path)?, Kind::Images);
         if is_folder || self.is_sorted_by_class()? {
             if !is_folder {
@@ -110,15 +112,25 @@ impl Dataset {
                     "{path:?} is sorted by class, so --seed draws the rows to validate on"
                 ));
             }
-            let all = Batches::new(&rows, len)?.shuffle(!seed).epoch(0).next();
-            rows = all.context("there are no examples")?;
+            all = all.shuffle(!seed);
         }
-        let part = |rows: Tensor| {
-            let mut rows = rows.to_vec::<u32>()?;
-            rows.sort_unstable();
-            anyhow::Ok(Self { rows: tf::constant(rows), ..self.clone() })
+        let (mut is_kept, mut count) = (vec![false; len], 0);
+        for rows in all.epoch(0) {
+            for &row in rows.as_slice::<u32>()? {
+                (is_kept[row as usize], count) = (count < kept, count + 1);
+            }
+        }
+        let part = |side: bool, count| {
+            let mut rows = Vec::with_capacity(count);
+            rows.extend((0u32..).zip(&is_kept).filter(|own| *own.1 == side).map(|own| own.0));
+            let rows = tf::constant(rows);
+            anyhow::Ok(Self {
+                batches: Batches::new(rows.clone(), self.batch_size)?,
+                rows,
+                ..self.clone()
+            })
         };
-        Ok([part(rows.slice(s![..kept]))?, part(rows.slice(s![kept..]))?])
+        Ok([part(true, kept)?, part(false, len - kept)?])
     }
 
     /// Whether each label, of far fewer than there are rows, has one run of rows.
@@ -163,11 +175,11 @@ impl Dataset {
 
     /// The number of batches in an epoch.
     pub(super) fn len(&self) -> usize {
-        self.rows.dims().map_or(0, |dims| dims[0].div_ceil(self.batch_size))
+        self.batches.len()
     }
 
     pub(super) fn first(&self) -> Result<Batch> {
-        let rows = self.rows_of_epoch(0)?.next().context("there are no examples")?;
+        let rows = self.rows_of_epoch(0).next().context("there are no examples")?;
         on_host(|| self.examples.batch(&rows))
     }
 
@@ -201,26 +213,19 @@ impl Dataset {
         Ok(format!("{count} examples of checksum {checksum:08x}"))
     }
 
-    fn rows_of_epoch(&self, epoch: usize) -> tf::Result<impl Iterator<Item = Tensor> + use<>> {
-        let len = self.rows.dims()?[0];
-        let all = self.seed.into_iter().fold(Batches::new(&self.rows, len)?, Batches::shuffle);
-        let (all, size) =
-            (on_host(|| all.epoch(epoch).next()).unwrap_or(self.rows.clone()), self.batch_size);
-        Ok((0..len)
-            .step_by(size)
-            .map(move |start| on_host(|| all.slice(s![start..len.min(start + size)]))))
+    /// The rows of each batch.
+    fn rows_of_epoch(&self, epoch: usize) -> impl Iterator<Item = Tensor> {
+        let mut batches = self.batches.epoch(epoch);
+        (0..batches.len()).map(move |_| on_host(|| batches.next()).expect("it has that many"))
     }
 
-    pub(super) fn epoch(
-        &self,
-        epoch: usize,
-    ) -> tf::Result<Box<dyn Iterator<Item = tf::Result<Batch>>>> {
-        let (rows, examples) = (self.rows_of_epoch(epoch)?, self.examples.clone());
+    pub(super) fn epoch(&self, epoch: usize) -> Box<dyn Iterator<Item = tf::Result<Batch>> + '_> {
+        let (rows, examples) = (self.rows_of_epoch(epoch), self.examples.clone());
         let is_slow = examples.source.is_slow();
         // A file that cannot be read leaves the training so far whole, which this kind tells.
         let unreadable = |error| Error::new(ErrorKind::Io, describe(&error));
         let read = move |rows: Tensor| on_host(|| examples.batch(&rows)).map_err(unreadable);
-        Ok(if is_slow { Box::new(rows.map_parallel(read)) } else { Box::new(rows.map(read)) })
+        if is_slow { Box::new(rows.map_parallel(read)) } else { Box::new(rows.map(read)) }
     }
 }
 
@@ -232,6 +237,6 @@ impl Data for &Dataset {
         epoch: usize,
         _: Option<u64>,
     ) -> tf::Result<impl Iterator<Item = tf::Result<Batch>>> {
-        self.epoch(epoch)
+        Ok(self.epoch(epoch))
     }
 }

@@ -55,7 +55,8 @@ impl<'a> Learner<'a> {
         self.objective.constrain(&updated)
     }
 
-    /// Whether a step on `batch` can be traced. It cannot if the model's ranks depend on its values.
+    /// Whether a step on `batch` can be traced. It cannot if the model's ranks depend on its
+    /// values.
     pub(super) fn is_traceable(&self, batch: Batch) -> bool {
         let variables = self.optimizer.trained_variables();
         let gradients = tf::function(|batch: Batch| {

@@ -32,7 +32,8 @@ pub(super) struct Objective<'a> {
     pub(super) loss: Loss,
 }
 
-/// This rank's part of `batch`, and how much that counts. A rank that is alone may have sparse inputs.
+/// This rank's part of `batch`, and how much that counts. A rank that is alone may have sparse
+/// inputs.
 fn own_part(batch: Batch) -> Result<(Batch, Tensor)> {
     let strategy = Strategy::current();
     if strategy.size() == 1 {
@@ -91,8 +92,7 @@ impl Objective<'_> {
             .with_context(|| format!("with the examples in {:?}", data.path))?;
         // Where the inputs are finite, the first batch shows whether the model is sound.
         let batches = if non_finite.is_some() { data.len() } else { 1 };
-        let losses =
-            data.epoch(0)?.take(batches).map(|batch| self.try_out(batch?, Mode::Inference));
+        let losses = data.epoch(0).take(batches).map(|batch| self.try_out(batch?, Mode::Inference));
         let loss: f64 = self.without_effects(|| losses.sum())?;
         ensure!(
             loss.is_finite(),

@@ -194,7 +194,7 @@ fn side_by_side(mut columns: Vec<Column>, source: &dyn Source) -> Result<Column>
 pub(super) fn first_text(column: &Column, source: &dyn Source) -> Result<String> {
     let names = column.names.as_deref().unwrap_or_default();
     let is_number: Vec<_> = names.iter().map(|name| name.parse::<f64>().is_ok()).collect();
-    let values = column.values.to_vec::<i32>()?;
+    let values = tf::cast(&column.values, DType::I32).to_vec::<i32>()?;
     let at = values.iter().position(|&own| !is_number[own as usize]).unwrap_or(0);
     Ok(format!(
         "{:?} in {}",

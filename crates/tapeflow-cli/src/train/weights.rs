@@ -112,8 +112,8 @@ pub(super) fn checksum_of(model: Model) -> Result<String> {
     ))
 }
 
-/// Thaws and then freezes the layers and the variables that match. The result tells this choice from
-/// any other.
+/// Thaws and then freezes the layers and the variables that match. The result tells this choice
+/// from any other.
 pub(super) fn freeze_layers(
     model: &keras::Model,
     freeze: &[Pattern],

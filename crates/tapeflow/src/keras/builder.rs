@@ -17,15 +17,15 @@ use crate::engine::tensor::resolve_axis;
 use crate::layers::ActivityRegularization;
 use crate::random::Generator;
 use crate::saved_model::LastLayer;
-use crate::{DType, Result, Shape, Tensor, Variable};
+use crate::{DType, Dim, Result, Shape, Tensor, Variable};
 
 /// One or more of Keras's classes that are built alike.
 #[derive(Clone, Copy)]
 pub(super) struct Class {
     /// Their names. In this and the other lists, spaces separate the words.
     pub(super) names: &'static str,
-    /// The options that it knows, besides those of every layer. `name=value` allows only that value,
-    /// and `name_*` stands for a weight's initializer, regulariser and constraint.
+    /// The options that it knows, besides those of every layer. `name=value` allows only that
+    /// value, and `name_*` stands for a weight's initializer, regulariser and constraint.
     pub(super) options: &'static str,
     /// The arguments of a call, in order.
     pub(super) arguments: &'static str,
@@ -307,6 +307,13 @@ pub(super) fn known_size(x: &Tensor, axis: i64) -> Result<usize> {
     let shape = x.shape()?;
     let size = shape.size(resolve_axis(axis, shape.rank())?);
     size.ok_or_else(|| error!(Shape, "the layer needs the size of axis {axis} of {shape}"))
+}
+
+/// The sizes of `x`, which has at least so many `axes`.
+pub(super) fn sizes_of(x: &Tensor, axes: usize) -> Result<Vec<Dim>> {
+    let shape = x.shape()?;
+    ensure!(shape.rank() >= axes, Shape, "the layer needs at least {axes} axes, and not {shape}");
+    Ok(x.dynamic_shape().to_vec())
 }
 
 /// A layer that has one output.

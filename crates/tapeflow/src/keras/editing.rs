@@ -7,13 +7,12 @@ use serde_json::{Value, json};
 use super::assembly::Assembly;
 use super::config::json::class_of;
 use super::config::topology::{
-    Argument, CallId, Node, Port, Topology, is_operation, name_of_layer,
+    Argument, CallId, Node, Port, Topology, is_operation, legal, name_of_layer,
 };
 use super::custom::LoadOptions;
 use super::model::{CLASS_NAMES, Description, Model, Remnants};
 use super::storage::by_path::OPTIMIZER;
 use super::unit::{Unit, dims};
-use super::upgrade::legal;
 use crate::engine::error::{bail, ensure, error};
 use crate::engine::op::try_compose;
 use crate::initializers::Initializer;
@@ -183,7 +182,8 @@ impl Head {
         later.pop().map_or(Ok(()), |last| self.adapt_activation(last))
     }
 
-    /// One score is a sigmoid's. Several that were one are a softmax's, and others stay as they were.
+    /// One score is a sigmoid's. Several that were one are a softmax's, and others stay as they
+    /// were.
     fn adapt_activation(&self, layer: &mut Value) -> Result<()> {
         if (self.before == 1) == (self.classes == 1) {
             return Ok(());

@@ -38,8 +38,9 @@ impl Model {
         })
     }
 
-    /// Gives the model the weights in a `.weights.h5` file, or in any file that [`load`](Self::load)
-    /// reads. Layers are matched by their order. If any weight does not fit, none is changed.
+    /// Gives the model the weights in a `.weights.h5` file, or in any file that
+    /// [`load`](Self::load) reads. Layers are matched by their order. If any weight does not fit,
+    /// none is changed.
     pub fn load_weights(&self, source: impl ToSource) -> Result<()> {
         let location = source.to_source().0;
         try_compose("LoadWeights", [], |[]| {

@@ -24,8 +24,8 @@ use crate::{Function, Module, Result, Tensor, TensorSpec, Variable, function};
 
 /// A model of Keras, with what it was compiled with and its optimizer's state.
 ///
-/// It is a [`Module`], whose parts have the names of its layers. With one input and one output it is
-/// a [`Layer`], and otherwise a layer on [`NamedTensors`].
+/// It is a [`Module`], whose parts have the names of its layers. With one input and one output it
+/// is a [`Layer`], and otherwise a layer on [`NamedTensors`].
 pub struct Model {
     pub(super) unit: Arc<Unit>,
     pub(super) network: Arc<Network>,

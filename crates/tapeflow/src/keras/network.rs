@@ -17,7 +17,7 @@ use crate::engine::error::{ensure, error};
 use crate::engine::ops::cast::cast_if_needed;
 use crate::engine::ops::require::require_shape;
 use crate::saved_model::LastLayer;
-use crate::{DType, Dim, Result, Shape, Tensor, TensorSpec, expand_dims, squeeze};
+use crate::{DType, Dim, Error, Result, Shape, Tensor, TensorSpec, expand_dims, squeeze};
 
 /// The most calls of layers that one call of a model may make. Models within models multiply them.
 const MAX_CALLS: usize = 1 << 16;
@@ -194,7 +194,7 @@ impl Network {
         for Step { unit, arguments, is_training: own, last_reads, .. } in &self.steps {
             let call = resolve(arguments, &flows, own.unwrap_or(is_training))?;
             last_reads.iter().for_each(|&step| flows[step].clear());
-            let within = |error: crate::Error| error.within(described(&unit.name, &unit.class));
+            let within = |error: Error| error.within(described(&unit.name, &unit.class));
             flows.push(unit.call(&call).map_err(within)?);
         }
         self.outputs.iter().map(|output| output.source.of(&flows)).collect()

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tapeflow_formats::files;
 use tapeflow_formats::hdf5::Text;
 use tapeflow_formats::keras_archive::{self, CONFIG, METADATA, WEIGHTS};
@@ -10,20 +10,21 @@ use tapeflow_formats::keras_archive::{self, CONFIG, METADATA, WEIGHTS};
 use super::compile::choices::set_learning_rate;
 use super::compile::optimizer::initial_scale;
 use super::compile::progress::Order;
-use super::config::json::print;
-use super::config::topology::{is_model, name_of_layer};
+use super::config::json::{class_of, print};
+use super::config::topology::{is_model, legal, name_of_layer};
 use super::config::version::Version;
 use super::model::Model;
 use super::storage::contents::{Arrays, OUR_METADATA};
 use super::storage::{by_order, by_path};
+use super::survey::INNER_LAYERS;
 use super::unit::Unit;
-use super::upgrade::{legal, suits_keras_3};
+use super::upgrade::suits_keras_3;
 use crate::distribute::on_chief;
 use crate::engine::error::{bail, ensure};
 use crate::engine::op::try_compose;
 use crate::files::from_file;
 use crate::optimizers::Optimizer;
-use crate::{Module, Result, Tensor};
+use crate::{DType, Module, Result, Tensor, Variable, cast};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Format {
@@ -48,8 +49,8 @@ impl Model {
     /// Writes the model for Keras to load, with its optimizer's state, in the format that the name
     /// asks for: `.keras`, `.weights.h5`, or `.h5` for a model that came from such a file.
     ///
-    /// A model from a `.keras` file is written for the Keras that wrote that, with whatever else the
-    /// file held. Any other `.keras` file is for Keras 3, which must have its layers.
+    /// A model from a `.keras` file is written for the Keras that wrote that, with whatever else
+    /// the file held. Any other `.keras` file is for Keras 3, which must have its layers.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.write(path.as_ref(), true)
     }
@@ -78,8 +79,7 @@ impl Model {
     pub fn check_save(&self, path: impl AsRef<Path>) -> Result<()> {
         try_compose("SaveModel", [], |[]| {
             self.format_for(path.as_ref())?;
-            let bytes =
-                |own: &crate::Variable| own.shape().and_then(|shape| shape.len()).unwrap_or(0) * 4;
+            let bytes = |own: &Variable| own.shape().and_then(|shape| shape.len()).unwrap_or(0) * 4;
             let len: usize = self.variables().iter().map(bytes).sum();
             files::check_write(path.as_ref(), len as u64).map_err(from_file)
         })
@@ -113,8 +113,8 @@ impl Model {
             && !description.remnants.is_from_h5
     }
 
-    /// The model's description in the older form or in Keras 3's, with its layers frozen as they are
-    /// now.
+    /// The model's description in the older form or in Keras 3's, with its layers frozen as they
+    /// are now.
     fn document(&self, is_older: bool) -> Value {
         let older = self.description.remnants.document.as_ref().filter(|_| is_older);
         let mut document = older.unwrap_or(&self.description.document).clone();
@@ -126,7 +126,7 @@ impl Model {
     fn compiled(&self) -> Result<Value> {
         let mut compiled = self.description.compiled.clone();
         if let Some(optimizer) = self.live_optimizer().filter(|own| !own.has_schedule()) {
-            let rate = crate::cast(optimizer.learning_rate(), crate::DType::F64).scalar()?;
+            let rate = cast(optimizer.learning_rate(), DType::F64).scalar()?;
             set_learning_rate(&mut compiled["optimizer"], rate);
         }
         Ok(compiled)
@@ -189,6 +189,13 @@ impl Model {
         if !compiled.is_null() {
             document["compile_config"] = compiled;
         }
+        // Keras 3 gives a `Sequential` no weights to load into without this.
+        if let ("Sequential", None, [(_, input)]) =
+            (class_of(&document), document.get("build_config"), &self.network.inputs[..])
+        {
+            document["build_config"] =
+                json!({"input_shape": input.shape.iter().collect::<Vec<_>>()});
+        }
         let mut members = self.description.remnants.members.clone();
         for (folder, unit) in self.unit.walk() {
             members.extend(
@@ -220,7 +227,7 @@ fn note_frozen(layer: &mut Value, unit: &Unit) {
         options.insert("trainable".to_owned(), is_trained.into());
     }
     let mut parts = unit.parts.iter().map(|(_, part)| part);
-    for name in super::survey::INNER_LAYERS {
+    for name in INNER_LAYERS {
         let inner = match options.get_mut(name) {
             Some(Value::Array(all)) => &mut all[..],
             lone => lone.map(std::slice::from_mut).unwrap_or_default(),

@@ -24,14 +24,16 @@ use crate::layers::{Mode, with_penalties};
 use crate::metrics::Metric;
 use crate::optimizers::{Descent, Optimizer, Sgd};
 use crate::train::{OwnStep, Step, Trainer, aligned, product};
-use crate::{DType, GradientTape, Module, Result, Tensor, Traceable, Variable, broadcast_to};
+use crate::{
+    DType, Error, GradientTape, Module, Result, Tensor, Traceable, Variable, add_n, broadcast_to,
+};
 use crate::{logical_and, math, reduce_mean, select};
 
 /// A batch for a [`Model`]'s trainer. It is made from `(inputs, labels)` or
 /// `(inputs, labels, weights)`, with a weight for each example or for each of its steps.
 ///
-/// Inputs and labels are each one tensor, or [`NamedTensors`] by the names of the model's inputs and
-/// outputs.
+/// Inputs and labels are each one tensor, or [`NamedTensors`] by the names of the model's inputs
+/// and outputs.
 #[derive(Debug, Clone, Traceable)]
 pub struct Batch {
     labels: NamedTensors,
@@ -272,9 +274,8 @@ impl Model {
             ));
         }
         let terms = means.iter().map(|(index, mean)| mean * goals[*index].factor).chain(penalties);
-        let total = crate::add_n(
-            terms.map(|term| cast_if_needed(term, means[0].1.dtype())).collect::<Vec<_>>(),
-        );
+        let total =
+            add_n(terms.map(|term| cast_if_needed(term, means[0].1.dtype())).collect::<Vec<_>>());
         step.record("loss", &total);
         for (index, mean) in means.iter().filter(|_| means.len() > 1) {
             step.record(&format!("{}_loss", self.network.outputs[*index].label), mean);
@@ -324,7 +325,7 @@ fn reduced(
         }));
     }
     let spread = |x: &Tensor, what| {
-        Ok::<_, crate::Error>(broadcast_to(aligned(x, &values, what)?, values.dynamic_shape()))
+        Ok::<_, Error>(broadcast_to(aligned(x, &values, what)?, values.dynamic_shape()))
     };
     let padding = output.mask.as_ref().map(|mask| spread(mask, "the mask")).transpose()?;
     let mask = counted.into_iter().chain(padding).reduce(logical_and);

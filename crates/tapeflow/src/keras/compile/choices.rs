@@ -11,7 +11,8 @@ use crate::engine::error::{ensure, error};
 use crate::keras::config::json::{class_of, identifier};
 use crate::keras::network::Output;
 
-/// What [`Model::compile`](super::super::Model::compile) changes. All else stays as the file has it.
+/// What [`Model::compile`](crate::keras::Model::compile) changes. All else stays as the file has
+/// it.
 ///
 /// Names are Keras's, such as `"adam"`, `"sparse_categorical_crossentropy"` and `"accuracy"`.
 #[derive(Debug, Clone, Default)]

@@ -10,7 +10,7 @@ use crate::keras::config::options::Options;
 use crate::keras::survey::check_known;
 use crate::losses::{self, CrossentropyOptions, Scores};
 use crate::neural::labels::{class_numbers, without_unit_axis};
-use crate::{Axes, Result, Tensor, one_hot, pow, reduce_sum};
+use crate::{Axes, Error, Result, Tensor, constant, one_hot, pow, reduce_sum};
 
 /// Each class, with its options and the short names of its function.
 const CLASSES: [(&str, &str, &str); 22] = [
@@ -88,7 +88,7 @@ impl Loss {
     pub(crate) fn each(&self, labels: Tensor, output: &Flow) -> Result<(Tensor, Option<Tensor>)> {
         let (options, y) = (&self.options, widen(output.values.clone()));
         let axes = || {
-            Ok::<_, crate::Error>(
+            Ok::<_, Error>(
                 options.get::<Option<Vec<i64>>>("axis")?.map_or(Axes::from(..), Axes::from),
             )
         };
@@ -139,7 +139,7 @@ impl Loss {
             how = how.gamma(options.or("gamma", 2.0)?);
             if !is_binary || options.flag("apply_class_balancing")? {
                 how = how.alpha(cast_if_needed(
-                    options.or("alpha", crate::constant(0.25))?,
+                    options.or("alpha", constant(0.25))?,
                     y.dtype().computed_as(),
                 ));
             }

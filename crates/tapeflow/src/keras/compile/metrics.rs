@@ -59,15 +59,18 @@ pub(crate) fn metric(serialized: &Value, has_one_score: bool) -> Result<(String,
                 ("micro", Average::Micro),
                 ("weighted", Average::Weighted),
             ];
-            with!(F1Score::new().average(options.choice("average", &averages)?), "threshold" threshold, "beta" beta)
+            let score = F1Score::new().average(options.choice("average", &averages)?);
+            with!(score, "threshold" threshold, "beta" beta)
         }
         "auc" => {
             knows(
-                "num_thresholds curve from_logits summation_method=interpolation thresholds=null multi_label=false num_labels label_weights=null",
+                "num_thresholds curve from_logits summation_method=interpolation \
+                 thresholds=null multi_label=false num_labels label_weights=null",
             )?;
             let curve =
                 options.choice("curve", &[("ROC", Curve::Roc), ("PR", Curve::PrecisionRecall)])?;
-            with!(Auc::new().curve(curve), "num_thresholds" num_thresholds, "from_logits" from_logits)
+            let auc = Auc::new().curve(curve);
+            with!(auc, "num_thresholds" num_thresholds, "from_logits" from_logits)
         }
         "r2_score" | "r2score" => {
             knows("class_aggregation num_regressors=0")?;
@@ -76,12 +79,14 @@ pub(crate) fn metric(serialized: &Value, has_one_score: bool) -> Result<(String,
         }
         "iou" | "mean_iou" | "binary_iou" | "one_hot_iou" | "one_hot_mean_iou" => {
             knows(
-                "num_classes target_class_ids ignore_class threshold sparse_y_true sparse_y_pred axis=-1",
+                "num_classes target_class_ids ignore_class threshold sparse_y_true sparse_y_pred \
+                 axis=-1",
             )?;
             let classes = options.or("num_classes", 2)?;
             let targets: Vec<usize> =
                 options.or("target_class_ids", (0..classes.min(1 << 16)).collect())?;
-            with!(MeanIoU::new(classes).target_class_ids(targets), "threshold" threshold, "ignore_class" ignore_class)
+            let iou = MeanIoU::new(classes).target_class_ids(targets);
+            with!(iou, "threshold" threshold, "ignore_class" ignore_class)
         }
         "root_mean_squared_error" => Arc::new(RootMeanSquaredError::new()),
         "cosine_similarity" => {

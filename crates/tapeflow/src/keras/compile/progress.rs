@@ -11,7 +11,9 @@ use crate::keras::config::json::identifier;
 use crate::keras::config::options::Options;
 use crate::keras::unit::dims;
 use crate::optimizers::{Descent, Optimizer};
-use crate::{DType, Module, Result, Tensor, Variable, constant, expand_dims, keep_dims};
+use crate::{
+    DType, Element, Module, Result, Tensor, Variable, cast, constant, expand_dims, keep_dims,
+};
 use crate::{math, reduce_mean, zeros};
 
 /// The orders that releases of Keras have.
@@ -131,7 +133,7 @@ fn entries<'a>(
 
 const PRODUCT: &str = "momentum_product";
 
-fn scalar<T: crate::Element>(value: &Tensor, dtype: DType) -> Result<T> {
+fn scalar<T: Element>(value: &Tensor, dtype: DType) -> Result<T> {
     convert(value, dtype)?.scalar()
 }
 
@@ -259,9 +261,9 @@ impl Progress {
         }
         for slot in optimizer.as_slot_keeper().map(|keeper| keeper.slots()).unwrap_or_default() {
             let value = self.slots.get(&(slot.owner.id(), slot.name));
-            value.into_iter().try_for_each(|value| {
-                slot.variable.assign(crate::cast(value, slot.variable.dtype()))
-            })?;
+            value
+                .into_iter()
+                .try_for_each(|value| slot.variable.assign(cast(value, slot.variable.dtype())))?;
         }
         Ok(())
     }

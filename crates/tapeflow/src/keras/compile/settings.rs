@@ -46,7 +46,8 @@ pub(crate) fn per_output(value: &Value, outputs: &[Output], what: &str) -> Resul
 
 /// The serialised object of Keras's `module` that has these `options`.
 pub(crate) fn object(module: &str, class: &str, options: Value) -> Value {
-    json!({"module": format!("keras.{module}"), "class_name": class, "config": options, "registered_name": null})
+    let module = format!("keras.{module}");
+    json!({"module": module, "class_name": class, "config": options, "registered_name": null})
 }
 
 /// What Keras 2, or an `.h5` file, says about `compile`, in a form that either Keras loads from a
@@ -63,7 +64,7 @@ pub(crate) fn upgraded(compiled: &Value, outputs: usize, is_keras_2: bool) -> Va
         other => other,
     };
     json!({
-        "optimizer": upgraded_optimizer(compiled.get("optimizer_config").unwrap_or(&compiled["optimizer"])),
+        "optimizer": upgraded_optimizer(optimizer_of(compiled)),
         "loss": upgraded_objects(&compiled["loss"], "losses"),
         "loss_weights": compiled["loss_weights"],
         "metrics": metrics("metrics"),
@@ -128,6 +129,9 @@ fn upgraded_optimizer(optimizer: &Value) -> Value {
 
 /// Whether this optimizer of Keras 2 is of the older kind, which stores its slots in another order.
 pub(crate) fn is_of_older_kind(compiled: &Value) -> bool {
-    let optimizer = compiled.get("optimizer_config").unwrap_or(&compiled["optimizer"]);
-    optimizer["config"].get("decay").is_some()
+    optimizer_of(compiled)["config"].get("decay").is_some()
+}
+
+fn optimizer_of(compiled: &Value) -> &Value {
+    compiled.get("optimizer_config").unwrap_or(&compiled["optimizer"])
 }

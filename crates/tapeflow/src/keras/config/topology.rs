@@ -97,6 +97,11 @@ pub(crate) fn name_of_layer(layer: &Value) -> &str {
     layer["config"]["name"].as_str().or(layer["name"].as_str()).unwrap_or_default()
 }
 
+/// A name as Keras 3 allows it.
+pub(crate) fn legal(name: &str) -> String {
+    name.replace('/', "_")
+}
+
 /// The layers that Keras lists for `model`, and whose weights it stores by their places.
 pub(crate) fn listed_layers(model: &Value) -> impl Iterator<Item = &Value> {
     let is_sequential = class_of(model) == "Sequential";
@@ -167,8 +172,8 @@ impl<'a> Topology<'a> {
         nodes.get(id.call).ok_or_else(missing)
     }
 
-    /// The calls that the outputs need, each after those that it reads. `visit` sees each on the way
-    /// down from the outputs.
+    /// The calls that the outputs need, each after those that it reads. `visit` sees each on the
+    /// way down from the outputs.
     fn schedule(&self, mut visit: impl FnMut(CallId)) -> Result<Vec<CallId>> {
         let mut pending: Vec<_> = self.outputs.iter().rev().map(|own| (own.1.of, false)).collect();
         let (mut is_done, mut order) = (HashMap::new(), Vec::new());
@@ -257,7 +262,8 @@ impl<'a> Topology<'a> {
         Ok(depths.into_iter().map(|(id, _)| id).collect())
     }
 
-    /// How far each call in a `schedule` is from the outputs, in the order in which Keras meets them.
+    /// How far each call in a `schedule` is from the outputs, in the order in which Keras meets
+    /// them.
     fn depths(&self, schedule: &[CallId]) -> Result<Vec<(CallId, usize)>> {
         let (mut met, mut places) = (Vec::new(), HashMap::new());
         let mut deepen = |id: CallId, depth: usize| {

@@ -7,7 +7,7 @@ use crate::engine::error::ensure;
 use crate::engine::ops::create::iota;
 use crate::engine::ops::dims::product;
 use crate::engine::tensor::resolve_axis;
-use crate::keras::builder::{Builder, Class, known_size};
+use crate::keras::builder::{Builder, Class, known_size, sizes_of};
 use crate::keras::call::{Call, Flow, INPUTS};
 use crate::keras::unit::Apply;
 use crate::nn::{self, Mask};
@@ -222,7 +222,7 @@ impl Heads {
 
     /// `x` as `[others..., heads, places, depth]`, with each head repeated to make `heads`.
     fn by_head(&self, x: Tensor) -> Result<Tensor> {
-        let (mut shape, heads) = (x.dynamic_shape().to_vec(), self.query.outputs[0]);
+        let (mut shape, heads) = (sizes_of(&x, 2)?, self.query.outputs[0]);
         let (last, groups) = (shape.len() - 1, known_size(&x, -2)?);
         let mut x = x;
         if groups < heads {
@@ -231,7 +231,7 @@ impl Heads {
             x = reshape(broadcast_to(expand_dims(x, -2), copies), &shape[..]);
         }
         let x = transpose(x, [&self.others[..], &self.attending, &[last]].concat());
-        let moved = x.dynamic_shape();
+        let moved = sizes_of(&x, self.others.len() + 1)?;
         let (lead, rest) = moved.split_at(self.others.len());
         Ok(reshape(&x, [lead, &[product(&rest[..rest.len() - 1]), x.dim(-1)]].concat()))
     }
@@ -241,7 +241,7 @@ impl Heads {
         let queries = self.by_head(self.query.apply(&query.values)?)?;
         let keys = self.by_head(self.key.apply(&key.values)?)?;
         let values = self.by_head(self.value.apply(&value.values)?)?;
-        let lead = queries.dynamic_shape()[..self.others.len()].to_vec();
+        let lead = sizes_of(&queries, self.others.len())?[..self.others.len()].to_vec();
         let places = |x: &Tensor| -> Vec<_> {
             self.attending.iter().map(|&axis| x.dim(axis as isize)).collect()
         };

@@ -7,7 +7,9 @@ use crate::engine::ops::create::iota;
 use crate::keras::builder::{Builder, Class, giving};
 use crate::keras::unit::Apply;
 use crate::nn::{self, ConvOptions, Padding};
-use crate::{Dim, Result, Tensor, expand_dims, linalg, reshape, reverse, slice, squeeze};
+use crate::{
+    Dim, Result, Tensor, Variable, expand_dims, linalg, pad, reshape, reverse, slice, squeeze,
+};
 use crate::{einsum, gather, transpose};
 
 pub(super) const CLASSES: &[Class] = &[
@@ -116,7 +118,7 @@ impl Sliding {
 /// Finishes a layer whose `linear` part takes and gives the channels last.
 fn with_bias_and_activation(
     builder: &mut Builder,
-    bias: Option<crate::Variable>,
+    bias: Option<Variable>,
     linear: impl Fn(Tensor) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Apply> {
     let (layout, activation) = (Layout::of(&builder.options)?, builder.activation("activation")?);
@@ -242,7 +244,7 @@ fn spread_volumes(
             (sliding.strides[axis], sliding.extent(axis), axis as isize + 1);
         let (mut shape, mut gaps) = (x.dynamic_shape(), vec![[0; 2]; 6]);
         (shape[axis + 1], gaps[axis + 2]) = (x.dim(own) * stride, [0, stride - 1]);
-        x = reshape(crate::pad(expand_dims(x, own + 1), gaps), shape);
+        x = reshape(pad(expand_dims(x, own + 1), gaps), shape);
         let cropped = match sliding.padding {
             Padding::Same => extent.saturating_sub(reaches[axis]) / 2,
             _ => 0,
@@ -251,6 +253,6 @@ fn spread_volumes(
     }
     let turned = linalg::matrix_transpose(reverse(kernel, [0, 1, 2]));
     let steady = Sliding { dilations: sliding.dilations.clone(), ..sliding.dense(Padding::Valid) };
-    let all = steady.convolve(crate::pad(x, paddings), turned);
+    let all = steady.convolve(pad(x, paddings), turned);
     Ok(slice(&all, [0; 5], [&[all.dim(0)], sizes, &[all.dim(4)]].concat()))
 }

@@ -6,7 +6,7 @@ use crate::keras::builder::{Builder, Class, giving};
 use crate::keras::call::Flow;
 use crate::keras::config::options::dtype_called;
 use crate::keras::unit::Apply;
-use crate::{DType, Result, Tensor, Variable, abs, cast, einsum, gather, greater, matmul};
+use crate::{DType, Error, Result, Tensor, Variable, abs, cast, einsum, gather, greater, matmul};
 use crate::{not_equal, reduce_mean, sign, stop_gradient, tanh, transpose, zeros};
 
 pub(super) const CLASSES: &[Class] = &[
@@ -67,7 +67,7 @@ impl Kernel {
         let mut adapter = |name, dims: Vec<usize>| {
             let variable =
                 Variable::builder(zeros(dims, builder.dtype)).name(builder.path_of(name));
-            Ok::<_, crate::Error>(builder.keep(name, None, variable.build()?))
+            Ok::<_, Error>(builder.keep(name, None, variable.build()?))
         };
         let pair = [
             adapter("lora_a", [inputs, &[rank]].concat())?,

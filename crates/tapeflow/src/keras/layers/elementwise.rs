@@ -7,7 +7,9 @@ use crate::keras::builder::{Builder, Class, giving};
 use crate::keras::call::{Flow, INPUTS};
 use crate::keras::unit::Apply;
 use crate::layers::ActivityRegularization;
-use crate::{Result, Tensor, clip_by_value, exp, expand_dims, greater, keep_dims, math, maximum};
+use crate::{
+    DType, Result, Tensor, clip_by_value, exp, expand_dims, greater, keep_dims, math, maximum,
+};
 use crate::{nn, not_equal, reduce_any, reduce_logsumexp, regularizers, reshape, select, sqrt};
 
 pub(super) const CLASSES: &[Class] = &[
@@ -141,7 +143,7 @@ fn normalization(builder: &mut Builder) -> Result<Apply> {
                 builder.statistic("mean", &sizes, dtype)?,
                 builder.statistic("variance", &sizes, dtype)?,
             ];
-            builder.statistic("count", &[], crate::DType::I64)?;
+            builder.statistic("count", &[], DType::I64)?;
             Box::new(move || moments.each_ref().map(|own| own.value()))
         } else {
             let moments = [constant_of(builder, "mean")?, constant_of(builder, "variance")?];

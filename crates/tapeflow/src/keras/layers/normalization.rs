@@ -4,7 +4,7 @@ use super::layout::{Layout, spread_over};
 use crate::engine::error::ensure;
 use crate::engine::ops::cast::{cast_if_needed, widen};
 use crate::engine::ops::dims::product;
-use crate::keras::builder::{Builder, Class, giving};
+use crate::keras::builder::{Builder, Class, giving, sizes_of};
 use crate::keras::call::Flow;
 use crate::keras::config::options::Options;
 use crate::keras::custom::mode;
@@ -12,7 +12,7 @@ use crate::keras::unit::Apply;
 use crate::layers::{BatchNorm, Layer};
 use crate::math::rsqrt;
 use crate::{
-    Aggregation, DType, Result, Synchronization, Tensor, Variable, clip_by_value, keep_dims,
+    Aggregation, Axes, DType, Result, Synchronization, Tensor, Variable, clip_by_value, keep_dims,
     maximum,
 };
 use crate::{nn, reduce_mean, reduce_sum, reshape, sqrt, square, stop_gradient};
@@ -48,7 +48,7 @@ pub(super) const CLASSES: &[Class] = &[
 ];
 
 /// `x` over its norm along `axes`, or over `epsilon` if that is more.
-pub(super) fn unit_length(x: Tensor, axes: impl Into<crate::Axes>, epsilon: f64) -> Tensor {
+pub(super) fn unit_length(x: Tensor, axes: impl Into<Axes>, epsilon: f64) -> Tensor {
     let x = widen(x);
     rsqrt(maximum(reduce_sum(square(&x), keep_dims(axes)), epsilon * epsilon)) * x
 }
@@ -201,7 +201,7 @@ fn group(builder: &mut Builder) -> Result<Apply> {
     let [gamma, beta] = over.gamma_and_beta(builder)?;
     giving(move |call| {
         let standard = layout.around(widen(call.floats()?), |x| {
-            let shape = x.dynamic_shape();
+            let shape = sizes_of(&x, over.rank)?;
             let cells = product(&shape[1..over.rank - 1]);
             let grouped = reshape(&x, [x.dim(0), cells, groups.into(), (channels / groups).into()]);
             let [mean, variance] = nn::moments(&grouped, keep_dims([1, 3]));

@@ -16,12 +16,15 @@ use crate::keras::config::json::{class_of, snake_case, unwrapped};
 use crate::keras::config::options::{Options, dtype_called, sealed::FromJson, shown};
 use crate::keras::config::topology::Argument;
 use crate::keras::unit::Apply;
-use crate::{self as tf, Axes, DType, Dim, NewAxis, Result, SliceItem, Tensor, math, nn};
+use crate::{self as tf, Axes, DType, Dim, Error, NewAxis, Result, SliceItem, Tensor, math, nn};
 
 /// Defines the table of one module of `keras.ops`. Each row has the classes, their options and
 /// arguments, and the result for the options `o` and the operands `x`.
 macro_rules! operations {
-    ($table:ident: $($names:literal [$options:literal] ($arguments:literal) |$o:pat_param, $x:pat_param| $body:expr;)*) => {
+    ($table:ident: $(
+        $names:literal [$options:literal] ($arguments:literal)
+        |$o:pat_param, $x:pat_param| $body:expr;
+    )*) => {
         const $table: &[Class] = &[$(
             Class::new($names, $options, |builder| {
                 let options = builder.options.clone();
@@ -84,7 +87,9 @@ operations! {
     "Round" ["decimals=0"] ("x") |_, x| tf::round(&x[0]);
     "Isnan" [""] ("x") |_, x| math::is_nan(real(&x[0]));
     "Copy" [""] ("x") |_, x| x[0].clone();
-    "Clip" ["x_min x_max"] ("x") |o, x| tf::clip_by_value(&x[0], o.get::<f64>("x_min")?, o.get::<f64>("x_max")?);
+    "Clip" ["x_min x_max"] ("x") |o, x| {
+        tf::clip_by_value(&x[0], o.get::<f64>("x_min")?, o.get::<f64>("x_max")?)
+    };
     "ZerosLike" ["dtype"] ("x") |o, x| in_dtype(tf::zeros_like(&x[0]), o)?;
     "OnesLike" ["dtype"] ("x") |o, x| in_dtype(tf::ones_like(&x[0]), o)?;
     "Sum" ["axis keepdims"] ("x") |o, x| tf::reduce_sum(counted(&x[0]), axes(o)?);
@@ -96,19 +101,29 @@ operations! {
     "Min Amin" ["axis keepdims initial=null"] ("x") |o, x| tf::reduce_min(&x[0], axes(o)?);
     "Any" ["axis keepdims"] ("x") |o, x| tf::reduce_any(flags(&x[0]), axes(o)?);
     "All" ["axis keepdims"] ("x") |o, x| tf::reduce_all(flags(&x[0]), axes(o)?);
-    "Argmax" ["axis keepdims=false"] ("x") |o, x| tf::cast(tf::argmax(&x[0], axis(o, "axis")?), DType::I32);
-    "Argmin" ["axis keepdims=false"] ("x") |o, x| tf::cast(tf::argmin(&x[0], axis(o, "axis")?), DType::I32);
+    "Argmax" ["axis keepdims=false"] ("x") |o, x| {
+        tf::cast(tf::argmax(&x[0], axis(o, "axis")?), DType::I32)
+    };
+    "Argmin" ["axis keepdims=false"] ("x") |o, x| {
+        tf::cast(tf::argmin(&x[0], axis(o, "axis")?), DType::I32)
+    };
     "Cumsum" ["axis dtype=null"] ("x") |o, x| tf::cumsum(counted(&x[0]), axis(o, "axis")?);
     "Concatenate" ["axis"] ("xs") |o, x| tf::concat(x, axis(o, "axis")?);
     "Stack" ["axis"] ("x") |o, x| tf::stack(x, axis(o, "axis")?);
-    "Einsum" ["subscripts"] ("x0 x1? x2? x3?") |o, x| tf::einsum(&o.get::<String>("subscripts")?, x);
+    "Einsum" ["subscripts"] ("x0 x1? x2? x3?") |o, x| {
+        tf::einsum(&o.get::<String>("subscripts")?, x)
+    };
     "Reshape" ["newshape"] ("x") |o, x| tf::reshape(&x[0], o.get::<Vec<i64>>("newshape")?);
     "BroadcastTo" ["shape"] ("x") |o, x| tf::broadcast_to(&x[0], o.get::<Vec<usize>>("shape")?);
     "ExpandDims" ["axis"] ("x") |o, x| tf::expand_dims(&x[0], axis(o, "axis")?);
     "Squeeze" ["axis"] ("x") |o, x| tf::squeeze(&x[0], o.get::<Vec<i64>>("axis")?);
-    "Transpose" ["axes"] ("x") |o, x| tf::transpose(&x[0], o.or::<Vec<i64>>("axes", (0..x[0].rank()? as i64).rev().collect())?);
+    "Transpose" ["axes"] ("x") |o, x| {
+        tf::transpose(&x[0], o.or::<Vec<i64>>("axes", (0..x[0].rank()? as i64).rev().collect())?)
+    };
     "Swapaxes" ["axis1 axis2"] ("x") |o, x| swapped(&x[0], o.get("axis1")?, o.get("axis2")?)?;
-    "Moveaxis" ["source destination"] ("x") |o, x| move_axis(x[0].clone(), o.get("source")?, o.get("destination")?)?;
+    "Moveaxis" ["source destination"] ("x") |o, x| {
+        move_axis(x[0].clone(), o.get("source")?, o.get("destination")?)?
+    };
     "Flip" ["axis"] ("x") |o, x| tf::reverse(&x[0], axes(o)?);
     "Roll" ["shift axis"] ("x") |o, x| tf::roll(&x[0], o.get::<i64>("shift")?, axis(o, "axis")?);
     "Tile" ["repeats"] ("x") |o, x| tf::tile(&x[0], o.get::<Vec<usize>>("repeats")?);
@@ -120,9 +135,13 @@ operations! {
     NN:
     "LeakyRelu" ["negative_slope"] ("x") |o, x| nn::leaky_relu(&x[0], o.or("negative_slope", 0.2)?);
     "Elu" ["alpha"] ("x") |o, x| elu(x[0].clone(), o.or("alpha", 1.0)?);
-    "Gelu" ["approximate"] ("x") |o, x| if o.or("approximate", true)? { nn::approximate_gelu(&x[0]) } else { nn::gelu(&x[0]) };
+    "Gelu" ["approximate"] ("x") |o, x| {
+        if o.or("approximate", true)? { nn::approximate_gelu(&x[0]) } else { nn::gelu(&x[0]) }
+    };
     "LogSoftmax" ["axis"] ("x") |o, x| nn::log_softmax(&x[0], axis(o, "axis")?);
-    "Normalize" ["axis order=2 epsilon"] ("x") |o, x| unit_length(x[0].clone(), axes(o)?, o.or("epsilon", 1e-7)?);
+    "Normalize" ["axis order=2 epsilon"] ("x") |o, x| {
+        unit_length(x[0].clone(), axes(o)?, o.or("epsilon", 1e-7)?)
+    };
     "OneHot" ["num_classes axis=-1 dtype sparse=false"] ("x") |o, x| {
         in_dtype(tf::one_hot(tf::cast(&x[0], DType::I64), o.size("num_classes")?), o)?
     };
@@ -144,7 +163,8 @@ operations! {
 
 operations! {
     IMAGE:
-    "Resize" ["size interpolation antialias=false crop_to_aspect_ratio=false pad_to_aspect_ratio=false fill_mode fill_value data_format"] ("images") |o, x| {
+    "Resize" ["size interpolation antialias=false crop_to_aspect_ratio=false \
+        pad_to_aspect_ratio=false fill_mode fill_value data_format"] ("images") |o, x| {
         let (size, method) = (o.sizes("size", 2, &[])?, resize_method(o, "bilinear")?);
         Layout::of(o)?.around(real(&x[0]), |x| Ok(tf::image::resize(x, size, method)))?
     };
@@ -215,7 +235,7 @@ pub(in crate::keras) fn module_of_operation(name: &str) -> Option<String> {
     MODULES.into_iter().find(has).map(|(module, _)| format!("keras.src.ops.{module}"))
 }
 
-fn missing(name: &str) -> crate::Error {
+fn missing(name: &str) -> Error {
     error!(Damaged, "the operation lacks its argument {name:?}")
 }
 

@@ -9,7 +9,7 @@ use super::noise::{dropped, rate};
 use crate::engine::error::{bail, ensure, error};
 use crate::engine::ops::cast::{cast_if_needed, widen};
 use crate::engine::ops::dims::product;
-use crate::keras::builder::{Builder, Class};
+use crate::keras::builder::{Builder, Class, sizes_of};
 use crate::keras::call::{Call, Flow};
 use crate::keras::config::json::{class_of, items};
 use crate::keras::config::topology::stored_names;
@@ -165,14 +165,14 @@ fn convolutional_cell(builder: &mut Builder, channels: usize) -> Result<Cell> {
                 _ => concat(gates().map(|(kernel, kept)| op(&x * kept, kernel)), -1),
             }
         };
-        let (batch, steps, frame) = (x.dim(0), x.dim(1), x.dynamic_shape()[2..].to_vec());
+        let (batch, steps, frame) = (x.dim(0), x.dim(1), sizes_of(&x, 3)?[2..].to_vec());
         let of_inputs = kept(&[&[batch.clone(), 1.into()], &frame[..]].concat(), settings.dropout);
         let frames = [&[batch.clone() * &steps], &frame[..]].concat();
         let convolve = |x, kernel| sliding.convolve(reshape(x, frames.clone()), kernel);
         let sums = project(widen(x.clone()), &kernel, &of_inputs, &convolve);
         let sums = biased(cast_if_needed(sums, x.dtype()), bias.as_ref());
 
-        let cells = sums.dynamic_shape()[1..frame.len()].to_vec();
+        let cells = sizes_of(&sums, frame.len())?[1..frame.len()].to_vec();
         let maps = |lead: &[Dim], units: usize| [lead, &cells[..], &[units.into()]].concat();
         let (lead, width) = ([batch.clone()], product(&cells) * units);
         let flat = |x: Tensor| reshape(x, [batch.clone(), width.clone()]);

@@ -10,7 +10,10 @@ use crate::keras::unit::{Apply, Weight};
 use crate::lookup::StaticHashTable;
 use crate::strings::{self, Unit};
 use crate::tensorflow::{apply_op, attr};
-use crate::{DType, RaggedTensor, Result, Tensor, Variable, constant, equal, greater_equal, math};
+use crate::{
+    DType, Error, IntoTensor, RaggedTensor, Result, Tensor, Variable, constant, equal,
+    greater_equal, math, pad,
+};
 use crate::{not_equal, range, reshape, select, squeeze};
 
 pub(super) const CLASSES: &[Class] = &[
@@ -70,7 +73,7 @@ impl Vocabulary {
     fn new<T>(builder: &mut Builder, options: &Options) -> Result<Self>
     where
         T: FromJson + std::str::FromStr + PartialEq + Clone,
-        Vec<T>: crate::IntoTensor,
+        Vec<T>: IntoTensor,
     {
         let (mut words, encoding) = (words::<T>(builder)?, Encoding::of(options)?);
         let (mask, unknown) =
@@ -103,7 +106,7 @@ impl Vocabulary {
         let idf = (encoding == Encoding::TfIdf).then(|| {
             let idf = Variable::uninitialized(DType::F32, [depth]).trainable(false);
             let idf = idf.name(builder.path_of("idf_weights")).build()?;
-            Ok::<_, crate::Error>(builder.keep("idf_weights", Some("idf_weights".to_owned()), idf))
+            Ok::<_, Error>(builder.keep("idf_weights", Some("idf_weights".to_owned()), idf))
         });
         Ok(Self {
             table,
@@ -238,7 +241,7 @@ fn to_length(indices: Tensor, length: usize) -> Result<Tensor> {
     paddings.push([0, length]);
     let mut shape = indices.dynamic_shape()[..paddings.len() - 1].to_vec();
     shape.push(length.into());
-    Ok(reshape(crate::pad(indices, paddings).slice(crate::s![..., ..length]), shape))
+    Ok(reshape(pad(indices, paddings).slice(crate::s![..., ..length]), shape))
 }
 
 fn characters(x: Tensor) -> Result<RaggedTensor> {

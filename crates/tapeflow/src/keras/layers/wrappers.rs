@@ -9,7 +9,10 @@ use crate::keras::call::{Call, Flow};
 use crate::keras::config::json::items;
 use crate::keras::config::topology::{Argument, stored_names};
 use crate::keras::unit::{Apply, apply_to};
-use crate::{Dim, Result, Tensor, concat, equal, linalg, matmul, reduce_all, reduce_sum, reshape};
+use crate::{
+    Dim, Error, Result, Tensor, concat, equal, linalg, matmul, reduce_all, reduce_sum, reshape,
+    stop_gradient,
+};
 use crate::{reverse, s, select, stack};
 
 pub(super) const CLASSES: &[Class] = &[
@@ -85,7 +88,7 @@ fn time_distributed(builder: &mut Builder) -> Result<Apply> {
         |call: &Call| call.mask().filter(|mask| mask.rank().is_ok_and(|rank| rank > 2));
     let together = move |call: &Call| {
         let mask = inner_mask(call).map(|mask| as_one_batch(&mask)).transpose()?;
-        Ok::<_, crate::Error>(Flow::masked(as_one_batch(&call.input()?)?, mask))
+        Ok::<_, Error>(Flow::masked(as_one_batch(&call.input()?)?, mask))
     };
     let first = builder.workshop.trace(&|| Ok(builder.call.inner(together(&builder.call)?)))?;
     let layer = builder.part("layer", &builder.layer["config"]["layer"], &first)?;
@@ -133,7 +136,7 @@ fn spectral(builder: &mut Builder) -> Result<Apply> {
     ensure!((1..=MAX_STEPS).contains(&rounds), Unsupported, "it cannot take {rounds} iterations");
     giving(move |call| {
         if call.is_training {
-            let weights = crate::stop_gradient(&kernel);
+            let weights = stop_gradient(&kernel);
             let (matrix, unit) =
                 (reshape(&weights, [-1, outputs as i64]), |x| unit_length(x, .., 1e-7));
             let (mut left, mut right) = (vector.value(), vector.value());

@@ -1,4 +1,5 @@
-//! The layout of `.keras` and `.weights.h5`, in which a weight's path follows the layers' attributes.
+//! The layout of `.keras` and `.weights.h5`, in which a weight's path follows the layers'
+//! attributes.
 
 use std::collections::{BTreeMap, HashMap};
 

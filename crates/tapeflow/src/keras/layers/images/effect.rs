@@ -7,7 +7,9 @@ use crate::keras::config::options::Options;
 use crate::keras::layers::layout::Layout;
 use crate::keras::unit::Apply;
 use crate::random::Generator;
-use crate::{Dim, Result, Tensor, clip_by_value, exp, expand_dims, less, nn, reduce_sum, reshape};
+use crate::{
+    Dim, Result, Tensor, clip_by_value, exp, expand_dims, less, nn, reduce_sum, reshape, sign,
+};
 use crate::{select, square, squeeze, tile};
 
 /// A change to a batch of images, whose channels are last.
@@ -123,7 +125,7 @@ impl Span {
 
 /// 1 or -1 for each of `images`.
 pub(super) fn any_sign(images: &Tensor, generator: &Generator) -> Tensor {
-    crate::sign(Span::either_way(1.0).draw(images, generator))
+    sign(Span::either_way(1.0).draw(images, generator))
 }
 
 /// The place of each cell along `axis` of `images`, in a shape that broadcasts over them.

@@ -9,7 +9,8 @@ use crate::image::{Fill, ResizeMethod, projective_transform};
 use crate::keras::builder::{Class, known_size};
 use crate::keras::config::options::Options;
 use crate::{
-    DType, GatherOptions, Result, Tensor, cast, clip_by_value, concat, constant, cos, floor,
+    DType, GatherOptions, Result, Tensor, cast, clip_by_value, concat, constant, cos, expand_dims,
+    floor,
 };
 use crate::{
     gather_with, greater_equal, less, linalg, logical_and, math, minimum, ones_like, reshape,
@@ -205,7 +206,7 @@ fn perspective(options: &Options) -> Result<Effect> {
         let of_x = [&u, &v, &one, &zero, &zero, &zero, &(-&x * &u), &(-&x * &v)].map(Tensor::clone);
         let of_y = [&zero, &zero, &zero, &u, &v, &one, &(-&y * &u), &(-&y * &v)].map(Tensor::clone);
         let system = concat([stack(of_x, -1), stack(of_y, -1)], 1);
-        let targets = crate::expand_dims(concat([&one * x, one * y], 1), -1);
+        let targets = expand_dims(concat([&one * x, one * y], 1), -1);
         let rows = cast(linalg::solve(system, targets).slice(s![..., 0]), DType::F32);
         let changed = projective_transform(&images, rows, method, fill.clone());
         Ok(chance.sometimes(changed, images, generator))

@@ -5,7 +5,10 @@ use crate::engine::error::ensure;
 use crate::engine::ops::create::iota;
 use crate::keras::builder::known_size;
 use crate::keras::config::options::Options;
-use crate::{DType, Dim, PadMode, Result, Tensor, cast, clip_by_value, constant, cumsum, gather};
+use crate::{
+    DType, Dim, PadMode, Result, Tensor, abs, add_n, cast, clip_by_value, constant, cumsum, floor,
+    gather,
+};
 use crate::{
     greater, keep_dims, math, maximum, minimum, ones_like, pad_with, reduce_max, reduce_min,
 };
@@ -100,8 +103,8 @@ pub(super) fn adaptive_equalization(options: &Options) -> Result<Effect> {
             let place =
                 |axis: usize| along(axis, sizes[axis], &|at| at as f64 / tile[axis] as f64 - 0.5);
             let neighbour = |axis: usize, step: i32| {
-                let (place, own) = (place(axis), crate::floor(place(axis)) + step);
-                let share = cast(maximum(1 - crate::abs(place - &own), 0), DType::F32);
+                let (place, own) = (place(axis), floor(place(axis)) + step);
+                let share = cast(maximum(1 - abs(place - &own), 0), DType::F32);
                 (clip_by_value(own, 0, grid[axis] - 1), share)
             };
             let corners = [[0, 0], [0, 1], [1, 0], [1, 1]].map(|[down, across]| {
@@ -109,7 +112,7 @@ pub(super) fn adaptive_equalization(options: &Options) -> Result<Effect> {
                     (neighbour(0, down), neighbour(1, across));
                 gather(&maps, cells(&levels, row, column), 0) * of_row * of_column
             });
-            Ok(cast(crate::add_n(corners), x.dtype()))
+            Ok(cast(add_n(corners), x.dtype()))
         })
     })
 }

@@ -17,7 +17,8 @@ use crate::keras::builder::Class;
 use crate::keras::config::options::Options;
 use crate::random::Generator;
 use crate::{
-    DType, Dim, GatherOptions, Result, Tensor, cast, concat, equal, floor, gather, gather_with,
+    DType, Dim, GatherOptions, Result, Tensor, add_n, cast, concat, equal, floor, gather,
+    gather_with, keep_dims,
 };
 use crate::{
     greater_equal, less, logical_and, minimum, reduce_sum, reshape, round, s, select, sqrt,
@@ -54,7 +55,7 @@ fn dirichlet(rows: Dim, count: usize, alpha: Tensor, generator: &Generator) -> R
     let draws =
         gamma(Stream::Of(generator.state()), [rows, count.into()].into(), cast(alpha, DType::F64))?
             + 1e-300;
-    Ok(&draws / reduce_sum(&draws, crate::keep_dims(1)))
+    Ok(&draws / reduce_sum(&draws, keep_dims(1)))
 }
 
 /// A share for each of `images`, from the symmetric beta distribution.
@@ -186,7 +187,7 @@ fn aug_mix(options: &Options) -> Result<Effect> {
             Ok(chain(x.clone(), &effects, [depth, effects.len() + 1], generator)?
                 * of_chains.slice(s![0, index]))
         });
-        let changed = crate::add_n(changed.collect::<Result<Vec<_>>>()?);
+        let changed = add_n(changed.collect::<Result<Vec<_>>>()?);
         Ok(values.clip((&x - &changed) * kept + changed))
     })
 }

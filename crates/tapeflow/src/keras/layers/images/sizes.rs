@@ -10,7 +10,7 @@ use crate::keras::config::options::Options;
 use crate::keras::layers::layout::Layout;
 use crate::keras::layers::noise::in_training;
 use crate::keras::unit::Apply;
-use crate::{DType, Dim, Result, Tensor, math, minimum, select, slice};
+use crate::{DType, Dim, Result, Tensor, math, minimum, reshape, select, slice};
 
 pub(in super::super) const CLASSES: &[Class] = &[
     Class::new(
@@ -159,9 +159,7 @@ fn cropping(builder: &mut Builder) -> Result<Apply> {
             let has_size =
                 sizes.iter().zip(target).all(|(size, own)| size.known() == Some(own as i64));
             Ok(match has_size {
-                true => {
-                    crate::reshape(crop, [x.dim(0), target[0].into(), target[1].into(), x.dim(3)])
-                }
+                true => reshape(crop, [x.dim(0), target[0].into(), target[1].into(), x.dim(3)]),
                 false => resize_with(crop, target, ResizeOptions::default()),
             })
         })
