@@ -24,7 +24,8 @@ def test_an_application_runs_and_takes_a_step_as_in_keras(tapeflow, k, name):
     for norm in norms:
         norm.momentum = 0.0
     model(x, training=True)
-    model.compile(k.optimizers.SGD(1e-6), "sparse_categorical_crossentropy")
+    loss = k.losses.SparseCategoricalCrossentropy(from_logits=name.startswith("RegNet"))
+    model.compile(k.optimizers.SGD(1e-6), loss)
     model.save("model.keras")
     np.savez("data.npz", x=x, y=np.arange(4))
     tapeflow("run model.keras --inputs data.npz --output out.npy")
@@ -33,7 +34,11 @@ def test_an_application_runs_and_takes_a_step_as_in_keras(tapeflow, k, name):
     np.testing.assert_allclose(np.load("out.npy"), expected, atol=2e-2 * np.ptp(expected, 0).max())
 
     tapeflow("train model.keras --data data.npz --labels y --output tuned.keras")
-    tuned = k.models.load_model("tuned.keras")
+    # Keras 2 does not find the classes of its own ConvNeXt.
+    classes = {
+        type(own).__name__: type(own) for own in model.layers if "Scale" in type(own).__name__
+    }
+    tuned = k.models.load_model("tuned.keras", classes if k is tf_keras else None)
     tapeflow("run tuned.keras --inputs data.npz --output out.npy")
     assert not np.array_equal(tuned.get_weights()[-1], model.get_weights()[-1])
     np.testing.assert_allclose(np.load("out.npy"), tuned(x), atol=1e-3)
