@@ -120,8 +120,8 @@ def test_later_tables_are_matched_to_the_first_by_their_columns_names(tapeflow):
 
 def test_a_table_without_a_header_loses_no_row(tapeflow):
     model = classifier(3)
-    np.savetxt("in.csv", X, delimiter=",")
-    tapeflow("run model.keras --inputs in.csv --output out.npy")
+    np.savetxt("bee.records.csv", X, delimiter=",")
+    tapeflow("run model.keras --inputs bee.records.csv --output out.npy")
     np.testing.assert_allclose(np.load("out.npy"), model(X), atol=1e-6)
 
 

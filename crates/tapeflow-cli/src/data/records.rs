@@ -22,7 +22,13 @@ const FRAME: [usize; 2] = [12, 4];
 pub(super) fn shards(path: &Path) -> Result<Vec<PathBuf>> {
     let is_named = |path: &Path| {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        !name.starts_with('.') && (name.contains(".tfrec") || name.contains(".record"))
+        // After the word may come a shard's number or `.gz`, but not another format's extension.
+        let rest =
+            [".tfrecord", ".tfrec", ".record"].iter().find_map(|word| name.rsplit_once(word));
+        let is_bare = |rest: &str| {
+            matches!(rest.rsplit_once('.'), None | Some((_, "gz" | "gzip" | "zz" | "zlib")))
+        };
+        !name.starts_with('.') && rest.is_some_and(|(_, rest)| is_bare(rest))
     };
     let mut shards: Vec<_> = match path.to_str() {
         _ if path.is_dir() => {
