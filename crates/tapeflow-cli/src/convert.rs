@@ -9,6 +9,7 @@ use tapeflow::io::{self, Format, Metadata, NamedTensors};
 use tapeflow::{ErrorKind, keras};
 
 use crate::messages::note;
+use crate::model::load_keras;
 use crate::output::check_free;
 
 /// Extensions that ask for some other format, and are surely not part of a prefix.
@@ -49,8 +50,7 @@ impl Convert {
             ensure!(self.weights.is_none(), "--weights is for a Keras file");
             return self.convert_tensors(None);
         }
-        let model = keras::Model::load(&self.input)?;
-        self.weights.iter().try_for_each(|path| model.load_weights(path))?;
+        let model = load_keras(&self.input, self.weights.as_deref())?;
         let (extension, is_file) = (self.extension(), keras::is_keras_file(&self.output));
         let is_foreign = FOREIGN.contains(&&*extension) && !is_file;
         if is_foreign || Format::of(&self.output) != Format::Checkpoint || extension == "ckpt" {

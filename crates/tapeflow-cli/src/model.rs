@@ -1,6 +1,6 @@
 //! Opening a model, whichever kind a path names.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
@@ -45,9 +45,7 @@ impl ModelPath {
     pub(crate) fn load(&self) -> Result<Loaded> {
         if self.is_keras() {
             ensure!(self.tags.is_none(), "--tags is for a SavedModel");
-            let model = keras::Model::load(&self.path)?;
-            self.weights.iter().try_for_each(|path| model.load_weights(path))?;
-            return Ok(Loaded::Keras(model.into()));
+            return Ok(Loaded::Keras(load_keras(&self.path, self.weights.as_deref())?.into()));
         }
         ensure!(self.weights.is_none(), "--weights is for a Keras file");
         if self.is_graph() {
@@ -57,6 +55,13 @@ impl ModelPath {
         let options = self.tags.iter().fold(LoadOptions::default(), LoadOptions::tags);
         Ok(Loaded::Saved(SavedModel::load_with(&self.path, options)?.into()))
     }
+}
+
+/// A Keras file's model, with other `weights` if there are any.
+pub(crate) fn load_keras(path: &Path, weights: Option<&Path>) -> Result<keras::Model> {
+    let model = keras::Model::load(path)?;
+    weights.into_iter().try_for_each(|path| model.load_weights(path))?;
+    Ok(model)
 }
 
 #[derive(Args)]

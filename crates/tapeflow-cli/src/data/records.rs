@@ -12,7 +12,7 @@ use tapeflow::{self as tf, DType, Tensor};
 
 use super::images::Decoder;
 use super::input::{Input, converted};
-use super::source::{Column, Examples, Names, Request, Source, scan};
+use super::source::{Column, Examples, Names, Request, Source};
 
 /// The bytes of a file before each record, and after it.
 const FRAME: [usize; 2] = [12, 4];
@@ -272,9 +272,5 @@ impl Source for Records {
 
     fn checksum(&self) -> Result<u32> {
         Ok(self.checksum)
-    }
-
-    fn flaw(&self, is_sound: fn(&Tensor) -> Tensor) -> Result<Option<(String, String)>> {
-        scan(self, is_sound)
     }
 }

@@ -69,7 +69,22 @@ pub(crate) trait Source: Send + Sync {
     }
 
     /// The first input that has floats which are not sound, and words for where they are.
-    fn flaw(&self, is_sound: fn(&Tensor) -> Tensor) -> Result<Option<(String, String)>>;
+    fn flaw(&self, is_sound: fn(&Tensor) -> Tensor) -> Result<Option<(String, String)>> {
+        const RUN: usize = 64;
+        for start in (0..self.len()).step_by(RUN) {
+            let rows: Vec<_> = (start..self.len().min(start + RUN)).collect();
+            for (name, array) in self.inputs(&rows)? {
+                if array.dtype().is_differentiable() {
+                    let flags = tf::reshape(is_sound(&array), [rows.len() as i64, -1]);
+                    let flags = tf::reduce_all(flags, 1).to_vec::<bool>()?;
+                    if let Some(row) = flags.iter().position(|is_sound| !is_sound) {
+                        return Ok(Some((name, format!(" in {}", self.place(start + row)))));
+                    }
+                }
+            }
+        }
+        Ok(None)
+    }
 }
 
 /// A value for each example.
@@ -121,27 +136,6 @@ impl Names {
         self.rows.iter_mut().for_each(|own| *own = places[*own as usize]);
         Column::of_classes(self.rows, self.numbers.into_keys().collect())
     }
-}
-
-/// [`Source::flaw`], for a source that has to read its rows to tell.
-pub(super) fn scan(
-    source: &dyn Source,
-    is_sound: fn(&Tensor) -> Tensor,
-) -> Result<Option<(String, String)>> {
-    const RUN: usize = 64;
-    for start in (0..source.len()).step_by(RUN) {
-        let rows: Vec<_> = (start..source.len().min(start + RUN)).collect();
-        for (name, array) in source.inputs(&rows)? {
-            if array.dtype().is_differentiable() {
-                let flags = tf::reshape(is_sound(&array), [rows.len() as i64, -1]);
-                let flags = tf::reduce_all(flags, 1).to_vec::<bool>()?;
-                if let Some(row) = flags.iter().position(|is_sound| !is_sound) {
-                    return Ok(Some((name, format!(" in {}", source.place(start + row)))));
-                }
-            }
-        }
-    }
-    Ok(None)
 }
 
 /// The place of `name` among `names`. Letter case counts only where it tells two apart.

@@ -12,7 +12,7 @@ use tapeflow::io::NamedTensors;
 use tapeflow::{self as tf, DType, Tensor};
 
 use super::input::{Input, converted};
-use super::source::{Column, Examples, Names, Request, Source, position, scan};
+use super::source::{Column, Examples, Names, Request, Source, position};
 use super::table_layout::{Layout, as_text, is_blank, line_at, reader, start_of};
 use crate::messages::note;
 
@@ -292,9 +292,5 @@ impl Source for Table {
 
     fn checksum(&self) -> Result<u32> {
         Ok(self.checksum)
-    }
-
-    fn flaw(&self, is_sound: fn(&Tensor) -> Tensor) -> Result<Option<(String, String)>> {
-        scan(self, is_sound)
     }
 }

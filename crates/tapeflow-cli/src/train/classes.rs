@@ -76,6 +76,7 @@ impl Coding {
         );
         let mut spellings: Vec<_> = found.iter().map(|name| (name.to_lowercase(), name)).collect();
         spellings.sort();
+        let twins = spellings.windows(2).find(|own| own[0].0 == own[1].0);
         let scored = width.max(2);
         let names = match known.names.filter(|own| own.len() == scored) {
             Some(own)
@@ -84,7 +85,7 @@ impl Coding {
                 own
             }
             _ if count == scored => {
-                if let Some(pair) = spellings.windows(2).find(|own| own[0].0 == own[1].0) {
+                if let Some(pair) = twins {
                     note(format_args!(
                         "{:?} and {:?} are taken for two classes",
                         pair[0].1, pair[1].1
@@ -100,7 +101,7 @@ impl Coding {
                 (0..scored).map(|class| class.to_string()).collect()
             }
             _ => {
-                let hint = match spellings.windows(2).find(|own| own[0].0 == own[1].0) {
+                let hint = match twins {
                     Some(pair) => {
                         format!("{:?} and {:?} differ only in their case", pair[0].1, pair[1].1)
                     }

@@ -112,15 +112,8 @@ impl Model {
     /// The layer called `name`, here or in a model within this one. It is a module, to be frozen or
     /// to have its weights read.
     pub fn layer(&self, name: &str) -> Result<&(dyn Module + Sync)> {
-        let found = self
-            .unit
-            .walk()
-            .into_iter()
-            .skip(1)
-            .find(|(_, own)| own.name == name && !own.is_holder);
-        found
-            .map(|(_, own)| own as _)
-            .ok_or_else(|| error!(NotFound, "no layer is called {name:?}"))
+        let found = self.layers().find(|own| own.0 == name).map(|own| own.1);
+        found.ok_or_else(|| error!(NotFound, "no layer is called {name:?}"))
     }
 
     /// Every layer, with those of the models within this one, each after the model that holds it.

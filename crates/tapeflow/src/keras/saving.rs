@@ -23,6 +23,7 @@ use crate::distribute::on_chief;
 use crate::engine::error::{bail, ensure};
 use crate::engine::op::try_compose;
 use crate::files::from_file;
+use crate::io::write_file;
 use crate::optimizers::Optimizer;
 use crate::{DType, Module, Result, Tensor, Variable, cast};
 
@@ -68,9 +69,9 @@ impl Model {
                 _ if !is_free() => bail!(InvalidArgument, "{path:?} exists"),
                 Format::Archive => self.write_archive(path),
                 Format::Weights => {
-                    write(path, &self.arrays_by_path(self.is_for_keras_2())?.write()?)
+                    write_file(path, &self.arrays_by_path(self.is_for_keras_2())?.write()?)
                 }
-                Format::Hdf5 => write(path, &self.arrays_by_order()?.write()?),
+                Format::Hdf5 => write_file(path, &self.arrays_by_order()?.write()?),
             })
         })
     }
@@ -210,10 +211,6 @@ impl Model {
         let members = members.iter().map(|(name, bytes)| (&**name, &**bytes));
         files::write(path, |file| keras_archive::zip(file, members)).map_err(from_file)
     }
-}
-
-fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    files::write_bytes(path, bytes).map_err(from_file)
 }
 
 /// Sets the option `trainable` of `layer` and those within it, as the variables of `unit` are now.
