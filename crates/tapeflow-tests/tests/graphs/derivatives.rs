@@ -106,13 +106,28 @@ fn the_tangent_of_a_flat_function_is_zero_as_its_gradient_is() -> Result<()> {
 }
 
 #[test]
-fn a_tape_sees_all_of_a_tangent_whose_start_was_asked_for_before_it() -> Result<()> {
+fn a_tape_sees_how_a_tangent_is_computed_for_as_long_as_it_records() -> Result<()> {
     let (x, direction) = (c(2), c(5));
-    let forward = ForwardAccumulator::new(&x, &direction)?;
+    let (early, forward) = (watching(&direction), ForwardAccumulator::new(&x, &direction)?);
     let square = &x * &x;
     assert_is(forward.jvp(&square)?, 20);
-    let tape = watching(&direction);
-    assert_is(tape.gradient(forward.jvp(square * &x)?, &direction)?, 12);
+
+    let late = watching(&direction);
+    let tangent = forward.jvp(square * &x)?;
+    assert_is(early.gradient(&tangent, &direction)?, 12);
+    assert_is(late.gradient(&tangent, &direction)?, 4);
+    Ok(())
+}
+
+#[test]
+fn an_accumulator_refuses_the_tangents_of_an_older_one() -> Result<()> {
+    let x = c(2);
+    let (older, newer) = (ForwardAccumulator::new(&x, c(1))?, ForwardAccumulator::new(&x, c(10))?);
+    let cube = &x * &x * &x;
+    let slope = older.jvp(&cube)?;
+
+    assert_is(newer.jvp(&cube)?, 120);
+    assert_fails(newer.jvp(slope + cube), ErrorKind::NoGradient, "in the other order");
     Ok(())
 }
 

@@ -30,6 +30,10 @@ enum Statement {
     Loop(usize, usize, Vec<Statement>),
     Scan(usize, Vec<Statement>),
     Recompute(usize, Vec<Statement>),
+    /// Maps over the rows, with `vectorized_map` if the flag is set.
+    Map(usize, bool, Vec<Statement>),
+    /// A product whose custom gradient is not the true one, but is linear.
+    Custom([usize; 2]),
 }
 
 /// Every value has rank 2, with `batch` or 1 rows, and 3 or 1 columns.
@@ -54,7 +58,7 @@ const BINARY: [fn(&Tensor, &Tensor) -> Tensor; 5] = [
 fn block(dice: &mut Dice, depth: usize) -> Vec<Statement> {
     let statement = |dice: &mut Dice| {
         let near = dice.below(3);
-        match dice.below(if depth < 2 { 14 } else { 10 }) {
+        match dice.below(if depth < 2 { 17 } else { 11 }) {
             0..3 => Statement::Unary(dice.below(UNARY.len()), near),
             3..8 => Statement::Binary(dice.below(BINARY.len()), [dice.below(2), dice.below(50)]),
             8 => Statement::Read(dice.below(4)),
@@ -63,10 +67,12 @@ fn block(dice: &mut Dice, depth: usize) -> Vec<Statement> {
                 value: near,
                 replaces: dice.below(2) == 0,
             },
-            10 => Statement::Branch(near, [block(dice, depth + 1), block(dice, depth + 1)]),
-            11 => Statement::Loop(near, dice.below(4), block(dice, depth + 1)),
-            12 => Statement::Scan(near, block(dice, depth + 1)),
-            _ => Statement::Recompute(near, block(dice, depth + 1)),
+            10 => Statement::Custom([near, dice.below(50)]),
+            11 => Statement::Branch(near, [block(dice, depth + 1), block(dice, depth + 1)]),
+            12 => Statement::Loop(near, dice.below(4), block(dice, depth + 1)),
+            13 => Statement::Scan(near, block(dice, depth + 1)),
+            14 => Statement::Recompute(near, block(dice, depth + 1)),
+            choice => Statement::Map(near, choice == 15, block(dice, depth + 1)),
         }
     };
     (0..2 + dice.below(if depth == 0 { 9 } else { 3 })).map(|_| statement(dice)).collect()
@@ -116,6 +122,17 @@ fn run(
             }
             Statement::Recompute(x, ref body) => {
                 tf::recompute_grad(at(x).clone(), |x| inner(body, x))?
+            }
+            Statement::Map(x, is_vectorized, ref body) => {
+                let one = |row| Ok(tf::reduce_mean(inner(body, tf::expand_dims(row, 0))?, 0));
+                let map = if is_vectorized { tf::vectorized_map } else { tf::map_fn };
+                map(one, at(x).clone())?
+            }
+            Statement::Custom([x, y]) => {
+                let (x, y) = (at(x) + tf::zeros_like(at(y)), at(y) + tf::zeros_like(at(x)));
+                tf::custom_gradient([x, y], |[x, y]| {
+                    Ok((&x * &y, move |dy: Tensor| Ok([&dy * tf::sin(&y), dy * &x * 3])))
+                })?
             }
         };
         values.push(next);
@@ -193,6 +210,9 @@ fn every_way_of_running_a_program_gives_the_same_values_and_derivatives() -> Res
             let f = tf::function(|x| program(x, w)).input_signature(any_batch());
             derivatives(|x| f.call(x), x.clone(), w)
         };
+        let for_these_sizes =
+            |w: &[Variable; 2]| tf::function(|x| derivatives(|x| program(x, w), x, w)).call(&x);
+        assert_agree(&outcome(&for_these_sizes)?, &eager, "traced for these sizes", seed)?;
         assert_agree(&outcome(&called)?, &eager, "called under a tape", seed)?;
 
         // Each use takes a variable from the first pair or from the second, which are the same.
@@ -232,6 +252,42 @@ fn every_way_of_running_a_program_gives_the_same_values_and_derivatives() -> Res
         let ((), results, variables) = session.run(&fetches, &[(&input, &x)])?;
         assert_agree(&[results, variables].concat(), &eager, "in a session", seed)?;
 
+        // A batch of examples, with the tapes inside the map and then around it.
+        let examples = tf::stack([x.clone(), draw(&[1 + seed % 3, 3], 4), &x * 0.5], 0);
+        let one_by_one = |each: &dyn Fn(Tensor) -> Result<Vec<Tensor>>, examples: Tensor| {
+            let all =
+                tf::unstack(examples, 3, 0).into_iter().map(each).collect::<Result<Vec<_>>>()?;
+            Ok((0..all[0].len())
+                .map(|place| tf::stack(all.iter().map(|own| &own[place]), 0))
+                .collect())
+        };
+        let batched = |each: &dyn Fn(Tensor) -> Result<Vec<Tensor>>, examples| {
+            tf::vectorized_map(each, examples)
+        };
+        type Map<'a> =
+            &'a dyn Fn(&dyn Fn(Tensor) -> Result<Vec<Tensor>>, Tensor) -> Result<Vec<Tensor>>;
+        let inside = |map: Map| {
+            outcome(&|w| map(&|x| derivatives(|x| program(x, w), x, w), examples.clone()))
+        };
+        assert_agree(&inside(&batched)?, &inside(&one_by_one)?, "batched", seed)?;
+        let around = |map: Map, examples: Tensor, w: &[Variable; 2]| {
+            derivatives(|all| Ok(map(&|x| Ok(vec![program(x, w)?]), all)?.remove(0)), examples, w)
+        };
+        let expected = outcome(&|w| around(&one_by_one, examples.clone(), w))?;
+        assert_agree(
+            &outcome(&|w| around(&batched, examples.clone(), w))?,
+            &expected,
+            "batched under a tape",
+            seed,
+        )?;
+        let compiled = |w: &[Variable; 2]| {
+            let any_size = [TensorSpec::new(DType::F64, [-1, -1, 3])];
+            tf::function(|all| around(&batched, all, w))
+                .input_signature(any_size)
+                .call(examples.clone())
+        };
+        assert_agree(&outcome(&compiled)?, &expected, "batched and compiled", seed)?;
+
         // The derivative along a direction is the gradient's product with it.
         let tangents = [draw(&[1 + seed % 3, 3], 1), draw(&[1, 3], 2), draw(&[1, 1], 3)];
         let along = [&eager[1], &eager[3], &eager[4]]
@@ -244,6 +300,12 @@ fn every_way_of_running_a_program_gives_the_same_values_and_derivatives() -> Res
             Ok(vec![tf::reduce_sum(forward.jvp(tf::or_zeros(program(x.clone(), w)?))?, ..)])
         };
         assert_agree(&forward(x.clone(), &new_variables()?)?, &along, "forward", seed)?;
+        let w = new_variables()?;
+        let (call, accumulator) =
+            (tf::function(|x| program(x, &w)), ForwardAccumulator::new((&x, &w), &tangents)?);
+        let tangent = tf::reduce_sum(accumulator.jvp(tf::or_zeros(call.call(&x)?))?, ..);
+        drop(accumulator);
+        assert_agree(&[tangent], &along, "forward through a call", seed)?;
         let traced = tf::function(|(x, w): (Tensor, [Variable; 2])| forward(x, &w))
             .input_signature(any_batch());
         assert_agree(

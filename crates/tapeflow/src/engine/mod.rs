@@ -7,6 +7,7 @@ pub mod profiler;
 pub mod random;
 
 pub(crate) mod autodiff;
+pub(crate) mod batching;
 pub(crate) mod context;
 pub(crate) mod control;
 pub(crate) mod device;

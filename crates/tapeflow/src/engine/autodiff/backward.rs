@@ -6,8 +6,8 @@ use tapeflow_kernels::FlushDenormals;
 
 use super::log::Log;
 use super::records::{Node, Record, Records};
-use crate::engine::error::ensure;
-use crate::engine::op::{Backward, Indexing, Origin, Saved, Upstream, apply_static};
+use crate::engine::control::Control;
+use crate::engine::op::{Backward, Gradients, Indexing, Origin, Saved, Upstream, apply_static};
 use crate::engine::ops;
 use crate::engine::ops::cast::cast_if_needed;
 use crate::engine::ops::reshape::Reshape;
@@ -45,7 +45,10 @@ impl BackwardPlan {
         let first = sources.iter().copied().min().unwrap_or(Node::MAX);
         let path = log.records_behind(targets.iter().copied(), |node, _| node > first);
         if persist {
-            return Self::of_excerpt(log, &path, [targets, sources], |_| false);
+            let (records, mut new) = log.records.excerpt(&path);
+            let mut ends = [targets, sources];
+            ends.iter_mut().flatten().for_each(|node| *node = new.of(*node));
+            return Self::of_records(records, new.count, ends, || true);
         }
         let (mut path, mut number) = (path.into_iter().peekable(), 0);
         let is_on_path = || {
@@ -54,19 +57,6 @@ impl BackwardPlan {
         };
         let records = std::mem::take(&mut log.records);
         Self::of_records(records, log.node_count(), [targets, sources], is_on_path)
-    }
-
-    /// Copies the records on `path`, which lead to the targets. Gradients stop at the nodes for
-    /// which `is_cut` is true.
-    pub(super) fn of_excerpt(
-        log: &Log,
-        path: &[usize],
-        mut targets_and_sources: [Vec<Node>; 2],
-        is_cut: impl Fn(Node) -> bool,
-    ) -> Self {
-        let (records, mut new) = log.records.excerpt(path, is_cut);
-        targets_and_sources.iter_mut().flatten().for_each(|node| *node = new.of(*node));
-        Self::of_records(records, new.count, targets_and_sources, || true)
     }
 
     /// Keeps the records that depend on a source and lead to a target. `is_on_path` is called once
@@ -136,7 +126,12 @@ impl BackwardPlan {
                     Some(indexing) => {
                         self.apply_indexing_rule(record, indexing, &op, dy, nodes, &mut sums)
                     }
-                    None => apply_rule(record, &op, dy, nodes, &mut sums),
+                    None => {
+                        match (!record.op.is_built_in()).then(|| record.op.downcast()).flatten() {
+                            Some(control) => apply_control_rule(control, &op, dy, nodes, &mut sums),
+                            None => apply_rule(record, &op, dy, nodes, &mut sums),
+                        }
+                    }
                 };
                 Origin::scope(Some(origin), rule)
                     .map_err(|error| error.at(name, op.inputs.iter().map(Saved::spec), origin))?;
@@ -211,19 +206,41 @@ fn apply_rule(
 ) -> Result<()> {
     let mut result = record.op.gradient(op, dy);
     let gradients = result.as_mut().map_err(|error| error.clone())?;
-    let (given, count) = (gradients.len(), nodes.len());
-    let is_complete = given <= count && !op.wanted[given..].contains(&true);
-    ensure!(is_complete, InvalidArgument, "the rule gave {given} gradients for {count} inputs");
-    for (index, gradient) in gradients.iter_mut().enumerate() {
-        if let (true, Some(node), Some(gradient)) =
-            (op.wanted[index], nodes[index], gradient.take())
-        {
-            op.input_spec(index)
-                .check_fit(gradient.spec()?, format_args!("the gradient of input {index}"))?;
+    add_gradients(gradients, op, nodes, sums)
+}
+
+#[inline(always)]
+fn add_gradients(
+    gradients: &mut Gradients,
+    op: &Backward,
+    nodes: &[Option<Node>],
+    sums: &mut Sums,
+) -> Result<()> {
+    op.check(gradients)?;
+    for (gradient, node) in gradients.iter_mut().zip(nodes) {
+        if let Some((gradient, node)) = gradient.take().zip(*node) {
             sums.add(node, gradient)?;
         }
     }
     Ok(())
+}
+
+/// As [`apply_rule`], for a branch or a loop, which takes over the sums that its inputs have so far.
+fn apply_control_rule(
+    control: &Control,
+    op: &Backward,
+    dy: Upstream,
+    nodes: &[Option<Node>],
+    sums: &mut Sums,
+) -> Result<()> {
+    let sum = |(input, node): (usize, &Option<Node>)| {
+        let is_taken = op.wants(input)
+            && control.adds_to_sum_of(input)
+            && !op.input_spec(input).dtype.is_half();
+        sums.totals[node.filter(|_| is_taken)?].take()
+    };
+    let taken = nodes.iter().enumerate().map(sum).collect();
+    add_gradients(&mut control.gradients_onto(op, dy, taken)?, op, nodes, sums)
 }
 
 /// The gradient that has reached each node so far.

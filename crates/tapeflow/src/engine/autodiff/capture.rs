@@ -15,12 +15,15 @@ pub(super) const CAPTURED: &str = "a watched tensor or variable is used that is 
 pub(crate) struct CaptureWatch(Vec<(Rc<Recorder>, Vec<Node>, usize)>);
 
 impl CaptureWatch {
-    pub(crate) fn new(inputs: &[Tensor]) -> Self {
+    pub(crate) fn new(given: &[Tensor]) -> Self {
         let mut tapes = Vec::new();
         for_each_recording(|recorder| {
             let log = recorder.log.borrow();
-            let inputs = inputs.iter().filter_map(|input| log.node(input.id())).collect();
+            let inputs = given.iter().filter_map(|input| log.node(input.id())).collect();
             tapes.push((recorder.clone(), inputs, log.node_count()));
+            if let Some(tangents) = &recorder.tangents {
+                tangents.borrow_mut().enclosed.push(given.iter().map(Tensor::id).collect());
+            }
         });
         Self(tapes)
     }
@@ -29,6 +32,12 @@ impl CaptureWatch {
     pub(crate) fn check(&self, outputs: &[Tensor]) -> Result<()> {
         let mut captured = false;
         for (recorder, inputs, start) in &self.0 {
+            if let Some(tangents) = &recorder.tangents {
+                let is_enclosed =
+                    |id| tangents.borrow().enclosed.last().is_some_and(|own| own.contains(&id));
+                let mut ids = outputs.iter().map(Tensor::id);
+                captured |= ids.any(|id| recorder.tangent_of(id).is_some() && !is_enclosed(id));
+            }
             let log = recorder.log.borrow();
             let fresh = outputs
                 .iter()
@@ -45,5 +54,12 @@ impl CaptureWatch {
         }
         ensure!(!captured, NoGradient, "{CAPTURED}");
         Ok(())
+    }
+}
+
+impl Drop for CaptureWatch {
+    fn drop(&mut self) {
+        let accumulators = self.0.iter().filter_map(|(recorder, ..)| recorder.tangents.as_ref());
+        accumulators.for_each(|tangents| drop(tangents.borrow_mut().enclosed.pop()));
     }
 }

@@ -18,7 +18,7 @@ static STARTS: Mutex<Vec<Time>> = Mutex::new(Vec::new());
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 static EARLIEST: AtomicU64 = AtomicU64::new(Time::MAX);
 
-pub(super) fn now() -> Time {
+pub(crate) fn now() -> Time {
     NOW.load(Relaxed)
 }
 

@@ -1,220 +1,178 @@
-//! Forward mode.
+//! Forward mode: how accumulators keep tangents, and compute them as ops go through the door.
 
-use std::cell::RefCell;
-use std::fmt;
+use std::rc::Rc;
+use std::sync::{Arc, Weak};
 
 use super::Paused;
-use super::backward::BackwardPlan;
-use super::clock::Time;
-use super::recorder::last_changes;
-use super::records::{Node, NodeMap};
-use super::sources::{Answers, Unconnected};
-use crate::engine::error::ensure;
-use crate::engine::nest::{Leaf, leaves};
-use crate::engine::op::try_compose;
-use crate::engine::ops::create::iota;
-use crate::engine::ops::dims::product;
-use crate::engine::ops::require::require_shape;
-use crate::engine::tensor::IdSet;
-use crate::{
-    DType, DynamicShape, GradientTape, Nest, Persistent, Result, Sources, Tensor, Variable,
-};
-use crate::{cast, or_none, reshape, sin, zeros_like};
+use super::recorder::{Recorder, for_each_recording};
+use super::tangents::{through_control, through_op};
+use crate::engine::context;
+use crate::engine::control::Control;
+use crate::engine::op::{OpRef, Origin, Several, enter};
+use crate::engine::tensor::{Id, IdMap, IdSet};
+use crate::{Result, Tensor, Variable};
 
-/// Forward-mode differentiation: the derivatives of whatever is computed while the accumulator
-/// lives, along one direction of its inputs.
-///
-/// Accumulators nest with one another and with tapes. A Jacobian-vector product is computed by
-/// transposing the reverse-mode rules, so the two modes agree. They also agree on a custom
-/// gradient, provided that it is linear in its incoming gradient. An accumulator keeps as much
-/// memory as a tape. It also keeps the tangents that it has found, and later calls continue from
-/// them.
-///
-/// ```
-/// use tapeflow::{self as tf, ForwardAccumulator};
-///
-/// let x = tf::constant([1.0, 2.0]);
-/// let forward = ForwardAccumulator::new(&x, tf::constant([1.0, 10.0]))?;
-///
-/// assert_eq!(forward.jvp(&x * &x)?.to_vec::<f64>()?, [2.0, 40.0]);
-/// # Ok::<(), tf::Error>(())
-/// ```
-#[must_use = "an accumulator follows ops only while it lives"]
-pub struct ForwardAccumulator {
-    tape: GradientTape<Persistent>,
-    primals: Vec<(Option<Tensor>, Option<Variable>)>,
-    tangents: Vec<Tensor>,
-    known: RefCell<Known>,
+/// A value with its tangent, if it depends on a primal.
+#[derive(Clone)]
+pub(crate) struct Dual {
+    pub(crate) value: Tensor,
+    pub(crate) tangent: Option<Tensor>,
 }
 
-/// What earlier calls of `jvp` have computed.
+impl Dual {
+    pub(crate) fn constant(value: Tensor) -> Self {
+        Self { value, tangent: None }
+    }
+}
+
+/// One accumulator's tangents, by the identities of their values.
 #[derive(Default)]
-struct Known {
-    /// The tangents of some nodes, with `None` for one that depends on no primal.
-    tangents: NodeMap<Option<Tensor>>,
-    /// How many nodes the tape had at the last product.
-    node_count: usize,
-    /// The other tapes that recorded the computation of all these tangents, each identified by the
-    /// time of its last change.
-    witnesses: Vec<Time>,
+pub(super) struct Tangents {
+    /// Each has a pointer that dies with its value, unless it is to be kept for good.
+    known: IdMap<(Tensor, Option<Weak<()>>)>,
+    /// How many more bytes may be added before those of dead values are looked for.
+    allowance: usize,
+    /// For each [`CaptureWatch`](super::CaptureWatch) that is open, the values whose tangents come
+    /// from its inputs alone.
+    pub(super) enclosed: Vec<IdSet>,
 }
 
-const NAME: &str = "ForwardAccumulator";
-
-impl ForwardAccumulator {
-    /// Starts to follow `primals`, distinct tensors or variables, each with a tangent of its shape.
-    #[track_caller]
-    pub fn new(primals: impl Nest, tangents: impl Nest) -> Result<Self> {
-        try_compose(NAME, [], |[]| {
-            let mut tangents: Vec<_> = leaves(&tangents).into_iter().map(Leaf::read).collect();
-            let (own, mut seen) = (leaves(&primals), IdSet::default());
-            let (count, given) = (own.len(), tangents.len());
-            ensure!(
-                count == given,
-                InvalidArgument,
-                "there are {given} tangents for {count} primals"
-            );
-            for (index, (primal, tangent)) in own.iter().zip(&mut tangents).enumerate() {
-                ensure!(
-                    seen.insert(primal.id()),
-                    InvalidArgument,
-                    "primal {index} is listed twice"
-                );
-                ensure!(
-                    primal.dtype().is_differentiable(),
-                    DType,
-                    "primal {index} is of {}",
-                    primal.dtype()
-                );
-                let value = primal.peek();
-                value.spec()?.check_fit(tangent.spec()?, format_args!("tangent {index}"))?;
-                *tangent = require_shape(tangent.clone(), &value.dynamic_shape(), "a tangent")?;
-            }
-            let tape = GradientTape::persistent().watch_accessed_variables(false);
-            tape.watch(&primals);
-            let owned = |leaf| match leaf {
-                Leaf::Tensor(tensor) => (Some(tensor.clone()), None),
-                Leaf::Variable(variable) => (None, Some(variable.clone())),
-            };
-            let primals = own.into_iter().map(owned).collect();
-            Ok(Self { tape, primals, tangents, known: RefCell::default() })
-        })
+impl Tangents {
+    pub(super) fn add_primal(&mut self, id: Id, tangent: Tensor) {
+        self.known.insert(id, (tangent, None));
     }
 
-    /// The Jacobian of each of `targets` times the tangents.
-    ///
-    /// A target that depends on no primal is an error, unless it is wrapped in [`or_none`] or
-    /// [`or_zeros`](crate::or_zeros).
-    #[track_caller]
-    pub fn jvp<T: Sources>(&self, targets: T) -> Result<T::Gradients> {
-        try_compose(NAME, [], |[]| {
-            let (recorder, own) = (&self.tape.recorder, leaves(&targets));
-            recorder.check_in_sight()?;
-            recorder.check_complete(&own, &leaves(&self.primals))?;
-            let _paused = Paused::new(recorder);
+    fn insert(&mut self, value: &Tensor, tangent: Tensor) {
+        /// What an entry takes besides its elements.
+        const OVERHEAD: usize = 256;
+        const LEAST_ALLOWANCE: usize = 16 << 10;
 
-            let mut probed = Vec::new();
-            for target in &own {
-                let (value, node) = (target.peek(), recorder.log.borrow().node(target.id()));
-                value.check()?;
-                probed.push(node.map(|node| (node, probe(value.dynamic_shape(), value.dtype()))));
-            }
-            let mut known = self.still_known();
-            self.find_tangents(probed.iter().flatten().cloned().collect(), &mut known)?;
-            let tangent = |probed: Option<(Node, _)>| known.tangents[&probed?.0].clone();
-            let answers = probed.into_iter().map(tangent).map(|x| x.ok_or(Unconnected::NoPrimal));
-            let answers = Answers::new(answers.collect());
-            self.known.replace(known);
-            targets.collect(&mut { answers })
-        })
-    }
-
-    /// The cached tangents, or only the primals' if a tape is recording that has missed how the
-    /// cached ones were computed.
-    fn still_known(&self) -> Known {
-        let (known, witnesses) = (self.known.take(), last_changes());
-        if known.node_count > 0 && witnesses.iter().all(|tape| known.witnesses.contains(tape)) {
-            return Known { witnesses, ..known };
+        let bytes =
+            |x: &Tensor| OVERHEAD + x.spec_unchecked().shape.len().unwrap_or(0) * x.dtype().width();
+        if self.allowance < bytes(&tangent) {
+            self.known
+                .retain(|_, (_, life)| life.as_ref().is_none_or(|life| life.strong_count() > 0));
+            // So the dead never take more than the living, and looking for them costs little.
+            self.allowance =
+                self.known.values().map(|(own, _)| bytes(own)).sum::<usize>().max(LEAST_ALLOWANCE);
         }
-        let log = self.tape.recorder.log.borrow();
-        let primals = leaves(&self.primals).into_iter().map(|primal| log.node(primal.id()));
-        let tangents =
-            primals.zip(&self.tangents).filter_map(|(node, x)| Some((node?, Some(x.clone()))));
-        Known { tangents: tangents.collect(), node_count: 0, witnesses }
+        self.allowance = self.allowance.saturating_sub(bytes(&tangent));
+        value.marks().follow();
+        self.known.insert(value.id(), (tangent, value.marks().life().map(Arc::downgrade)));
+    }
+}
+
+impl Recorder {
+    /// The tangent of a tensor or a variable, if this is an accumulator that has one.
+    pub(super) fn tangent_of(&self, id: Id) -> Option<Tensor> {
+        Some(self.tangents.as_ref()?.borrow().known.get(&id)?.0.clone())
     }
 
-    /// Adds to `known` the tangent of each `probed` node.
-    fn find_tangents(&self, mut probed: Vec<(Node, Tensor)>, known: &mut Known) -> Result<()> {
-        probed.retain(|(node, _)| !known.tangents.contains_key(node));
-        probed.extend(self.carried_over(&probed, known));
-        let probes: Vec<_> = probed.iter().map(|(_, probe)| probe).collect();
-        let transposer = GradientTape::new().watch_accessed_variables(false);
-        transposer.watch(&probes);
-        let (pulled, tangents) = self.pull_back(&probed, known)?;
-        let products = transposer.gradient_with(pulled, tangents, or_none(&probes))?;
-
-        let mut found = Vec::new();
-        for (one, product) in probed.chunks(1).zip(products) {
-            // A rule that gives plain zeros has no transpose, but it does connect its input.
-            let is_zero = product.is_none() && !self.pull_back(one, known)?.0.is_empty();
-            found.push((one[0].0, product.or_else(|| is_zero.then(|| zeros_like(&one[0].1)))));
-        }
-        known.tangents.extend(found);
-        known.node_count = self.tape.recorder.log.borrow().node_count();
-        Ok(())
+    pub(super) fn set_tangent(&self, value: &Tensor, tangent: Tensor) {
+        self.tangents
+            .iter()
+            .for_each(|tangents| tangents.borrow_mut().insert(value, tangent.clone()));
     }
 
-    /// The nodes from before the last `jvp` that newer ops read on the way to the `probed` nodes.
-    /// They are typically a loop's state. Once their tangents are known, the next `jvp` can stop
-    /// there.
-    fn carried_over(&self, probed: &[(Node, Tensor)], known: &Known) -> Vec<(Node, Tensor)> {
-        let (log, mut carried) = (self.tape.recorder.log.borrow(), NodeMap::default());
-        let targets = probed.iter().map(|&(node, _)| node);
-        for number in log.records_behind(targets, |node, _| node >= known.node_count) {
-            for place in log.records.ops[number].inputs.clone() {
-                let is_carried =
-                    |node: &Node| *node < known.node_count && !known.tangents.contains_key(node);
-                let node = log.records.input_nodes[place].filter(is_carried);
-                carried.extend(node.map(|node| (node, log.records.inputs[place].clone())));
+    /// `inputs` with their tangents, if any has one. A handle has that of its variable.
+    fn duals_of(&self, inputs: &[Tensor]) -> Option<Vec<Dual>> {
+        self.tangents.as_ref()?;
+        let tangent =
+            |x: &Tensor| self.tangent_of(Variable::of_handle(x).map_or(x.id(), Variable::id));
+        let dual = |x: &Tensor| Dual { value: x.clone(), tangent: tangent(x) };
+        inputs.iter().any(|x| tangent(x).is_some()).then(|| inputs.iter().map(dual).collect())
+    }
+
+    /// Has `compute` give some outputs of `inputs` with their tangents, unseen by this accumulator,
+    /// which then keeps those.
+    pub(super) fn computing(
+        self: &Rc<Self>,
+        inputs: &[Tensor],
+        compute: impl FnOnce() -> Result<Vec<Dual>>,
+    ) -> Result<Vec<Tensor>> {
+        let paused = Paused::new(self);
+        let outputs = compute()?;
+        drop(paused);
+        if let Some(tangents) = &self.tangents {
+            let Tangents { known, enclosed, .. } = &mut *tangents.borrow_mut();
+            let id = |x: &Tensor| Variable::of_handle(x).map_or(x.id(), Variable::id);
+            for enclosed in enclosed {
+                if inputs
+                    .iter()
+                    .map(id)
+                    .all(|id| enclosed.contains(&id) || !known.contains_key(&id))
+                {
+                    enclosed.extend(outputs.iter().map(|output| output.value.id()));
+                }
             }
         }
-        drop(log);
-        carried.into_iter().map(|(node, x)| (node, probe(x.shape(), x.spec().dtype))).collect()
+        let keep = |Dual { value, tangent }| {
+            tangent.into_iter().for_each(|tangent| self.set_tangent(&value, tangent));
+            value
+        };
+        Ok(outputs.into_iter().map(keep).collect())
     }
+}
 
-    /// Sends the probes back as far as the nodes whose tangents are known. Returns the gradients
-    /// that reach those nodes, and the nodes' tangents.
-    fn pull_back(
-        &self,
-        probed: &[(Node, Tensor)],
-        known: &Known,
-    ) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
-        let (targets, probes): (Vec<_>, Vec<_>) = probed.iter().cloned().unzip();
-        let (log, mut reached) = (self.tape.recorder.log.borrow(), NodeMap::default());
-        let path = log.records_behind(targets.iter().copied(), |node, _| {
-            let tangent = known.tangents.get(&node);
-            reached.extend(tangent.cloned().flatten().map(|tangent| (node, tangent)));
-            tangent.is_none()
+/// Whether this thread has an accumulator.
+#[inline]
+pub(crate) fn is_accumulating() -> bool {
+    context::flag(|flags| &flags.accumulators) > 0
+}
+
+/// The accumulators that have a tangent for any of `inputs`, from the oldest, each with those.
+fn followers(inputs: &[Tensor]) -> Vec<(Rc<Recorder>, Vec<Dual>)> {
+    let mut found = Vec::new();
+    for_each_recording(|recorder| {
+        found.extend(recorder.duals_of(inputs).map(|duals| (recorder.clone(), duals)))
+    });
+    found
+}
+
+pub(super) fn innermost_follower(inputs: &[Tensor]) -> Option<(Rc<Recorder>, Vec<Dual>)> {
+    is_accumulating().then(|| followers(inputs).pop()).flatten()
+}
+
+/// Has `perform` apply `op`, and the accumulators compute the tangents of its outputs.
+pub(crate) fn with_tangents(
+    op: &OpRef,
+    inputs: &mut [Tensor],
+    origin: Origin,
+    perform: impl FnOnce(&mut [Tensor]) -> Result<Several<Tensor>>,
+) -> Result<Several<Tensor>> {
+    let mut followers = if op.blocks_gradients() { Vec::new() } else { followers(inputs) };
+    let given = inputs.to_vec();
+    if let Some(control) = op.downcast::<Control>()
+        && let Some((innermost, duals)) = followers.pop()
+    {
+        // The op that takes this one's place comes here again for the other accumulators.
+        let compute = || through_control(control, &duals, origin, || enter(op, inputs, origin));
+        return innermost.computing(&given, compute).map(Several::from);
+    }
+    if followers.is_empty() {
+        drop(given);
+        return perform(inputs);
+    }
+    let outputs = perform(inputs)?;
+    // Each accumulator sees the tangents of the later ones computed, and not the other way round.
+    let mut pauses: Vec<_> = followers.iter().rev().map(|(own, _)| Paused::new(own)).collect();
+    for (accumulator, mut duals) in followers {
+        pauses.pop();
+        duals.iter_mut().filter(|own| own.value.is_opaque()).for_each(|own| own.tangent = None);
+        accumulator.computing(&given, || Ok(through_op(op, origin, &duals, &outputs)))?;
+    }
+    Ok(outputs)
+}
+
+/// Gives `value`, a read of `variable`, the variable's tangents.
+pub(super) fn note_read(variable: &Variable, value: &mut Tensor) {
+    if is_accumulating() {
+        value.begin_life();
+        for_each_recording(|recorder| {
+            recorder
+                .tangent_of(variable.id())
+                .into_iter()
+                .for_each(|tangent| recorder.set_tangent(value, tangent));
         });
-        let (sources, tangents): (Vec<_>, Vec<_>) = reached.into_iter().unzip();
-        let is_known = |node| known.tangents.contains_key(&node);
-        let plan = BackwardPlan::of_excerpt(&log, &path, [targets, sources], is_known);
-        drop(log);
-        let pulled = plan.run(probes)?.into_iter().zip(tangents);
-        Ok(pulled.filter_map(|(pulled, tangent)| Some((pulled?, tangent))).unzip())
-    }
-}
-
-/// An output gradient at which to transpose the backward pass. That pass is linear, so almost any
-/// values will do. These follow no pattern, so that a rule that inspects its incoming gradient sees
-/// the general case. They are also small, so that a rule that clips its gradient leaves them alone.
-fn probe(shape: DynamicShape, dtype: DType) -> Tensor {
-    let places = cast(iota(&product(&*shape)), DType::F32);
-    reshape(cast(sin(places + 1) / 1024, dtype), shape)
-}
-
-impl fmt::Debug for ForwardAccumulator {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct(NAME).field("primals", &self.primals.len()).finish_non_exhaustive()
     }
 }

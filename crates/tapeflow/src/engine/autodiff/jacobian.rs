@@ -1,22 +1,28 @@
-//! Jacobians and Hessians: many backward passes.
+//! Jacobians and Hessians: a derivative's responses to all the unit vectors, as one batch.
 
 use std::cell::RefCell;
 
+use super::call::Call;
 use super::recorder::Recorder;
 use super::sources::Answers;
-use super::tape::differentiate;
+use super::tangents::probe;
+use super::tape::{differentiate, pull_back};
+use crate::engine::batching::{responses, unit_vector};
+use crate::engine::control::Control;
 use crate::engine::error::ensure;
+use crate::engine::graph::{Body, Node, Parameter, flatten, refill};
 use crate::engine::nest::{Leaf, leaves};
-use crate::engine::op::try_compose;
+use crate::engine::op::{OpRef, try_compose};
 use crate::engine::ops::create::iota;
 use crate::engine::ops::dims::product;
 use crate::engine::tensor::sizes_agree;
 use crate::{DynamicShape, GradientTape, Nest, Persistent, Plain, Result, Sources, Tensor};
-use crate::{broadcast_to, cast, equal, map_fn, or_zeros, reshape, transpose};
+use crate::{map_fn, or_zeros, reshape, transpose, zeros_like};
 
 impl GradientTape<Plain> {
     /// The derivative of each element of `target` with respect to each of `sources`, with the
-    /// target's axes before the source's. It takes one backward pass for each element.
+    /// target's axes before the source's. All its rows are computed as one batch: backwards
+    /// from the target, or forwards from the sources if those have fewer elements.
     #[track_caller]
     pub fn jacobian<S: Sources>(self, target: &Tensor, sources: S) -> Result<S::Gradients> {
         self.stop();
@@ -71,22 +77,26 @@ fn rows<S: Sources>(
         }
         let shape = target.dynamic_shape();
         let (batch, row) = shape.split_at(batch_axes);
-        let places = iota(&product(row));
 
-        // In a graph this is a loop, so the target's size need not be known.
         let unconnected = RefCell::new(Vec::new());
-        let pass = |place: Tensor| {
-            let seed = broadcast_to(
-                reshape(cast(equal(&places, place), target.dtype()), row),
-                shape.clone(),
-            );
+        let pull = |seed: Tensor| {
             let seeds = target.dtype().is_differentiable().then_some((Leaf::Tensor(&target), seed));
             let answers = differentiate(recorder, seeds.into_iter().collect(), &own, true)?;
             unconnected
                 .replace(answers.iter().map(|answer| answer.as_ref().err().copied()).collect());
             Ok(answers.into_iter().map(Result::ok).collect::<Vec<_>>())
         };
-        let stacks = map_fn(pass, places.clone())?;
+        let stacks = if has_linear_rules(recorder, &target) {
+            let seed = [Parameter::like(&target)];
+            let (backward, found) = Body::trace(seed, |mut seed| {
+                pull(seed.remove(0)).map(|found| (flatten(&found), found))
+            })?;
+            let reached = values.iter().zip(&found).filter(|(_, found)| found.is_some());
+            let reached: Vec<_> = reached.map(|(value, _)| value.clone()).collect();
+            refill(&found, matrices(&backward, &target, &reached, batch_axes)?)
+        } else {
+            map_fn(|place| pull(unit_vector(&target, batch_axes, place)), iota(&product(row)))?
+        };
 
         let (mut answers, mut zeros) = (Vec::new(), Vec::new());
         for ((stack, reason), value) in stacks.into_iter().zip(unconnected.take()).zip(&values) {
@@ -102,6 +112,63 @@ fn rows<S: Sources>(
         }
         sources.collect(&mut Answers::new(answers).with_zeros_of(zeros))
     })
+}
+
+/// Whether the backward pass from `target` is sure to be linear. A user's rule need not be.
+fn has_linear_rules(recorder: &Recorder, target: &Tensor) -> bool {
+    let is_foreign = |op: &OpRef| !op.is_built_in() && !op.blocks_gradients();
+    let has_foreign = |body: &Body| body.any_node(&|node: &Node| is_foreign(&node.op));
+    let log = recorder.log.borrow();
+    let records = log.records_behind(log.node(target.id()), |_, _| true);
+    !records.into_iter().map(|record| &log.records.ops[record].op).any(|op| {
+        match (op.downcast::<Control>(), op.downcast::<Call>()) {
+            (Some(control), _) => control.bodies().iter().any(has_foreign),
+            (_, Some(call)) => has_foreign(call.body()),
+            _ => is_foreign(op),
+        }
+    })
+}
+
+/// The gradients of `sources` that `backward` gives for each unit vector like `target`, stacked.
+fn matrices(
+    backward: &Body,
+    target: &Tensor,
+    sources: &[Tensor],
+    batch_axes: usize,
+) -> Result<Vec<Tensor>> {
+    let len = |x: &Tensor| {
+        let sizes = x.spec_unchecked().shape.iter().skip(batch_axes);
+        sizes.product::<Option<usize>>().filter(|_| x.dtype().is_floating())
+    };
+    let columns = sources.iter().map(len).sum::<Option<usize>>();
+    let is_tall = columns.zip(len(target)).is_some_and(|(columns, rows)| columns < rows);
+    // Forward mode needs the rules' own gradients, which a few do not have.
+    let Some(forward) = is_tall.then(|| transposes(backward, target, sources).ok()).flatten()
+    else {
+        return responses(backward, target, batch_axes);
+    };
+    let matrix = |(forward, source): (&Body, &Tensor)| {
+        let (from, to) = (source.dynamic_shape(), target.dynamic_shape());
+        let [columns, batch, rows] =
+            [&from[batch_axes..], &to[..batch_axes], &to[batch_axes..]].map(product);
+        let stack =
+            reshape(&responses(forward, source, batch_axes)?[0], [columns, batch, rows.clone()]);
+        Ok(reshape(transpose(stack, [2, 1, 0]), [&[rows], &from[..]].concat()))
+    };
+    forward.iter().zip(sources).map(matrix).collect()
+}
+
+/// For each of `sources`, the body that takes its tangent to that of `target`.
+fn transposes(backward: &Body, target: &Tensor, sources: &[Tensor]) -> Result<Vec<Body>> {
+    let transposed = |(index, source): (usize, &Tensor)| {
+        let traced = Body::trace([Parameter::like(source)], |mut tangent| {
+            let pull = |seed: &[Tensor]| Ok(vec![backward.replay(seed.to_vec())?.remove(index)]);
+            let pushed = pull_back([probe(target, true)], tangent.pop().into(), pull)?;
+            Ok((vec![pushed[0].clone().unwrap_or_else(|| zeros_like(target))], ()))
+        });
+        Ok(traced?.0)
+    };
+    sources.iter().enumerate().map(transposed).collect()
 }
 
 /// The second derivatives of the scalar that `function` computes from `source`, a tensor or a

@@ -24,6 +24,8 @@ pub(crate) struct Marks {
     follower: AtomicU32,
     /// The lineage, and the identity that it belongs to. Other tensors may share the value.
     lineage: Option<(Id, Lineage)>,
+    /// Tells accumulators, by its end, that the value's tangents are no longer needed.
+    life: Option<Arc<()>>,
 }
 
 const NOBODY: Thread = 0;
@@ -40,6 +42,10 @@ impl Marks {
         }
     }
 
+    pub(super) fn life(&self) -> Option<&Arc<()>> {
+        self.life.as_ref()
+    }
+
     #[inline]
     fn is_followed_elsewhere(&self) -> bool {
         ![NOBODY, clock::this_thread()].contains(&self.follower.load(Relaxed))
@@ -48,7 +54,11 @@ impl Marks {
 
 impl Clone for Marks {
     fn clone(&self) -> Self {
-        Self { follower: self.follower.load(Relaxed).into(), lineage: self.lineage.clone() }
+        Self {
+            follower: self.follower.load(Relaxed).into(),
+            lineage: self.lineage.clone(),
+            life: self.life.clone(),
+        }
     }
 }
 
@@ -59,16 +69,24 @@ pub(super) struct Use {
     /// One identity, unless neighbouring uses were merged to shorten a lineage.
     pub(super) ids: RangeInclusive<Id>,
     pub(super) times: RangeInclusive<Time>,
+    /// Whether any of them is a tensor.
+    pub(super) has_tensors: bool,
 }
 
 impl Use {
     fn now(id: Id) -> Self {
         let time = clock::now();
-        Self { thread: clock::name_this_thread(), ids: id..=id, times: time..=time }
+        Self {
+            thread: clock::name_this_thread(),
+            ids: id..=id,
+            times: time..=time,
+            has_tensors: false,
+        }
     }
 
     /// Widens this to take in `next`, which sorts after it.
     fn join(&mut self, next: &Self) {
+        self.has_tensors |= next.has_tensors;
         self.ids = *self.ids.start()..=*self.ids.end().max(next.ids.end());
         self.times =
             *self.times.start().min(next.times.start())..=*self.times.end().max(next.times.end());
@@ -109,7 +127,7 @@ impl Lineage {
             match Variable::of_handle(input) {
                 Some(variable) if is_watched => uses.push(Use::now(variable.id())),
                 None if is_watched && input.marks().is_followed_elsewhere() => {
-                    uses.push(Use::now(input.id()));
+                    uses.push(Use { has_tensors: true, ..Use::now(input.id()) });
                 }
                 _ => {}
             }
@@ -186,6 +204,16 @@ impl Tensor {
     pub(crate) fn lineage(&self) -> Option<&Lineage> {
         let (owner, lineage) = self.marks().lineage.as_ref()?;
         (*owner == self.id()).then_some(lineage)
+    }
+
+    /// Lets accumulators notice when this new tensor, with all its clones, is dropped.
+    pub(crate) fn begin_life(&mut self) {
+        if self.dtype().is_differentiable()
+            && self.has_value()
+            && let Some(marks) = self.marks_mut()
+        {
+            marks.life = Some(Arc::default());
+        }
     }
 
     fn set_lineage(&mut self, lineage: Option<Lineage>) {

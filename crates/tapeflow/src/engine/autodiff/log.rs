@@ -3,9 +3,12 @@
 use std::collections::BinaryHeap;
 
 use super::records::{Node, Record, Records};
-use crate::engine::graph::trace::is_tracing;
+use crate::engine::control::Control;
+use crate::engine::graph;
 use crate::engine::op::{Keep, OpRef, Origin, Saved};
+use crate::engine::ops::PassOn;
 use crate::engine::tensor::{Id, IdMap};
+use crate::engine::variable::read_by;
 use crate::{Error, Tensor, Variable};
 
 /// The initial capacity of a path, which is enough for a small model's step. It does not grow with
@@ -88,14 +91,8 @@ impl Log {
             self.records.input_nodes.truncate(first);
             return None;
         };
-        if keep.drops_elements() && !is_tracing() {
-            self.records
-                .inputs
-                .extend(inputs.iter().map(|input| Saved::Value(input.without_elements())));
-        } else {
-            for (index, input) in inputs.iter().enumerate() {
-                Saved::push(&mut self.records.inputs, input, keep.contains(Keep::input(index)));
-            }
+        for (index, input) in inputs.iter().enumerate() {
+            Saved::push(&mut self.records.inputs, input, keep.contains(Keep::input(index)));
         }
         let inputs = first..first + inputs.len();
         self.records.ops.push(Record {
@@ -118,8 +115,18 @@ impl Log {
         if outputs.iter().any(|output| output.dtype().is_differentiable()) {
             record.outputs = saved.len()..saved.len() + outputs.len();
             record.first_output = self.producers.len();
+            let control =
+                (!record.op.is_built_in()).then(|| record.op.downcast::<Control>()).flatten();
+            let depends = control.map(|control| {
+                let followed = input_nodes[record.inputs.clone()].iter().enumerate();
+                control.dependents_of(
+                    &followed.filter_map(|(input, node)| node.map(|_| input)).collect::<Vec<_>>(),
+                )
+            });
             for (index, output) in outputs.iter().enumerate() {
-                if output.dtype().is_differentiable() {
+                if output.dtype().is_differentiable()
+                    && depends.as_ref().is_none_or(|own| own[index])
+                {
                     self.nodes.insert(output.id(), self.producers.len());
                     output.marks().follow();
                 }
@@ -132,6 +139,26 @@ impl Log {
             inputs.truncate(record.inputs.start);
             input_nodes.truncate(record.inputs.start);
             ops.truncate(number);
+        }
+    }
+
+    /// Records `node` as a tape would have when it was added. `identify` gives the identity under
+    /// which the variable of a handle is watched.
+    pub(super) fn record(&mut self, node: &graph::Node, identify: impl Fn(&Tensor) -> Id) {
+        let record = match read_by(&*node.op, &node.inputs) {
+            Some(_) => {
+                let variable = self.node(identify(&node.inputs[0]));
+                self.begin(&OpRef::Static(&PassOn::Identity), node.origin, &node.outputs, |_, _| {
+                    variable
+                })
+            }
+            None if node.op.blocks_gradients() => None,
+            None => self.begin(&node.op, node.origin, &node.inputs, |log, input| {
+                log.node(input.id()).filter(|_| !input.is_opaque())
+            }),
+        };
+        if let Some(record) = record {
+            self.finish(record, &node.outputs);
         }
     }
 

@@ -102,6 +102,10 @@ impl Op for Overridden {
 }
 
 impl Primitive for Overridden {
+    fn is_users(&self) -> bool {
+        true
+    }
+
     fn runs_as(&self) -> Option<&dyn Primitive> {
         Some(self.op.runs_as().unwrap_or(&*self.op))
     }

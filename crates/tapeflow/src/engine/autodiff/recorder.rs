@@ -7,6 +7,7 @@ use std::rc::Rc;
 use smallvec::SmallVec;
 
 use super::clock::{self, Recording, Time};
+use super::forward::{self, Tangents};
 use super::lineage::{Lineage, Use};
 use super::log::Log;
 use super::records::Node;
@@ -15,11 +16,14 @@ use crate::engine::error::ensure;
 use crate::engine::nest::Leaf;
 use crate::engine::op::{OpRef, Origin};
 use crate::engine::ops;
+use crate::engine::tensor::Id;
 use crate::{Result, Tensor, Variable};
 
-/// The part of a tape that ops write to.
+/// The part of a tape, or of an accumulator, that ops write to.
 pub(crate) struct Recorder {
     pub(super) log: RefCell<Log>,
+    /// What an accumulator keeps in place of a log.
+    pub(super) tangents: Option<RefCell<Tangents>>,
     pub(super) pauses: Cell<usize>,
     /// Whether a branch, a loop or a function is being traced out of this tape's sight.
     is_shut_out: Cell<bool>,
@@ -27,22 +31,23 @@ pub(crate) struct Recorder {
     recording: Cell<Option<Recording>>,
     /// When the tape started, or was last reset.
     start: Cell<Time>,
-    /// When the tape last started, was reset, or was told to watch something.
-    last_change: Cell<Time>,
     /// The periods in which the user paused the tape.
     pub(super) gaps: RefCell<Vec<Range<Time>>>,
 }
 
 impl Recorder {
-    pub(super) fn start(log: Log) -> Rc<Self> {
+    pub(super) fn start(log: Log, tangents: Option<Tangents>) -> Rc<Self> {
+        context::flags(|flags| {
+            flags.accumulators.update(|count| count + usize::from(tangents.is_some()))
+        });
         let recording = Recording::start();
         let recorder = Rc::new(Self {
             log: RefCell::new(log),
             pauses: Cell::new(0),
             is_shut_out: Cell::new(false),
-            watches_variables: Cell::new(true),
+            watches_variables: Cell::new(tangents.is_none()),
+            tangents: tangents.map(RefCell::new),
             start: Cell::new(recording.start),
-            last_change: Cell::new(recording.start),
             recording: Cell::new(Some(recording)),
             gaps: RefCell::default(),
         });
@@ -51,7 +56,9 @@ impl Recorder {
     }
 
     pub(super) fn stop(self: &Rc<Self>) {
-        self.recording.take();
+        if self.recording.take().is_some() && self.tangents.is_some() {
+            context::flags(|flags| flags.accumulators.update(|count| count - 1));
+        }
         context::stacks(|stacks| {
             stacks.tapes.borrow_mut().retain(|other| !Rc::ptr_eq(other, self))
         });
@@ -59,13 +66,11 @@ impl Recorder {
 
     pub(super) fn reset(&self) {
         self.log.take();
-        self.note_change();
-        self.start.set(self.last_change.get());
+        self.start.set(clock::tick());
     }
 
-    /// Notes that the set of values that the tape follows has changed.
-    pub(super) fn note_change(&self) {
-        self.last_change.set(clock::tick());
+    pub(super) fn started_after(&self, other: &Self) -> bool {
+        self.start.get() > other.start.get()
     }
 
     /// Fails if the tape has missed something that the gradient of `targets` for `sources` needs: a
@@ -108,6 +113,22 @@ impl Recorder {
         Ok(())
     }
 
+    /// As [`check_complete`](Self::check_complete), for an accumulator. It has forgotten most of the
+    /// tensors that it followed, so a use of any counts.
+    pub(super) fn check_no_use_missed(&self, target: &Tensor, primals: &[Id]) -> Result<()> {
+        let matters =
+            |used: &Use| used.has_tensors || primals.iter().any(|id| used.ids.contains(id));
+        let mut uses = target.lineage().into_iter().flat_map(Lineage::uses);
+        ensure!(
+            !uses.any(|used| self.missed(used) && matters(used)),
+            Unconnected,
+            "a part of the target was computed on another thread, and an accumulator follows only \
+             its own. Compute that part on this thread. If it is meant as a constant, wrap it in \
+             `stop_gradient`"
+        );
+        Ok(())
+    }
+
     /// Whether the tape would have recorded `used`, had that been on its own thread.
     fn missed(&self, used: &Use) -> bool {
         let (first, last) = (*used.times.start().max(&self.start.get()), *used.times.end());
@@ -119,6 +140,9 @@ impl Recorder {
 
     /// Fails while the tape cannot see the ops that are being applied.
     pub(super) fn check_in_sight(&self) -> Result<()> {
+        if self.start.get() <= context::flag(|flags| &flags.host_watch_start) {
+            context::meet_host();
+        }
         ensure!(
             !self.is_shut_out.get(),
             InvalidArgument,
@@ -151,14 +175,15 @@ pub(super) fn for_each_recording(visit: impl FnMut(&Rc<Recorder>)) {
     });
 }
 
-/// When each tape that is recording last changed what it follows. No two tapes share a time.
-pub(super) fn last_changes() -> Vec<Time> {
-    let mut times = Vec::new();
-    for_each_recording(|recorder| times.push(recorder.last_change.get()));
-    times
+/// Whether a tape is recording.
+pub(crate) fn is_taping() -> bool {
+    let mut is_taping = false;
+    for_each_recording(|recorder| is_taping |= recorder.tangents.is_none());
+    is_taping
 }
 
-pub(crate) fn is_recording() -> bool {
+/// Whether a tape is recording, or an accumulator is computing tangents.
+pub(super) fn is_recording() -> bool {
     let mut is_recording = false;
     for_each_recording(|_| is_recording = true);
     is_recording
@@ -166,7 +191,7 @@ pub(crate) fn is_recording() -> bool {
 
 /// Whether a tape would record an op on one of `tensors`, or a read of a variable whose handle is
 /// one.
-pub(crate) fn any_tape_follows(tensors: &[Tensor]) -> bool {
+pub(super) fn any_tape_follows(tensors: &[Tensor]) -> bool {
     let mut follows = false;
     for_each_recording(|recorder| {
         let log = recorder.log.borrow();
@@ -252,9 +277,10 @@ pub(crate) fn note_alias(variable: &Variable, value: &mut Tensor) {
     });
 }
 
-/// Gives the read a lineage, so that the tapes of other threads can notice it.
+/// Gives the read its tangents, and a lineage so that the tapes of other threads can notice it.
 #[inline]
 fn mark_read(variable: &Variable, value: &mut Tensor) {
+    forward::note_read(variable, value);
     if value.has_value()
         && let Some(lineage) = Lineage::of_read(variable)
     {

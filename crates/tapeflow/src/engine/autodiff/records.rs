@@ -11,7 +11,7 @@ use crate::engine::tensor::IdHasher;
 /// A tensor or a variable that a tape follows. Nodes are numbered as they appear.
 pub(super) type Node = usize;
 
-pub(super) type NodeMap<V> = HashMap<Node, V, BuildHasherDefault<IdHasher>>;
+type NodeMap<V> = HashMap<Node, V, BuildHasherDefault<IdHasher>>;
 
 /// New numbers for some of a tape's nodes, with no gaps between them.
 #[derive(Default)]
@@ -92,13 +92,8 @@ impl Records {
         self.ops[..later].last().filter(|record| record.output_nodes().contains(&node))
     }
 
-    /// A copy of the `chosen` records, with their nodes renumbered. In the copy, a node for which
-    /// `is_cut` is true is no longer the output of any record.
-    pub(super) fn excerpt(
-        &self,
-        chosen: &[usize],
-        is_cut: impl Fn(Node) -> bool,
-    ) -> (Self, Renumbering) {
+    /// A copy of the `chosen` records, with their nodes renumbered.
+    pub(super) fn excerpt(&self, chosen: &[usize]) -> (Self, Renumbering) {
         let (mut copy, mut new) = (Self::recycled(), Renumbering::default());
         new.numbers.reserve(chosen.len());
         for record in chosen.iter().map(|&number| &self.ops[number]) {
@@ -109,8 +104,7 @@ impl Records {
             copy.outputs.extend_from_slice(&self.outputs[record.outputs.clone()]);
 
             let first_output = new.count;
-            let numbered = record.output_nodes().zip(first_output..);
-            new.numbers.extend(numbered.filter(|&(node, _)| !is_cut(node)));
+            new.numbers.extend(record.output_nodes().zip(first_output..));
             new.count += record.outputs.len();
             let (inputs, outputs) = (inputs..copy.inputs.len(), outputs..copy.outputs.len());
             copy.ops.push(Record { inputs, outputs, first_output, ..record.clone() });

@@ -1,12 +1,15 @@
 //! The op behind custom gradients and recomputation.
 
 use std::fmt;
+use std::sync::Arc;
 
 use super::capture::CAPTURED;
+use crate::engine::control::marked;
 use crate::engine::error::ensure;
 use crate::engine::graph::with_gradient;
 use crate::engine::op::{
-    Backward, Gradients, Keep, Op, Primitive, Several, Upstream, apply_opaque_many,
+    Backward, Batch, Gradients, Keep, Mapped, Op, Primitive, Saved, Several, Upstream,
+    apply_opaque_many,
 };
 use crate::engine::ops::require::require_shape;
 use crate::engine::tensor::owned_specs;
@@ -24,7 +27,7 @@ pub(crate) struct Reroute {
     name: &'static str,
     /// Where each of the last three groups of inputs starts.
     starts: [usize; 3],
-    rule: Box<Rule>,
+    rule: Arc<Rule>,
 }
 
 impl Reroute {
@@ -35,7 +38,7 @@ impl Reroute {
         rule: Box<Rule>,
     ) -> Result<Several<Tensor>> {
         let starts = [1, 2, 3].map(|count| groups[..count].iter().map(Vec::len).sum());
-        apply_opaque_many(Self { name, starts, rule }, groups.concat())
+        apply_opaque_many(Self { name, starts, rule: rule.into() }, groups.concat())
     }
 }
 
@@ -89,6 +92,40 @@ impl Primitive for Reroute {
 
     fn may_be_identity(&self) -> bool {
         true
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let [sources, barred, kept] = self.starts;
+        let flags =
+            |inputs: &[Mapped]| inputs.iter().map(|input| input.is_batched).collect::<Vec<_>>();
+        let (of_sources, of_kept, rule) =
+            (flags(&op.inputs[sources..barred]), flags(&op.inputs[kept..]), self.rule.clone());
+        let batched = move |kept: Vec<Tensor>, dy: Upstream| {
+            let one = |(rows, dy): (Vec<Tensor>, Vec<Tensor>)| {
+                let mut rows = rows.into_iter();
+                let own = |(x, &is_batched): (&Tensor, &bool)| {
+                    if is_batched { rows.next() } else { Some(x.clone()) }
+                };
+                let outputs: Vec<_> = dy.iter().cloned().map(Saved::Value).collect();
+                let mut gradients: Vec<_> = dy.into_iter().map(Some).collect();
+                rule(
+                    kept.iter().zip(&of_kept).filter_map(own).collect(),
+                    Upstream { gradients: &mut gradients, outputs: &outputs },
+                )
+            };
+            let gradients = crate::vectorized_map(one, (marked(&kept, &of_kept), dy.all()))?;
+            // A source that the examples share gets the sum of their gradients.
+            let is_batched = of_sources.iter().chain(std::iter::repeat(&true));
+            let total = |(own, is_batched): (Option<Tensor>, &bool)| {
+                own.map(|own| if *is_batched { own } else { crate::reduce_sum(own, 0) })
+            };
+            Ok(gradients.into_iter().zip(is_batched).map(total).collect())
+        };
+        let tensors = |inputs: &[Mapped]| inputs.iter().map(|input| input.tensor.clone()).collect();
+        let values = (0..sources).map(|value| op.stacked(value)).collect();
+        let [sources, barred, kept] = [sources..barred, barred..kept, kept..op.inputs.len()]
+            .map(|group| tensors(&op.inputs[group]));
+        Self::apply(self.name, [values, sources, barred, kept], Box::new(batched))
     }
 
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {

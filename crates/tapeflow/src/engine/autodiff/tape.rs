@@ -129,7 +129,7 @@ impl GradientTape<Persistent> {
 
 impl<Kind> GradientTape<Kind> {
     fn start() -> Self {
-        Self { recorder: Recorder::start(Log::new()), _kind: PhantomData }
+        Self { recorder: Recorder::start(Log::new(), None), _kind: PhantomData }
     }
 
     /// Sets whether reading a trainable variable watches it. By default it does.
@@ -142,7 +142,6 @@ impl<Kind> GradientTape<Kind> {
     #[track_caller]
     pub fn watch(&self, values: impl Nest) {
         self.note_if_out_of_sight();
-        self.recorder.note_change();
         let mut log = self.recorder.log.borrow_mut();
         for leaf in leaves(&values) {
             match leaf {
@@ -377,6 +376,25 @@ fn pull_back_boxed(
     let (targets, seeds): (Vec<_>, Vec<_>) =
         outputs.filter_map(|(output, seed)| Some((output, seed?))).unzip();
     Ok(tape.gradient_with(targets, seeds, crate::or_none(&inputs))?.into())
+}
+
+/// As [`pull_back`], for only the `wanted` inputs. Unconnected ones get zeros.
+pub(crate) fn pull_back_some(
+    inputs: &[Tensor],
+    wanted: &[usize],
+    seeds: Vec<Option<Tensor>>,
+    function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
+) -> Result<Vec<Tensor>> {
+    let sources = || wanted.iter().map(|&input| inputs[input].clone());
+    let gradients = pull_back(sources(), seeds.into(), |watched| {
+        let mut inputs = inputs.to_vec();
+        wanted.iter().zip(watched).for_each(|(&input, x)| inputs[input] = x.clone());
+        function(&inputs)
+    })?;
+    let or_zeros = |(gradient, source): (Option<Tensor>, Tensor)| {
+        gradient.unwrap_or_else(|| crate::zeros_like(source))
+    };
+    Ok(gradients.into_iter().zip(sources()).map(or_zeros).collect())
 }
 
 /// Applies to `dy` the transpose of `linear`, a linear function of a tensor of `shape`.

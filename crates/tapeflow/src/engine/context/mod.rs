@@ -15,8 +15,8 @@ pub(crate) use deadline::check_deadline;
 pub use deadline::with_timeout;
 pub(crate) use thread::{Defer, flag, flags, held, holding, pushing, stacks, with_flag};
 
-use crate::engine::device;
 use crate::engine::profiler::Profiler;
+use crate::engine::{autodiff, device};
 use crate::{Device, Session};
 
 /// The scopes that a thread is in, to be entered on another thread.
@@ -141,4 +141,19 @@ pub(crate) fn is_plain() -> bool {
         flags.is_tracing.get() | flags.is_overriding.get() | flags.is_profiling.get()
     });
     is_on_cpu && !is_watched && !is_checking_numerics()
+}
+
+/// Runs `body`, and says whether it has [met the host](meet_host).
+pub(crate) fn watching_host<R>(body: impl FnOnce() -> R) -> (R, bool) {
+    let before = flags(|flags| flags.has_met_host.replace(false));
+    let result = with_flag(|flags| &flags.host_watch_start, autodiff::now(), body);
+    let has_met = flag(|flags| &flags.has_met_host);
+    flags(|flags| flags.has_met_host.set(before || has_met));
+    (result, has_met)
+}
+
+/// Notes that the program does something that would go wrong in a trace, such as reading a value.
+#[inline]
+pub(crate) fn meet_host() {
+    flags(|flags| flags.has_met_host.set(true));
 }

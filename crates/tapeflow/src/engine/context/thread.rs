@@ -27,6 +27,13 @@ pub(crate) struct Flags {
     pub(crate) numerics_guards: Cell<usize>,
     /// How many of this thread's tapes are recording or paused.
     pub(crate) tapes: Cell<usize>,
+    /// How many of those are accumulators.
+    pub(crate) accumulators: Cell<usize>,
+    /// Whether the program has read a tensor's value, or done anything else that a trace would not
+    /// allow, since [`watching_host`](super::watching_host) began.
+    pub(super) has_met_host: Cell<bool>,
+    /// The tapes' time then. A trace could not use a tape that is older.
+    pub(crate) host_watch_start: Cell<u64>,
     /// The number by which tapes know this thread, or 0 until one needs it.
     pub(crate) number: Cell<u32>,
     /// Whether a compiled body is running. Only the outermost one submits a device's work at its end.
@@ -71,6 +78,9 @@ thread_local! {
             is_profiling: Cell::new(false),
             numerics_guards: Cell::new(0),
             tapes: Cell::new(0),
+            accumulators: Cell::new(0),
+            has_met_host: Cell::new(false),
+            host_watch_start: Cell::new(0),
             number: Cell::new(0),
             is_executing: Cell::new(false),
             inner_cost: Cell::new(Cost::NOTHING),

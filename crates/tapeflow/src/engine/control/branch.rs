@@ -1,6 +1,7 @@
 //! Choosing one of several computations.
 
-use super::op::{Control, Flow};
+use super::draft::Draft;
+use super::op::{Flow, Gives};
 use super::{common_specs, specs_of};
 use crate::engine::error::{ensure, error};
 use crate::engine::graph::trace::is_tracing;
@@ -66,7 +67,7 @@ pub(crate) fn choose(selector: &Tensor, count: usize) -> Result<usize> {
     Ok(usize::try_from(selector.integers()?[0]).unwrap_or(usize::MAX).min(count - 1))
 }
 
-pub(super) fn branch<R: Traceable, B: FnOnce() -> Result<R>>(
+fn branch<R: Traceable, B: FnOnce() -> Result<R>>(
     selector: Tensor,
     mut branches: Vec<B>,
     origin: Origin,
@@ -83,8 +84,8 @@ pub(super) fn branch<R: Traceable, B: FnOnce() -> Result<R>>(
     let specs = results.iter().try_fold(specs_of(first)?, |specs, other| {
         common_specs(&specs, first, other, "the branches")
     })?;
-    let outputs = Origin::scope(Some(origin), || {
-        Control::apply(Flow::Branch, vec![selector], bodies, specs, None)
-    })?;
+    let (gives, selector) = (vec![Gives::Value; specs.len()], Some(selector));
+    let draft = Draft { flow: Flow::Branch, bodies, arguments: Vec::new(), gives, selector };
+    let outputs = Origin::scope(Some(origin), || draft.apply())?;
     Ok(refill(first, outputs))
 }

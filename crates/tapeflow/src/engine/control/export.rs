@@ -1,65 +1,35 @@
-//! Branches and loops, and their gradients, as TensorFlow has them.
+//! Branches and loops as TensorFlow has them.
 
-use super::branch::branch;
-use super::loops::trace_loop;
-use super::op::{ControlPlan, Flow};
-use crate::engine::autodiff::pull_back_some;
-use crate::engine::error::ensure;
-use crate::engine::graph::{Attribute, Body, Node, Parameter, Raw, Subgraph, WireType};
-use crate::engine::op::{OpRef, Origin, Purity};
-use crate::engine::ops::PassOn;
-use crate::engine::tensor::IdMap;
-use crate::engine::variable::read_by;
-use crate::{DType, Result, Tensor, TensorSpec, Variable};
-use crate::{cast, constant, gather, greater, zeros_like};
+use super::loops::{Until, trace_loop};
+use super::op::{Control, Flow, Gives, Takes};
+use crate::engine::graph::{Attribute, Body, Parameter, Raw, Subgraph, WireType};
+use crate::engine::op::{Origin, Purity};
+use crate::engine::ops::dims::product;
+use crate::engine::ops::pad::pad_by;
+use crate::{DType, Dim, DynamicShape, Result, Tensor, TensorSpec};
+use crate::{cast, constant, gather, greater, less, reshape, slice};
 
-impl ControlPlan {
-    /// How many inputs come before the captures.
-    fn leading(&self) -> usize {
-        if let Flow::Loop(carried) = self.flow { carried } else { 1 }
-    }
-
-    /// Replays a body on `inputs`, which are laid out like the op's. Unless the op may change a
-    /// variable, the variables' values among `inputs` replace the body's reads.
-    fn replay(&self, body: usize, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let (arguments, reads) = inputs.split_at(inputs.len() - self.read_handles.len());
-        let (body, skipped) = (&self.bodies[body], usize::from(matches!(self.flow, Flow::Branch)));
-        let handles = self.read_handles.iter().map(|&place| body.parameters[place - skipped].id());
-        let values: IdMap<&Tensor> =
-            handles.zip(reads).filter(|_| self.purity < Purity::Changes).collect();
-        let frozen = |node: &Node| match read_by(&*node.op, &node.inputs)
-            .and_then(|_| values.get(&node.inputs[0].id()))
-        {
-            Some(&value) => Node {
-                op: OpRef::Static(&PassOn::Identity),
-                inputs: value.clone().into(),
-                ..node.clone()
-            },
-            None => node.clone(),
-        };
-        let nodes: Vec<_> = body.nodes.iter().map(frozen).collect();
-        Body::with_effects(&nodes, body.parameters.clone(), body.results.clone())
-            .replay(arguments[skipped..].to_vec())
-    }
-
+impl Control {
     /// Adds TensorFlow's `If`, `Case` or `While` for this op to the trace.
-    pub(super) fn export(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    pub(super) fn export_as_raw(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let mut arguments = inputs[..self.takes.len()].to_vec();
+        let count = self.selector(inputs).filter(|_| self.flow != Flow::Branch);
+        arguments.extend(count.map(|count| cast(count, DType::I32)));
+
         // Constants are written inside the bodies.
-        let is_passed = |&place: &usize| !inputs[place].has_value() || inputs[place].is_opaque();
-        let passed: Vec<_> = (self.leading()..inputs.len()).filter(is_passed).collect();
-        let captures: Vec<_> = passed.iter().map(|&place| inputs[place].clone()).collect();
-        let replay = |body: usize, state: &[Tensor], captures: &[Tensor]| {
-            let mut inputs = inputs.to_vec();
-            inputs[..state.len()].clone_from_slice(state);
-            passed.iter().zip(captures).for_each(|(&place, x)| inputs[place] = x.clone());
-            self.replay(body, &inputs)
+        let is_passed =
+            |&place: &usize| !arguments[place].has_value() || arguments[place].is_opaque();
+        let passed: Vec<_> = (self.carried()..arguments.len()).filter(is_passed).collect();
+        let captures: Vec<_> = passed.iter().map(|&place| arguments[place].clone()).collect();
+        let inside = |state: &[Tensor], captures: &[Tensor]| {
+            let mut arguments = arguments.clone();
+            arguments[..state.len()].clone_from_slice(state);
+            passed.iter().zip(captures).for_each(|(&place, x)| arguments[place] = x.clone());
+            arguments
         };
         match self.flow {
-            Flow::Branch => self.export_branch(&inputs[0], captures, &replay),
-            Flow::Loop(carried) => {
-                let trips = self.trip_count.map(|place| cast(&inputs[place], DType::I32));
-                self.export_loop(&inputs[..carried], trips, captures, &replay)
-            }
+            Flow::Branch => self.export_branch(&inputs[inputs.len() - 1], captures, &inside),
+            Flow::Loop { .. } => self.export_loop(&arguments, captures, &inside),
         }
     }
 
@@ -67,16 +37,18 @@ impl ControlPlan {
         &self,
         selector: &Tensor,
         captures: Vec<Tensor>,
-        replay: Replay,
+        inside: Inside,
     ) -> Result<Vec<Tensor>> {
         let types: Vec<_> = captures.iter().map(WireType::of).collect();
-        let results: Vec<_> = self.outputs.iter().cloned().map(WireType::Tensor).collect();
-        let arm = |body| {
-            let (body, ()) =
-                Body::trace(captures.iter().map(parameter), |x| Ok((replay(body, &[], &x)?, ())))?;
+        let outputs = &self.outputs[..self.gives.len()];
+        let results: Vec<_> = outputs.iter().cloned().map(WireType::Tensor).collect();
+        let arm = |body: &Body| {
+            let (body, ()) = Body::trace(captures.iter().map(Parameter::like), |x| {
+                Ok((body.replay(inside(&[], &x))?, ()))
+            })?;
             Ok(Subgraph { body, inputs: types.clone(), outputs: results.clone() })
         };
-        let mut arms = (0..self.bodies.len()).map(arm).collect::<Result<Vec<_>>>()?;
+        let mut arms = self.bodies.iter().map(arm).collect::<Result<Vec<_>>>()?;
         let is_pure = self.purity == Purity::Pure;
         let raw = if selector.dtype() == DType::Bool {
             let op = if is_pure { "StatelessIf" } else { "If" };
@@ -93,7 +65,8 @@ impl ControlPlan {
             .attr("Tin", &*types)
             .attr("Tout", &*results)
             .attr("output_shapes", Attribute::Shapes(results));
-        Ok(raw.purity(self.purity).gives(&self.outputs)?.to_vec())
+        // No gradient reads the number of the arm, since it has the selector.
+        Ok(raw.purity(self.purity).gives(outputs)?.into_iter().chain([constant(0i64)]).collect())
     }
 
     /// TensorFlow's gradient of a loop expects its state to start with a counter and a limit. After
@@ -103,57 +76,72 @@ impl ControlPlan {
     /// converters to ONNX and to LiteRT take no other lists.
     fn export_loop(
         &self,
-        state: &[Tensor],
-        trips: Option<Tensor>,
+        arguments: &[Tensor],
         captures: Vec<Tensor>,
-        replay: Replay,
+        inside: Inside,
     ) -> Result<Vec<Tensor>> {
-        let (step, (carried, stacked)) = (&self.bodies[1], self.outputs.split_at(state.len()));
+        let (step, state) = (&self.bodies[0], &arguments[..self.carried()]);
+        let (carried, trips) = (&self.outputs[..state.len()], arguments.get(self.takes.len()));
+        let stacked = &self.outputs[state.len()..self.gives.len()];
+        let lists: Vec<_> = (state.len()..)
+            .zip(stacked)
+            .flat_map(|(place, spec)| self.lists_for(place, spec))
+            .collect();
         // What is stacked is often a part of the state, whose first value tells its unknown sizes.
-        let likely_shape = |(spec, result): (&TensorSpec, &Tensor)| {
+        let likely_shape = |list: &List| {
+            let (result, is_whole) = (&step.results[list.result], list.holds == Holds::Whole);
             let is_state = |&place: &usize| {
                 [&step.parameters[place], &step.results[place]]
                     .iter()
                     .any(|x| x.id() == result.id())
                     && carried[place].shape == result.spec_unchecked().shape
             };
-            (0..state.len())
-                .find(is_state)
-                .map_or(stated(spec), |place| crate::shape(&state[place]))
+            let place = (0..state.len()).find(is_state).filter(|_| is_whole);
+            place.map_or(stated(&list.spec), |place| crate::shape(&state[place]))
         };
-        let shapes: Vec<_> =
-            stacked.iter().zip(&step.results[state.len()..]).map(likely_shape).collect();
-        let new_list = |(spec, shape)| new_list(spec, shape, trips.as_ref());
-        let lists: Vec<_> = stacked.iter().zip(&shapes).map(new_list).collect();
-        let counters = [constant(0), constant(-1)];
-        let operands = [&counters, state, &lists, &captures].concat();
+        let shapes: Vec<_> = lists.iter().map(likely_shape).collect();
+        let empty: Vec<_> = lists
+            .iter()
+            .zip(&shapes)
+            .map(|(list, shape)| new_list(&list.spec, shape, trips))
+            .collect();
 
-        let (lists_at, captures_at) = (2 + state.len(), 2 + self.outputs.len());
+        let counters = [constant(0), constant(-1)];
+        let operands = [&counters, state, &empty, &captures].concat();
+        let (lists_at, captures_at) = (2 + state.len(), 2 + state.len() + lists.len());
         let mut types: Vec<_> = operands.iter().map(WireType::of).collect();
         types.splice(2..lists_at, carried.iter().cloned().map(WireType::Tensor));
         types[lists_at..captures_at].fill(WireType::List);
         let parameters = || {
             operands.iter().zip(&types).map(|(operand, wire)| match wire {
                 WireType::Tensor(spec) => Parameter::Tensor(spec.clone()),
-                _ => parameter(operand),
+                _ => Parameter::like(operand),
             })
         };
+
         let (test, ()) = Body::trace(parameters(), |x| {
-            Ok((replay(0, &x[2..lists_at], &x[captures_at..])?, ()))
+            let arguments = inside(&x[2..lists_at], &x[captures_at..]);
+            let counted = || Ok(vec![less(&x[0], &arguments[self.takes.len()])]);
+            Ok((self.condition().map_or_else(counted, |test| test.replay(arguments.clone()))?, ()))
         })?;
         let (body, ()) = Body::trace(parameters(), |mut x| {
-            let results = replay(1, &x[2..lists_at], &x[captures_at..])?;
-            let index = x[0].clone();
-            x[0] = &index + 1;
+            let (index, arguments) =
+                self.with_rows(&x[0], inside(&x[2..lists_at], &x[captures_at..]));
+            let results = step.replay(arguments)?;
+            x[0] = &x[0] + 1;
             x[2..lists_at].clone_from_slice(&results[..state.len()]);
-            for (list, element) in x[lists_at..].iter_mut().zip(&results[state.len()..]) {
-                let (op, operands) = match trips {
-                    Some(_) => {
-                        ("TensorListSetItem", vec![list.clone(), index.clone(), element.clone()])
-                    }
-                    None => ("TensorListPushBack", vec![list.clone(), element.clone()]),
+            for (own, list) in x[lists_at..].iter_mut().zip(&lists) {
+                let element = list.holds.of(&results[list.result]);
+                let spec = element.spec()?.clone();
+                let raw = match trips {
+                    Some(_) => on_list(
+                        "TensorListSetItem",
+                        vec![own.clone(), index.clone(), element],
+                        &spec,
+                    ),
+                    None => on_list("TensorListPushBack", vec![own.clone(), element], &spec),
                 };
-                *list = on_list(op, operands, element.spec()?).gives_one(Tensor::OPAQUE);
+                *own = raw.gives_one(Tensor::OPAQUE);
             }
             Ok((x, ()))
         })?;
@@ -171,92 +159,113 @@ impl ControlPlan {
         .attr("body", Subgraph { body, inputs: types.clone(), outputs: types })
         .purity(self.purity)
         .gives(&specs)?;
-        let count = trips.as_ref().unwrap_or(&results[0]);
-        let stacks =
-            results[lists_at..].iter().zip(shapes).zip(stacked).map(|((list, shape), spec)| {
-                // An empty list can be stacked only if it is told the whole shape of its elements.
-                let shape = match shape.has_value() {
-                    true => shape,
-                    false => crate::select(greater(count, 0), stated(spec), shape),
-                };
-                on_list("TensorListStack", vec![list.clone(), shape], spec).gives_one(spec.clone())
-            });
-        Ok(results[2..lists_at].iter().cloned().chain(stacks).collect())
-    }
 
-    /// The gradients of the `wanted` among `inputs`, as branches and loops that compute the forward
-    /// values again.
-    pub(crate) fn backward(
-        &self,
-        inputs: &[Tensor],
-        seeds: &[Option<Tensor>],
-        wanted: &[usize],
-    ) -> Result<Vec<Tensor>> {
-        ensure!(
-            self.purity < Purity::Changes,
-            Unsupported,
-            "the gradient of a branch or a loop that has effects cannot be exported"
-        );
-        let Flow::Loop(carried) = self.flow else {
-            let arm = |body| {
-                move || pull_back_some(inputs, wanted, seeds.to_vec(), |x| self.replay(body, x))
+        let (count, mut outputs) = (trips.unwrap_or(&results[0]), results[2..lists_at].to_vec());
+        for ((filled, shape), List { spec, holds, .. }) in
+            results[lists_at..].iter().zip(shapes).zip(&lists)
+        {
+            if *holds == Holds::Elements {
+                let sizes = outputs.pop().expect("the sizes come before the elements");
+                outputs.push(padded_stack(filled, sizes, spec.dtype)?);
+                continue;
+            }
+            // An empty list can be stacked only if it is told the whole shape of its elements.
+            let shape = match shape.has_value() {
+                true => shape,
+                false => crate::select(greater(count, 0), stated(spec), shape),
             };
-            return branch(
-                inputs[0].clone(),
-                (0..self.bodies.len()).map(arm).collect(),
-                Origin::caller(),
+            outputs.push(
+                on_list("TensorListStack", vec![filled.clone(), shape], spec)
+                    .gives_one(spec.clone()),
             );
-        };
-        let (start, rest) = inputs.split_at(carried);
-        let test = |(_, state): &(Tensor, Vec<Tensor>)| {
-            Ok(self.replay(0, &[state, rest].concat())?.remove(0))
-        };
-        let step = |(count, state): (Tensor, Vec<Tensor>)| {
-            let next = self.replay(1, &[&state, rest].concat())?[..carried].to_vec();
-            Ok(((count + 1, next), state))
-        };
-        let ((count, end), history) =
-            trace_loop((constant(0i64), start.to_vec()), &test, &step, None, Origin::caller())?;
-
-        // The gradients of the state go from step to step, and those of the captures add up.
-        let flowing: Vec<_> =
-            (0..carried).filter(|&place| start[place].dtype().is_differentiable()).collect();
-        let sources: Vec<_> = flowing
-            .iter()
-            .chain(wanted.iter().filter(|&&place| place >= carried))
-            .copied()
-            .collect();
-        let seed = |place: usize| seeds.get(place).cloned().flatten();
-        let first = |&place: &usize| match end.get(place) {
-            Some(last) => seed(place).unwrap_or_else(|| zeros_like(last)),
-            None => zeros_like(&inputs[place]),
-        };
-        let step_back = |(count, sums): (Tensor, Vec<Tensor>)| {
-            let index = count - 1;
-            let state: Vec<_> = history.iter().map(|states| gather(states, &index, 0)).collect();
-            let stacked = (carried..self.outputs.len())
-                .map(|place| seed(place).map(|dy| gather(dy, &index, 0)));
-            let mut seeds: Vec<_> = std::iter::repeat_n(None, carried).chain(stacked).collect();
-            flowing.iter().zip(&sums).for_each(|(&place, dy)| seeds[place] = Some(dy.clone()));
-            let mut gradients =
-                pull_back_some(&[&state, rest].concat(), &sources, seeds, |x| self.replay(1, x))?;
-            gradients
-                .iter_mut()
-                .zip(sums)
-                .skip(flowing.len())
-                .for_each(|(gradient, sum)| *gradient += sum);
-            Ok((index, gradients))
-        };
-        let start = (count, sources.iter().map(first).collect());
-        let (_, gradients) =
-            crate::while_loop(start, |(count, _)| Ok(greater(count, 0)), step_back)?;
-        Ok(sources
-            .iter()
-            .zip(gradients)
-            .filter(|(place, _)| wanted.contains(place))
-            .map(|(_, x)| x)
-            .collect())
+        }
+        outputs.push(cast(count, DType::I64));
+        Ok(outputs)
     }
+
+    /// The number of the rows for an `iteration`, and `arguments` with those in place of the stacks.
+    fn with_rows(&self, iteration: &Tensor, mut arguments: Vec<Tensor>) -> (Tensor, Vec<Tensor>) {
+        let count = arguments.split_off(self.takes.len());
+        let index = match self.flow {
+            Flow::Loop { is_reversed: true } => &count[0] - 1 - iteration,
+            _ => iteration.clone(),
+        };
+        let stacks = self.carried()..self.varying();
+        arguments[stacks.clone()].iter_mut().for_each(|stack| *stack = gather(&*stack, &index, 0));
+        for place in stacks {
+            if let Takes::Cropped(sizes) = self.takes[place] {
+                let (mut shape, last) =
+                    (arguments[place].dynamic_shape(), DynamicShape::from(&arguments[sizes]));
+                let stated = self.bodies[0].parameters[place].spec_unchecked().shape.iter();
+                let sizes = shape.iter_mut().zip(stated).rev().zip(last.iter().rev());
+                sizes
+                    .filter(|((_, stated), _)| stated.is_none())
+                    .for_each(|((own, _), size)| *own = size.clone());
+                arguments[place] = slice(&arguments[place], vec![0; shape.len()], shape);
+            }
+        }
+        (index, arguments)
+    }
+
+    /// The lists from which the stack `spec` of a result is made. TensorFlow stacks only elements of
+    /// one shape.
+    fn lists_for(&self, result: usize, spec: &TensorSpec) -> Vec<List> {
+        let row = &self.bodies[0].results[result].spec_unchecked().shape;
+        let list = |holds, spec| List { result, holds, spec };
+        if self.gives[result] == Gives::Stack || row.known().is_some() {
+            return vec![list(Holds::Whole, spec.clone())];
+        }
+        vec![
+            list(Holds::Sizes, TensorSpec::new(DType::I64, [-1, row.rank() as i64])),
+            list(Holds::Elements, TensorSpec::new(spec.dtype, [-1, -1])),
+        ]
+    }
+}
+
+/// A list that an exported loop fills, and the spec of its stack.
+struct List {
+    result: usize,
+    holds: Holds,
+    spec: TensorSpec,
+}
+
+/// What a list gets of the step's result.
+#[derive(Clone, Copy, PartialEq)]
+enum Holds {
+    Whole,
+    Sizes,
+    /// The elements, as a vector.
+    Elements,
+}
+
+impl Holds {
+    fn of(self, result: &Tensor) -> Tensor {
+        match self {
+            Self::Whole => result.clone(),
+            Self::Sizes => result.dynamic_shape().to_vector(DType::I64),
+            Self::Elements => reshape(result, [product(&*result.dynamic_shape())]),
+        }
+    }
+}
+
+/// The stack of tensors that have these `sizes` and the `elements` in this list, each padded to the
+/// size of the largest.
+fn padded_stack(elements: &Tensor, sizes: Tensor, dtype: DType) -> Result<Tensor> {
+    let specs = [TensorSpec::new(dtype, [-1]), TensorSpec::new(DType::I64, [-1])];
+    let operands = vec![elements.clone(), constant([-1]), constant([0i64; 0])];
+    let joined = on_list("TensorListConcatV2", operands, &specs[0]).attr("shape_type", DType::I32);
+    let (all, largest) =
+        (joined.gives(&specs)?[0].clone(), crate::maximum(crate::reduce_max(&sizes, 0), 0));
+
+    let step = |start: Tensor, sizes: Tensor| {
+        let (len, margins) =
+            (crate::reduce_prod(&sizes, ..), DynamicShape::from(&largest - &sizes));
+        let own = reshape(slice(&all, [Dim::from(&start)], [Dim::from(&len)]), sizes);
+        let margins: Vec<_> = margins.iter().map(|after| [0.into(), after.clone()]).collect();
+        Ok((start + len, pad_by(own, &margins, crate::zeros([], dtype))?))
+    };
+    let count = Until::Counted(sizes.dim(0));
+    Ok(trace_loop(constant(0i64), sizes, &step, count, Origin::caller())?.1)
 }
 
 fn on_list(op: &'static str, operands: Vec<Tensor>, spec: &TensorSpec) -> Raw {
@@ -287,12 +296,6 @@ fn stated(spec: &TensorSpec) -> Tensor {
     crate::DynamicShape::from(&crate::DynamicShape::from(&spec.shape)[1..]).to_vector(DType::I32)
 }
 
-/// Replays a body, given the state and the captures that are passed.
-type Replay<'a> = &'a dyn Fn(usize, &[Tensor], &[Tensor]) -> Result<Vec<Tensor>>;
-
-fn parameter(operand: &Tensor) -> Parameter {
-    match Variable::of_handle(operand) {
-        Some(_) => Parameter::Variable(operand.clone()),
-        None => Parameter::Tensor(operand.spec_unchecked().clone()),
-    }
-}
+/// Gives the arguments of a body, and then a loop's count, from the state and the captures that are
+/// passed.
+type Inside<'a> = &'a dyn Fn(&[Tensor], &[Tensor]) -> Vec<Tensor>;

@@ -1,7 +1,8 @@
 //! Repeating a computation.
 
 use super::branch::check_predicate;
-use super::op::{Control, Flow};
+use super::draft::Draft;
+use super::op::{Flow, Gives, Takes};
 use super::{common_specs, specs_of};
 use crate::engine::context::check_deadline;
 use crate::engine::error::{ensure, error};
@@ -9,7 +10,7 @@ use crate::engine::graph::trace::is_tracing;
 use crate::engine::graph::{Body, Parameter, flatten, layout, refill};
 use crate::engine::op::Origin;
 use crate::engine::tensor::sizes_agree;
-use crate::{DType, Dim, Result, Tensor, TensorSpec, Traceable, gather, less, reshape, stack};
+use crate::{DType, Dim, Result, Tensor, TensorSpec, Traceable, gather, stack};
 
 /// Replaces `state` with `body(state)` for as long as `condition`, a boolean scalar, holds of it.
 ///
@@ -34,24 +35,14 @@ pub fn while_loop<S: Traceable<Values = S>>(
     body: impl Fn(S) -> Result<S>,
 ) -> Result<S> {
     let origin = Origin::caller().within("WhileLoop");
-    let step = |state| Ok((body(state)?, ()));
     let result = match is_tracing() {
-        true => trace_loop(state, &condition, &step, None, origin).map(|(state, ())| state),
-        false => run_loop(state, &condition, &step).map(|(state, _)| state),
+        true => {
+            let step = |state, ()| Ok((body(state)?, ()));
+            trace_loop(state, (), &step, Until::Fails(&condition), origin).map(|(state, ())| state)
+        }
+        false => run_while(state, &condition, &body),
     };
     result.map_err(|error| error.at("WhileLoop", [], origin))
-}
-
-/// Applies `function` to each row of `rows`, along the first axis, and stacks the results.
-#[track_caller]
-pub fn map_fn<X, Y>(function: impl Fn(X) -> Result<Y>, rows: X) -> Result<Y>
-where
-    X: Traceable<Values = X>,
-    Y: Traceable<Values = Y>,
-{
-    let origin = Origin::caller().within("MapFn");
-    over_rows(rows, (), &|(), row| Ok(((), function(row)?)), origin)
-        .map_err(|error| error.at("MapFn", [], origin))
 }
 
 /// Folds `function(accumulator, row)` over the rows of `rows`, from `initial`, and stacks each
@@ -73,49 +64,19 @@ where
     let step = |accumulator, row| {
         function(accumulator, row).map(|next| (refill(&next, flatten(&next)), next))
     };
-    over_rows(rows, initial, &step, origin).map_err(|error| error.at("Scan", [], origin))
-}
-
-/// Runs `step` on each row with a state, and stacks what it gives beside the state.
-fn over_rows<X: Traceable, S: Traceable, Y: Traceable>(
-    rows: X,
-    state: S,
-    step: &dyn Fn(S, X) -> Result<(S, Y)>,
-    origin: Origin,
-) -> Result<Y> {
-    let ours = |make: &dyn Fn() -> Tensor| Origin::scope(Some(origin), make);
-    let tensors = flatten(&rows);
-    let count = Origin::scope(Some(origin), || row_count(&tensors))?;
-    let limit = ours(&|| count.to_tensor(DType::I64));
-    let body = |(index, state): (Tensor, S)| {
-        let (state, result) =
-            step(state, refill(&rows, tensors.iter().map(|x| ours(&|| gather(x, &index, 0)))))?;
-        Ok(((ours(&|| &index + 1), state), result))
-    };
-    let (start, goes_on) = ((crate::constant(0i64), state), |(index, _): &(Tensor, S)| {
-        Ok(ours(&|| less(index, &limit)))
+    let stacked = Origin::scope(Some(origin), || row_count(&flatten(&rows))).and_then(|count| {
+        match count.known().filter(|_| !is_tracing()) {
+            Some(count @ 1..) => run_over_rows(initial, &rows, count, &step, origin),
+            // With no row to call `function` on, only tracing it can tell the shapes of its results.
+            _ => Ok(trace_loop(initial, rows, &step, Until::Counted(count), origin)?.1),
+        }
     });
-    // With no row to call `step` on, only tracing it can tell the shapes of its results.
-    let stacked = if is_tracing() || count.known() == Some(0) {
-        trace_loop(start, &goes_on, &body, Some(&limit), origin)?.1
-    } else {
-        let (_, results) = run_loop(start, &goes_on, &body)?;
-        Origin::scope(Some(origin), || stack_each(&results))?
-    };
-
-    let with_known_count = |x: Tensor| {
-        ours(&|| {
-            let mut shape = x.dynamic_shape();
-            shape[0] = count.clone();
-            reshape(&x, shape)
-        })
-    };
-    let stacked = refill(&stacked, flatten(&stacked).into_iter().map(with_known_count));
-    specs_of(&stacked).map(|_| stacked)
+    let checked = stacked.and_then(|stacked| specs_of(&stacked).map(|_| stacked));
+    checked.map_err(|error| error.at("Scan", [], origin))
 }
 
 /// The number of rows that all of `tensors` have.
-fn row_count(tensors: &[Tensor]) -> Result<Dim> {
+pub(crate) fn row_count(tensors: &[Tensor]) -> Result<Dim> {
     let first = tensors
         .first()
         .ok_or_else(|| error!(InvalidArgument, "there is no tensor to take rows of"))?;
@@ -139,35 +100,63 @@ fn row_count(tensors: &[Tensor]) -> Result<Dim> {
 }
 
 type Condition<'a, S> = &'a dyn Fn(&S) -> Result<Tensor>;
-/// Gives the next state, and values to stack over the iterations.
-type Iteration<'a, S, Y> = &'a dyn Fn(S) -> Result<(S, Y)>;
+
+/// Takes the state and a row. Gives the next state, and values to stack over the iterations.
+type Step<'a, S, X, Y> = &'a dyn Fn(S, X) -> Result<(S, Y)>;
+
+/// How long a loop runs.
+pub(super) enum Until<'a, S> {
+    Fails(Condition<'a, S>),
+    Counted(Dim),
+}
 
 const STATES: &str = "the loop's state before and after its body";
 
-/// Runs a loop now. Gives the last state, and what each iteration gave beside it.
-fn run_loop<S: Traceable, Y>(
+/// Returns a check that a state is like `first`. It keeps only the structure, so that the body holds
+/// the last reference to its state.
+fn state_check<S: Traceable>(first: &S) -> Result<impl Fn(&S) -> Result<()> + use<S>> {
+    let (specs, model) = (specs_of(first)?, first.refill(&mut || crate::constant(false)));
+    Ok(move |next: &S| common_specs(&specs, &model, next, STATES).map(drop))
+}
+
+fn run_while<S: Traceable>(
     mut state: S,
     condition: Condition<S>,
-    step: Iteration<S, Y>,
-) -> Result<(S, Vec<Y>)> {
-    // Keep only the structure, so that the body holds the last reference to its state.
-    let (specs, model) = (specs_of(&state)?, state.refill(&mut || crate::constant(false)));
-    let mut results = Vec::new();
+    body: &dyn Fn(S) -> Result<S>,
+) -> Result<S> {
+    let check = state_check(&state)?;
     loop {
         let goes_on = condition(&state)?;
         if !check_predicate(&goes_on).and_then(|()| goes_on.scalar())? {
-            return Ok((state, results));
+            return Ok(state);
         }
         check_deadline()?;
-        let (next, result) = step(state)?;
-        common_specs(&specs, &model, &next, STATES)?;
-        state = next;
-        results.push(result);
+        state = body(state)?;
+        check(&state)?;
     }
 }
 
+fn run_over_rows<S: Traceable, X: Traceable, Y: Traceable>(
+    mut state: S,
+    rows: &X,
+    count: i64,
+    step: Step<S, X, Y>,
+    origin: Origin,
+) -> Result<Y> {
+    let (check, tensors, mut results) = (state_check(&state)?, flatten(rows), Vec::new());
+    for index in 0..count {
+        check_deadline()?;
+        let row = tensors.iter().map(|x| Origin::scope(Some(origin), || gather(x, index, 0)));
+        let (next, result) = step(state, refill(rows, row))?;
+        check(&next)?;
+        state = next;
+        results.push(result);
+    }
+    Origin::scope(Some(origin), || stack_each(&results))
+}
+
 /// Stacks each tensor over the structures in `results`.
-fn stack_each<Y: Traceable>(results: &[Y]) -> Result<Y> {
+pub(crate) fn stack_each<Y: Traceable>(results: &[Y]) -> Result<Y> {
     let first =
         results.first().ok_or_else(|| error!(InvalidArgument, "there is nothing to stack"))?;
     ensure!(
@@ -179,39 +168,56 @@ fn stack_each<Y: Traceable>(results: &[Y]) -> Result<Y> {
     Ok(refill(first, (0..rows[0].len()).map(|place| stack(rows.iter().map(|row| &row[place]), 0))))
 }
 
-/// Adds a loop to the graph. Gives the last state, and the stacks of what the iterations give
-/// beside it. A `trip_count` is the number of iterations, which the condition reads.
-pub(super) fn trace_loop<S: Traceable, Y: Traceable>(
+/// Applies a traced loop. Gives the last state, and the stacks of what the steps give beside it.
+pub(super) fn trace_loop<S: Traceable, X: Traceable, Y: Traceable>(
     state: S,
-    condition: Condition<S>,
-    step: Iteration<S, Y>,
-    trip_count: Option<&Tensor>,
+    rows: X,
+    step: Step<S, X, Y>,
+    until: Until<S>,
     origin: Origin,
 ) -> Result<(S, Y)> {
-    let parameters =
-        |specs: &[TensorSpec]| specs.iter().cloned().map(Parameter::Tensor).collect::<Vec<_>>();
+    let (starts, stacks) = (flatten(&state), flatten(&rows));
+    let row = |stack: &Tensor| {
+        TensorSpec::of(stack.dtype(), stack.spec_unchecked().shape.iter().skip(1).collect())
+    };
+    let parameters = |state: &[TensorSpec]| {
+        state
+            .iter()
+            .cloned()
+            .chain(stacks.iter().map(row))
+            .map(Parameter::Tensor)
+            .collect::<Vec<_>>()
+    };
     let mut specs = specs_of(&state)?;
     let (body, beside) = loop {
-        let (body, (next, beside)) = Body::trace(parameters(&specs), |tensors| {
-            step(refill(&state, tensors)).map(|results| (flatten(&results), results))
+        let (body, (next, beside)) = Body::trace(parameters(&specs), |mut tensors| {
+            let row = refill(&rows, tensors.split_off(starts.len()));
+            step(refill(&state, tensors), row).map(|results| (flatten(&results), results))
         })?;
         let looser = common_specs(&specs, &state, &next, STATES)?;
         if std::mem::replace(&mut specs, looser) == specs {
             break (body, beside);
         }
     };
-    let (test, ()) = Body::trace(parameters(&specs), |tensors| {
-        let goes_on = condition(&refill(&state, tensors))?;
-        check_predicate(&goes_on).map(|()| (vec![goes_on], ()))
-    })?;
 
-    let flow = Flow::Loop(specs.len());
-    let stacked = |spec: TensorSpec| {
-        TensorSpec::of(spec.dtype, [None].into_iter().chain(spec.shape.iter()).collect())
+    let mut gives = vec![Gives::Value; starts.len()];
+    gives.resize(body.results.len(), Gives::Stack);
+    let (bodies, count) = match until {
+        Until::Counted(count) => (vec![body], Some(count)),
+        Until::Fails(condition) => {
+            let (test, ()) = Body::trace(parameters(&specs), |tensors| {
+                let goes_on = condition(&refill(&state, tensors))?;
+                check_predicate(&goes_on).map(|()| (vec![goes_on], ()))
+            })?;
+            (vec![body, test], None)
+        }
     };
-    specs.extend(specs_of(&beside)?.into_iter().map(stacked));
+    let starts = starts.into_iter().map(|start| (Takes::State, start));
+    let arguments = starts.chain(stacks.into_iter().map(|stack| (Takes::Row, stack))).collect();
     let outputs = Origin::scope(Some(origin), || {
-        Control::apply(flow, flatten(&state), vec![test, body], specs, trip_count)
+        let selector = count.map(|count| count.to_tensor(DType::I64));
+        Draft { flow: Flow::Loop { is_reversed: false }, bodies, arguments, gives, selector }
+            .apply()
     })?;
     Ok(refill(&(state, beside), outputs))
 }

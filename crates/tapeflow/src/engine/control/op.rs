@@ -1,202 +1,192 @@
 //! The op that runs a traced branch or loop.
-//!
-//! Which ops run, and how often, is known only at run time. So when its gradient is needed, the op
-//! runs its bodies under a tape of its own. It gives that tape, its trail, as a last output for the
-//! gradient to read.
 
 use std::fmt;
 use std::sync::Arc;
 
-use crate::engine::autodiff::{ForwardOp, Trail};
-use crate::engine::context::check_deadline;
+use super::iterate::Programs;
+use crate::engine::autodiff::Residuals;
+use crate::engine::graph::Body;
 use crate::engine::graph::trace::isolated;
-use crate::engine::graph::{Body, Node, require_group, token};
-use crate::engine::op::StringUse;
 use crate::engine::op::{
-    Backward, Gradients, Keep, Op, Primitive, Purity, Several, Upstream, apply_opaque_many,
+    Backward, Gradients, Keep, Op, Primitive, Purity, Several, StringUse, Upstream,
 };
 use crate::engine::tensor::IdSet;
-use crate::engine::variable::read_by;
-use crate::{DType, Result, Tensor, TensorSpec, Variable};
+use crate::{Result, Tensor, TensorSpec};
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Flow {
-    /// Takes a selector, and has a body for each branch.
+    /// Has a body for each arm, and a selector to choose one.
     Branch,
-    /// Takes this many loop variables. Its bodies are the condition and the step. The step gives
-    /// the next loop variables, and then any values to be stacked over the iterations.
-    Loop(usize),
+    /// Has a step, and either a second body that says whether to go on, or a selector that counts
+    /// the iterations. A loop that is reversed takes and gives its rows from the last.
+    Loop { is_reversed: bool },
 }
 
-/// A traced branch or loop. Its inputs are the selector or the loop variables, the captures of all
-/// its bodies, and a read of each variable that they read. The reads give tapes somewhere to send
-/// the variables' gradients.
-#[derive(Clone)]
+/// What a parameter of the bodies gets of its argument. The state comes first, and then the rows.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Takes {
+    /// The argument, and from then on the step's result of the same number.
+    State,
+    Row,
+    /// A row of a padded stack. The parameter of this number has the sizes of its last axes.
+    Cropped(usize),
+    Whole,
+}
+
+/// What becomes of a result of the bodies.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Gives {
+    /// An arm's result, or the last state.
+    Value,
+    /// It is stacked over the iterations, and must have one shape.
+    Stack,
+    /// As `Stack`, with zeros after the end of any that is smaller than the others.
+    Padded,
+    /// As `Padded`, for a stack that only a gradient reads.
+    Residual,
+}
+
+/// A traced branch or loop. A [`Draft`](super::draft::Draft) makes one.
+///
+/// Its inputs are an argument for each parameter of the bodies, the value of each of `variables`,
+/// and the selector if it has one. Its outputs are one for each result of the bodies, and then the
+/// number of the arm or of the iterations. Beyond what the caller asked for, the results hold all
+/// that a gradient of any order may need. The compiler drops those that nothing reads.
 pub(crate) struct Control {
-    plan: Arc<ControlPlan>,
-    leaves_trail: bool,
-}
-
-pub(crate) struct ControlPlan {
     pub(super) flow: Flow,
     pub(super) bodies: Vec<Body>,
-    pub(super) purity: Purity,
-    /// The places among the inputs of the handles of the variables that are read.
-    pub(super) read_handles: Vec<usize>,
+    pub(super) takes: Vec<Takes>,
+    pub(super) gives: Vec<Gives>,
+    /// The parameters that are variables which the bodies both read and may change. Their values
+    /// are inputs only to give tapes somewhere to send their gradients.
+    pub(super) variables: Vec<usize>,
+    /// What the gradient of each arm, or of the step, needs.
+    pub(super) residuals: Vec<Residuals>,
+    /// How many of the results the caller asked for.
+    pub(super) asked: usize,
     pub(super) outputs: Vec<TensorSpec>,
-    /// The place among the inputs of a loop's number of iterations, if it has that beforehand.
-    pub(super) trip_count: Option<usize>,
+    pub(super) purity: Purity,
+    pub(super) programs: Programs,
 }
 
-type Call = fn(&Body, Vec<Tensor>) -> Result<Vec<Tensor>>;
+impl Flow {
+    /// The bodies whose results become outputs: all but a loop's condition.
+    pub(super) fn workers<B>(self, bodies: &[B]) -> &[B] {
+        if self == Self::Branch { bodies } else { &bodies[..1] }
+    }
+}
 
 impl Control {
-    pub(super) fn apply(
-        flow: Flow,
-        mut inputs: Vec<Tensor>,
-        bodies: Vec<Body>,
-        outputs: Vec<TensorSpec>,
-        trip_count: Option<&Tensor>,
-    ) -> Result<Vec<Tensor>> {
-        let mut seen = IdSet::default();
-        let captures: Vec<_> = bodies
-            .iter()
-            .flat_map(Body::captures)
-            .filter(|capture| seen.insert(capture.id()))
-            .collect();
-        let reads = bodies
-            .iter()
-            .flat_map(|body| &body.nodes)
-            .filter_map(|node| read_by(&*node.op, &node.inputs));
-        let read: IdSet = reads
-            .filter(|variable| variable.dtype().is_differentiable())
-            .map(|variable| variable.handle().id())
-            .collect();
-
-        let read_handles: Vec<_> =
-            (0..captures.len()).filter(|&i| read.contains(&captures[i].id())).collect();
-        let values = read_handles
-            .iter()
-            .filter_map(|&i| Variable::of_handle(&captures[i]))
-            .map(Variable::value);
-        let first_capture = inputs.len();
-        inputs.extend(captures.iter().cloned().chain(values));
-        let read_handles = read_handles.iter().map(|place| first_capture + place).collect();
-
-        let purity = bodies.iter().map(Body::purity).max().unwrap_or(Purity::Pure);
-        if purity == Purity::Changes && outputs.is_empty() {
-            require_group()?;
-        }
-        let bodies = bodies.into_iter().map(|body| body.with_extra_parameters(&captures)).collect();
-        let count = outputs.len();
-        let trip_count = trip_count.and_then(|own| inputs.iter().position(|x| x.id() == own.id()));
-        let plan =
-            Arc::new(ControlPlan { flow, bodies, purity, read_handles, outputs, trip_count });
-        Ok(apply_opaque_many(Self { plan, leaves_trail: true }, inputs)?
-            .into_iter()
-            .take(count)
-            .collect())
-    }
-
+    /// The arms, or the step and then the condition.
     pub(crate) fn bodies(&self) -> &[Body] {
-        &self.plan.bodies
+        &self.bodies
     }
 
-    /// Runs the bodies op by op, so that the active tapes record them. No trail is needed then.
-    pub(crate) fn unroll(&self, inputs: &mut [Tensor]) -> Result<Several<Tensor>> {
-        let results = self.plan.perform(taken(inputs), Body::unroll)?;
-        Ok(results.into_iter().chain([Trail::none()]).collect())
+    pub(super) fn workers(&self) -> &[Body] {
+        self.flow.workers(&self.bodies)
+    }
+
+    pub(crate) fn condition(&self) -> Option<&Body> {
+        self.bodies.get(self.workers().len())
+    }
+
+    /// The selector among the op's `inputs`.
+    pub(crate) fn selector<'a, T>(&self, inputs: &'a [T]) -> Option<&'a T> {
+        inputs.last().filter(|_| self.condition().is_none())
+    }
+
+    /// How many tensors a loop's state has.
+    pub(crate) fn carried(&self) -> usize {
+        self.takes.iter().take_while(|&&takes| takes == Takes::State).count()
+    }
+
+    /// How many of the parameters change from one iteration to the next.
+    pub(super) fn varying(&self) -> usize {
+        self.takes.iter().take_while(|&&takes| takes != Takes::Whole).count()
+    }
+
+    /// How many of the outputs the program that made this op knows of.
+    pub(crate) fn asked(&self) -> usize {
+        self.asked
+    }
+
+    /// Which of the op's `inputs` and `outputs` its gradient reads.
+    pub(crate) fn kept<'a>(&self, inputs: &'a [Tensor], outputs: &'a [Tensor]) -> Vec<&'a Tensor> {
+        let mut kept = vec![self.selector(inputs).unwrap_or(&outputs[self.gives.len()])];
+        for (body, residuals) in self.bodies.iter().zip(&self.residuals) {
+            let needed: IdSet =
+                residuals.tensors().chain(residuals.sizes()).map(Tensor::id).collect();
+            let results = body.results.iter().zip(outputs).skip(self.carried());
+            kept.extend(results.filter(|(own, _)| needed.contains(&own.id())).map(|(_, x)| x));
+            kept.extend(residuals.parameters.iter().map(|&place| &inputs[place]));
+        }
+        kept
+    }
+
+    /// This op with only the outputs that are `used`, which it can no longer be differentiated
+    /// without. It marks those that must stay. Any of `constants` goes into the bodies.
+    pub(crate) fn narrowed(&self, used: &mut [bool], constants: &[Option<&Tensor>]) -> Arc<Self> {
+        used[..self.carried()].fill(true);
+        used[self.gives.len()] = true;
+        let narrowed = |(index, body): (usize, &Body)| {
+            let fixed = body.parameters.iter().zip(constants).skip(self.varying());
+            let fixed = fixed.filter_map(|(own, &constant)| Some((own.id(), constant?.clone())));
+            let mut body = body.with_replaced(&fixed.collect());
+            if index < self.workers().len() {
+                body = body.with_results(marked(&body.results, used));
+            }
+            body
+        };
+        Arc::new(Self {
+            bodies: self.bodies.iter().enumerate().map(narrowed).collect(),
+            takes: self.takes.clone(),
+            gives: marked(&self.gives, used),
+            variables: self.variables.clone(),
+            residuals: Vec::new(),
+            asked: used[..self.asked].iter().filter(|&&is_used| is_used).count(),
+            outputs: marked(&self.outputs, used),
+            programs: Programs::default(),
+            ..*self
+        })
     }
 }
 
-fn taken(inputs: &mut [Tensor]) -> Vec<Tensor> {
-    inputs.iter_mut().map(Tensor::take_elements).collect()
-}
-
-impl ControlPlan {
-    /// The purity of the backward pass. A gradient rule that a user wrote may read and update
-    /// variables.
-    fn purity_of_rules(&self) -> Purity {
-        let of_node = |node: &Node| match node.op.downcast::<Control>() {
-            Some(inner) => inner.plan.purity_of_rules(),
-            None if node.op.is_built_in() || node.op.blocks_gradients() => Purity::Pure,
-            None => Purity::Changes,
-        };
-        self.bodies.iter().flat_map(|body| &body.nodes).map(of_node).max().unwrap_or(Purity::Pure)
-    }
-
-    /// Takes the inputs by value, so that a body can write to them in place.
-    fn perform(&self, mut inputs: Vec<Tensor>, call: Call) -> Result<Vec<Tensor>> {
-        inputs.truncate(inputs.len() - self.read_handles.len());
-        let Flow::Loop(carried) = self.flow else {
-            let chosen = super::branch::choose(&inputs.remove(0), self.bodies.len())?;
-            return call(&self.bodies[chosen], inputs);
-        };
-        let (captures, mut state) = (&inputs.split_off(carried)[..], inputs);
-        let mut collected = vec![Vec::new(); self.outputs.len() - carried];
-        for iteration in 0.. {
-            if !call(&self.bodies[0], [&state, captures].concat())?[0].scalar()? {
-                break;
-            }
-            check_deadline()?;
-            state.extend_from_slice(captures);
-            state = call(&self.bodies[1], state).map_err(|error| error.in_iteration(iteration))?;
-            collected
-                .iter_mut()
-                .zip(state.drain(carried..))
-                .for_each(|(list, value)| list.push(value));
-        }
-        if collected.first().is_some_and(Vec::is_empty) {
-            for spec in &self.bodies[1].result_specs(&[&state, captures].concat())?[carried..] {
-                let sizes = spec.shape.iter().map(Option::unwrap_or_default);
-                state.push(crate::zeros(
-                    [0].into_iter().chain(sizes).collect::<Vec<_>>(),
-                    spec.dtype,
-                ));
-            }
-        } else {
-            state.extend(collected.into_iter().map(|list| crate::stack(list, 0)));
-        }
-        Ok(state)
-    }
+/// Those of `items` whose flag in `marks` is set.
+pub(crate) fn marked<T: Clone>(items: &[T], marks: &[bool]) -> Vec<T> {
+    items.iter().zip(marks).filter(|(_, is_marked)| **is_marked).map(|(x, _)| x.clone()).collect()
 }
 
 impl Op for Control {
     fn name(&self) -> &'static str {
-        if let Flow::Branch = self.plan.flow { "Case" } else { "While" }
+        if self.flow == Flow::Branch { "Case" } else { "While" }
     }
 
     fn infer(&self, _: &[Tensor]) -> Result<Several<TensorSpec>> {
-        Ok(self.plan.outputs.iter().cloned().chain([Tensor::OPAQUE]).collect())
+        Ok(self.outputs.iter().cloned().collect())
     }
 
     fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
-        let (plan, inputs) = (&self.plan, taken(inputs));
-        isolated(|| {
-            let can_carry_gradients =
-                plan.outputs.iter().map(TensorSpec::dtype).any(DType::is_differentiable);
-            if !(self.leaves_trail && can_carry_gradients) {
-                return Ok(plan
-                    .perform(inputs, Body::run)?
-                    .into_iter()
-                    .chain([Trail::none()])
-                    .collect());
+        let selector = self.selector(inputs).cloned();
+        // With the only references, the bodies can write in place.
+        let mut arguments: Vec<_> = inputs.iter_mut().map(Tensor::take).collect();
+        arguments.truncate(self.takes.len());
+        let (mut results, number) = isolated(|| match (self.flow, selector) {
+            (Flow::Branch, Some(selector)) => {
+                let arm = super::choose(&selector, self.bodies.len())?;
+                Ok((self.bodies[arm].execute(arguments)?, arm))
             }
-            let variables: Vec<_> = plan
-                .read_handles
-                .iter()
-                .filter_map(|&place| Variable::of_handle(&inputs[place]).cloned())
-                .collect();
-            Trail::record(inputs, &variables, |inputs| plan.perform(inputs, Body::unroll))
-        })
+            (_, count) => self.iterate(arguments, count),
+        })?;
+        results.push(crate::constant(number as i64));
+        Ok(results.into())
     }
 
     fn keeps(&self, _: usize) -> Keep {
-        Trail::keeps(self.plan.outputs.len())
+        Keep::inputs_from(self.carried()) | Keep::outputs_from(self.carried())
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
-        Trail::gradient(op, dy, self.plan.purity_of_rules(), ForwardOp::Control(self.plan.clone()))
+        self.gradients_onto(op, dy, vec![None; op.input_count()])
     }
 }
 
@@ -210,20 +200,16 @@ impl Primitive for Control {
     }
 
     fn purity(&self) -> Purity {
-        self.plan.purity
-    }
-
-    fn for_used_outputs(&self, used: &[bool]) -> Option<Arc<dyn Primitive>> {
-        Some(Arc::new(Self { leaves_trail: used.last() == Some(&true), ..self.clone() }))
+        self.purity
     }
 
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
-        Ok(self.plan.export(inputs)?.into_iter().chain([token().0]).collect())
+        self.export_as_raw(inputs).map(Several::from)
     }
 }
 
 impl fmt::Debug for Control {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Control").field(&self.plan.flow).finish()
+        f.debug_tuple("Control").field(&(self.flow, &self.takes, &self.gives)).finish()
     }
 }

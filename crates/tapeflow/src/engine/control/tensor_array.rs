@@ -3,10 +3,12 @@
 use super::shared_rows::SharedRows;
 use crate::engine::error::ensure;
 use crate::engine::op::{
-    Backward, Gradients, Keep, Op, Origin, Primitive, Several, Upstream, apply_built_in, compose,
+    Backward, Batch, Gradients, Keep, Op, Origin, Primitive, Several, Upstream, apply_built_in,
+    compose,
 };
 use crate::engine::ops::dims::{Sizes, apply_shaped};
 use crate::engine::ops::gather::as_rows;
+use crate::engine::ops::reshape::swap_leading_axes;
 use crate::engine::ops::scatter::{Merge, Scatter};
 use crate::engine::ops::specs;
 use crate::engine::tensor::like;
@@ -174,6 +176,11 @@ impl Op for ResizeRows {
 }
 
 impl Primitive for ResizeRows {
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let count = self.0.argument(&op.shared(1)?)[0].clone();
+        Ok(swap_leading_axes(with_rows(swap_leading_axes(op.stacked(0)), count)).into())
+    }
+
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (x, count) = (&inputs[0], self.0.argument(inputs)[0].clone());
         let mut sizes = x.dynamic_shape();

@@ -104,6 +104,10 @@ impl Op for Assert {
 }
 
 impl Primitive for Assert {
+    fn may_be_reordered(&self) -> bool {
+        true
+    }
+
     fn runs_on_host(&self) -> bool {
         true
     }

@@ -2,7 +2,7 @@
 
 use super::{Device, backend};
 use crate::engine::op::{
-    Backward, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
+    Backward, Batch, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
 };
 use crate::engine::ops::specs;
 use crate::{Result, Tensor, TensorSpec, identity};
@@ -71,6 +71,10 @@ impl Op for Transfer {
 impl Primitive for Transfer {
     fn runs_on_host(&self) -> bool {
         true
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.leading(1)
     }
 
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {

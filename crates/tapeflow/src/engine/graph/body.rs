@@ -8,11 +8,11 @@ use super::lru::LruCache;
 use super::passes::{self, OptLevel};
 use super::penalties::refusing_penalties;
 use super::program::Program;
-use super::trace::{Trace, check_own_work, check_visible};
-use crate::engine::autodiff::{Lineage, shutting_out_tapes};
+use super::trace::{Trace, check_own_work, check_visible, is_tracing};
+use crate::engine::autodiff::{Derived, Lineage, is_accumulating, is_taping, shutting_out_tapes};
 use crate::engine::device;
 use crate::engine::op::{OpRef, Origin, Purity, Several};
-use crate::engine::tensor::{IdSet, owned_specs};
+use crate::engine::tensor::IdSet;
 use crate::{DType, Device, Result, Tensor, TensorSpec};
 
 /// One op of a graph. An input that no node makes is a parameter, or else was captured.
@@ -41,7 +41,7 @@ impl Node {
 
     /// Whether this is a pure built-in op of known shapes, with no half-precision, string or opaque
     /// tensor. Its kernel can then be called directly.
-    pub(super) fn is_plain(&self) -> bool {
+    pub(crate) fn is_plain(&self) -> bool {
         let is_plain =
             |x: &Tensor| !(x.dtype().is_half() || x.dtype() == DType::String || x.is_opaque());
         self.is_checked
@@ -54,7 +54,7 @@ impl Node {
         self.origin.device().is_some_and(|device| device != Device::Cpu)
     }
 
-    fn needs(&self) -> impl Iterator<Item = &Tensor> {
+    pub(super) fn needs(&self) -> impl Iterator<Item = &Tensor> {
         self.inputs.iter().chain(&self.after)
     }
 }
@@ -69,7 +69,9 @@ pub(crate) struct Body {
     /// Whether it has captured a tensor that has a [`Lineage`].
     has_lineage: bool,
     dependence: OnceLock<Dependence>,
+    pub(crate) derived: OnceLock<Box<Derived>>,
     as_traced: OnceLock<Program>,
+    lean: OnceLock<Program>,
     specialized: LruCache<(Vec<TensorSpec>, OptLevel), Program>,
     compilations: AtomicUsize,
 }
@@ -103,7 +105,9 @@ impl Body {
             dependence: OnceLock::new(),
             nodes: kept,
             results,
+            derived: OnceLock::new(),
             as_traced: OnceLock::new(),
+            lean: OnceLock::new(),
             specialized: LruCache::default(),
             compilations: AtomicUsize::new(0),
         }
@@ -162,21 +166,40 @@ impl Body {
 
     /// Compiles the body if necessary, and runs it unseen by any tape.
     pub(crate) fn run(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let mut results = self.with_lineages(arguments, |arguments| self.execute(arguments))?;
+        if is_accumulating() {
+            results.iter_mut().for_each(Tensor::begin_life);
+        }
+        Ok(results)
+    }
+
+    /// Gives the results of `call` the lineages that they would get if the body ran op by op.
+    pub(crate) fn with_lineages(
+        &self,
+        arguments: Vec<Tensor>,
+        call: impl FnOnce(Vec<Tensor>) -> Result<Vec<Tensor>>,
+    ) -> Result<Vec<Tensor>> {
         if !(self.has_lineage || Lineage::may_arise(&arguments)) {
-            return self.execute(arguments);
+            return call(arguments);
         }
         let lineages = self.dependence.get_or_init(|| Dependence::of(self)).lineages(&arguments);
-        let mut results = self.execute(arguments)?;
+        let mut results = call(arguments)?;
         for (result, lineage) in results.chunks_mut(1).zip(lineages) {
             lineage.inspect(|lineage| lineage.pass_to(result));
         }
         Ok(results)
     }
 
-    pub(super) fn execute(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let level = OptLevel::now(self.uses_gpu);
+    /// The passes that a run would get now.
+    pub(crate) fn level(&self) -> OptLevel {
+        OptLevel::now(self.uses_gpu)
+    }
+
+    /// As [`run`](Self::run), for an op that is seen to have computed the results itself.
+    pub(crate) fn execute(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let level = self.level();
         if level == OptLevel::None {
-            return self.as_traced().execute(arguments);
+            return self.lean_program().execute(arguments);
         }
         let specs = || arguments.iter().map(Tensor::spec_unchecked);
         let found = self.specialized.find(|own| own.1 == level && own.0.iter().eq(specs()));
@@ -184,7 +207,7 @@ impl Body {
             let key = (specs().cloned().collect(), level);
             self.specialized.get(&key, || {
                 self.compilations.fetch_add(1, Ordering::Relaxed);
-                Ok(Program::schedule(&passes::optimize(passes::specialize(self, &key.0), level)))
+                Ok(Program::compile(passes::specialize(self, &key.0), level))
             })
         });
         compiled?.execute(arguments)
@@ -195,25 +218,18 @@ impl Body {
         self.compilations.load(Ordering::Relaxed)
     }
 
-    /// What is known of the results for `arguments`, without running anything.
-    pub(crate) fn result_specs(&self, arguments: &[Tensor]) -> Result<Vec<TensorSpec>> {
-        let specs: Vec<_> = owned_specs(arguments)?;
-        owned_specs(&passes::specialize(self, &specs).results)
-    }
-
     /// Applies the ops again, so that tapes record them and a trace takes them in.
     pub(crate) fn replay(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        self.as_traced().replay(arguments)
+        let may_be_differentiated =
+            is_tracing() || is_taping() || !arguments.iter().all(Tensor::has_value);
+        match may_be_differentiated {
+            true => self.as_traced.get_or_init(|| Program::schedule(self)).replay(arguments),
+            false => self.lean_program().replay(arguments),
+        }
     }
 
-    /// As [`replay`](Self::replay), but only on values. Branches and loops are unrolled, so the
-    /// tapes record the ops that they actually run.
-    pub(crate) fn unroll(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        self.as_traced().unroll(arguments)
-    }
-
-    fn as_traced(&self) -> &Program {
-        self.as_traced.get_or_init(|| Program::schedule(self))
+    fn lean_program(&self) -> &Program {
+        self.lean.get_or_init(|| Program::schedule(&self.lean()))
     }
 }
 
@@ -222,4 +238,13 @@ pub(crate) enum Parameter {
     Tensor(TensorSpec),
     /// Any variable like the one whose handle this is.
     Variable(Tensor),
+}
+
+impl Parameter {
+    pub(crate) fn like(model: &Tensor) -> Self {
+        match model.is_opaque() {
+            true => Self::Variable(model.clone()),
+            false => Self::Tensor(model.spec_unchecked().clone()),
+        }
+    }
 }

@@ -135,7 +135,7 @@ impl Graph {
 
 impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Listing::default().nodes(&self.0.contents().nodes, f)
+        Listing::default().nodes(&self.0.contents().nodes, &[], f)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Effects in a [`Graph`](super::Graph), where an op runs only if something fetched depends on it.
 
-use super::trace::{check_visible, with_frame, within_graph_of};
+use super::trace::{check_visible, is_building_graph, with_frame, within_graph_of};
 use crate::engine::context::Defer;
 use crate::engine::error::ensure;
 use crate::engine::graph::Raw;
@@ -95,7 +95,7 @@ pub(crate) fn initializing<R>(body: impl FnOnce() -> R) -> R {
 /// Runs `body` so that, in a graph, fetching any of its results runs all of its effects, and
 /// whatever reads a variable runs after the effects that come before it.
 pub(crate) fn with_effects(body: impl FnOnce() -> Result<Vec<Tensor>>) -> Result<Vec<Tensor>> {
-    if with_frame(|frame| frame.trace.is_graph) != Some(true) {
+    if !is_building_graph() {
         return body();
     }
     let chained = with_frame(|frame| std::mem::replace(&mut frame.chains_effects, true));

@@ -10,7 +10,7 @@ use super::penalties::{Penalties, are_penalties_wanted};
 use super::retracing::{Form, Retracing};
 use super::trace::{is_tracing, within_graph_of};
 use super::{Argument, Body, Parameter, Takes, Traceable, flatten, layout, refill, with_effects};
-use crate::engine::autodiff::{any_tape_follows, is_overriding};
+use crate::engine::autodiff::is_overriding;
 use crate::engine::context::{self, Settings};
 use crate::engine::error::ensure;
 use crate::engine::op::Origin;
@@ -95,8 +95,6 @@ struct Traced<R> {
     penalized: Option<(Body, Penalties)>,
     /// Tensors of an enclosing trace.
     symbolic_captures: Vec<Tensor>,
-    /// The constants and variables that a tape could be watching.
-    watchable_captures: Vec<Tensor>,
     result: R,
 }
 
@@ -176,14 +174,11 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
         }
         let penalized = traced.penalized.as_ref().filter(|_| are_penalties_wanted());
         let body = penalized.map_or(&traced.body, |(body, _)| body);
-        let mut results = if is_symbolic
-            || any_tape_follows(&tensors)
-            || any_tape_follows(&traced.watchable_captures)
-        {
+        let mut results = if is_symbolic {
             within_graph_of(&traced.symbolic_captures, || with_effects(|| body.replay(tensors)))?
         } else {
             self.retracing.check_compilations(body, &tensors);
-            body.run(tensors)?
+            body.call(tensors)?
         };
         penalized.iter().for_each(|(_, penalties)| penalties.pass_on(&mut results));
         Ok(refill(&traced.result, results))
@@ -248,27 +243,15 @@ impl<A: Traceable, R: Traceable> Function<'_, A, R> {
             Ok((results, (result, aliases, freezes, penalties)))
         })?;
 
-        let (symbolic_captures, mut watchable_captures): (Vec<_>, Vec<_>) =
-            body.captures().into_iter().partition(|capture| capture.as_symbol().is_some());
-        watchable_captures.retain(|capture| {
-            capture.dtype().is_differentiable() || Variable::of_handle(capture).is_some()
-        });
+        let mut symbolic_captures = body.captures();
+        symbolic_captures.retain(|capture| capture.as_symbol().is_some());
         let (mut body, mut penalized) = (body.with_extra_parameters(&symbolic_captures), None);
         if !penalties.is_empty() {
             let own = body.results[..body.results.len() - penalties.count].to_vec();
             let plain = Body::with_effects(&body.nodes, body.parameters.clone(), own);
             penalized = Some((std::mem::replace(&mut body, plain), penalties));
         }
-        Ok(Traced {
-            form,
-            aliases,
-            freezes,
-            body,
-            penalized,
-            symbolic_captures,
-            watchable_captures,
-            result,
-        })
+        Ok(Traced { form, aliases, freezes, body, penalized, symbolic_captures, result })
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{Body, Node};
 use crate::engine::control::Control;
-use crate::engine::tensor::IdMap;
+use crate::engine::tensor::{IdMap, IdSet};
 use crate::{Tensor, Variable};
 
 /// Numbers the tensors as they are defined.
@@ -37,8 +37,17 @@ impl Listing {
     }
 
     /// One line for each node, with the bodies of branches and loops indented under it.
-    pub(super) fn nodes(&mut self, nodes: &[Node], f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for node in nodes {
+    pub(super) fn nodes(
+        &mut self,
+        nodes: &[Node],
+        results: &[Tensor],
+        f: &mut fmt::Formatter<'_>,
+    ) -> fmt::Result {
+        // A branch or a loop is shown without the residuals that no gradient reads.
+        let used: IdSet =
+            nodes.iter().flat_map(|node| &*node.inputs).chain(results).map(Tensor::id).collect();
+        for mut node in nodes.iter().cloned() {
+            node.narrow(|is_asked, x| is_asked || used.contains(&x.id()), |_| false);
             let inputs = self.mention(&node.inputs);
             write!(f, "  {} = {}({inputs})", self.define(&node.outputs), node.op.name())?;
             if !node.after.is_empty() {
@@ -58,7 +67,7 @@ impl fmt::Display for Body {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut listing = Listing::default();
         writeln!(f, "({}) {{", listing.define(&self.parameters))?;
-        listing.nodes(&self.nodes, f)?;
+        listing.nodes(&self.nodes, &self.results, f)?;
         write!(f, "  return {}\n}}", listing.mention(&self.results))
     }
 }

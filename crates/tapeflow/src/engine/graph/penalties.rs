@@ -1,11 +1,12 @@
 //! The terms that layers add to a loss, and how they get out of a trace.
 
 use super::{Traceable, flatten};
-use crate::engine::context::{holding, stacks};
+use crate::engine::context::{holding, meet_host, stacks};
 use crate::engine::error::error;
 use crate::{DType, Result, Tensor};
 
 pub(crate) fn add_penalty(penalty: Tensor) {
+    meet_host();
     stacks(|stacks| {
         stacks.penalties.borrow_mut().iter_mut().for_each(|all| all.push(penalty.clone()))
     });

@@ -3,15 +3,15 @@
 use tapeflow_kernels::FlushDenormals;
 
 use super::Body;
+use super::passes::{OptLevel, optimize};
 use crate::engine::context::{self, check_deadline};
-use crate::engine::control::Control;
 use crate::engine::device;
 use crate::engine::op::{OpRef, Origin, Several, dispatch, enter, locate};
 use crate::engine::tensor::IdMap;
 use crate::engine::variable;
 use crate::{Result, Tensor, TensorSpec};
 
-pub(super) struct Program {
+pub(crate) struct Program {
     /// The slot of each parameter that is used.
     parameters: Vec<Option<usize>>,
     instructions: Vec<Instruction>,
@@ -61,9 +61,14 @@ impl Operand {
 }
 
 impl Program {
+    /// Runs the passes on a body that has been specialized, and schedules it.
+    pub(crate) fn compile(body: Body, level: OptLevel) -> Self {
+        Self::schedule(&optimize(body, level))
+    }
+
     /// Assigns the slots. It walks the body backwards, so the first use that it meets of a value is
     /// the last to run.
-    pub(super) fn schedule(body: &Body) -> Self {
+    pub(crate) fn schedule(body: &Body) -> Self {
         let mut is_parameter = IdMap::default();
         is_parameter.extend(
             body.nodes.iter().flat_map(|node| &*node.outputs).map(|output| (output.id(), false)),
@@ -116,7 +121,7 @@ impl Program {
     }
 
     /// Runs the kernels.
-    pub(super) fn execute(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+    pub(crate) fn execute(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let _flush = FlushDenormals::begin();
         let is_plain = context::is_plain();
         let perform = |instruction: &Instruction, inputs: &mut [Tensor]| {
@@ -139,19 +144,6 @@ impl Program {
     /// Sends each op through the door.
     pub(super) fn replay(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
         self.walk(arguments, Instruction::replay)
-    }
-
-    /// As [`replay`](Self::replay), but a branch or a loop is replaced by the ops that it runs,
-    /// unless something reads its trail.
-    pub(super) fn unroll(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        self.walk(arguments, |instruction, inputs| match instruction.op.downcast::<Control>() {
-            Some(control) if instruction.outputs.last() == Some(&None) => {
-                device::within(instruction.origin.device().or(device::scope()), || {
-                    control.unroll(inputs)
-                })
-            }
-            _ => instruction.replay(inputs),
-        })
     }
 
     #[inline]

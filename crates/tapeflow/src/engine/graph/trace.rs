@@ -137,6 +137,11 @@ pub(super) fn with_frame<R>(visit: impl FnOnce(&mut Frame) -> R) -> Option<R> {
     is_tracing().then(|| frames(|frames| frames.last_mut().map(visit))).flatten()
 }
 
+/// Whether ops are being added to a user's [`Graph`](super::Graph).
+pub(crate) fn is_building_graph() -> bool {
+    with_frame(|frame| frame.trace.is_graph) == Some(true)
+}
+
 /// The trace that ops are being added to.
 pub(crate) fn current() -> Option<Arc<Trace>> {
     with_frame(|frame| frame.trace.clone())

@@ -3,9 +3,10 @@
 use std::ops::BitOr;
 
 use super::Several;
-use crate::engine::error::error;
+use crate::engine::error::{ensure, error};
+use crate::engine::ops::outline::Outline;
 use crate::engine::ops::sum_to;
-use crate::{DType, DynamicShape, Shape, Tensor, TensorSpec};
+use crate::{DType, DynamicShape, Result, Shape, Tensor, TensorSpec};
 
 /// The gradient of each of an op's inputs, in order, with `None` where nothing flows. The list may
 /// stop after the last input that can have one.
@@ -16,8 +17,6 @@ pub type Gradients = Several<Option<Tensor>>;
 pub struct Keep {
     inputs: u32,
     outputs: u32,
-    /// Whether the rule only passes its inputs on, so that a tape need not keep their elements.
-    drops_elements: bool,
 }
 
 /// The bit for an input or an output. The last bit stands for all later positions too.
@@ -27,13 +26,9 @@ const fn bit(position: usize) -> u32 {
 
 impl Keep {
     /// No value.
-    pub const NOTHING: Self = Self { inputs: 0, outputs: 0, drops_elements: false };
+    pub const NOTHING: Self = Self { inputs: 0, outputs: 0 };
     /// Every input and output.
-    pub const EVERYTHING: Self = Self { inputs: !0, outputs: !0, drops_elements: false };
-    /// Every input. Outside a graph, the tape saves each
-    /// [without its elements](Tensor::without_elements).
-    pub(crate) const INPUTS_WITHOUT_ELEMENTS: Self =
-        Self { drops_elements: true, ..Self::inputs_from(0) };
+    pub const EVERYTHING: Self = Self { inputs: !0, outputs: !0 };
 
     /// Input number `index`.
     pub const fn input(index: usize) -> Self {
@@ -50,17 +45,13 @@ impl Keep {
         Self { inputs: !(bit(index) - 1), ..Self::NOTHING }
     }
 
-    pub(crate) const fn union(self, other: Self) -> Self {
-        Self {
-            inputs: self.inputs | other.inputs,
-            outputs: self.outputs | other.outputs,
-            drops_elements: self.drops_elements | other.drops_elements,
-        }
+    /// Output number `index` and all after it.
+    pub(crate) const fn outputs_from(index: usize) -> Self {
+        Self { outputs: !(bit(index) - 1), ..Self::NOTHING }
     }
 
-    #[inline]
-    pub(crate) fn drops_elements(self) -> bool {
-        self.drops_elements
+    pub(crate) const fn union(self, other: Self) -> Self {
+        Self { inputs: self.inputs | other.inputs, outputs: self.outputs | other.outputs }
     }
 
     #[inline]
@@ -83,6 +74,8 @@ impl BitOr for Keep {
 pub(crate) enum Saved {
     Value(Tensor),
     Spec(TensorSpec),
+    /// A spec with unknown sizes, and the [`Outline`] that has them.
+    Outline(Box<(TensorSpec, Tensor)>),
 }
 
 impl Saved {
@@ -107,6 +100,7 @@ impl Saved {
         match self {
             Self::Value(tensor) => tensor.spec_unchecked(),
             Self::Spec(spec) => spec,
+            Self::Outline(own) => &own.0,
         }
     }
 
@@ -114,6 +108,7 @@ impl Saved {
         match self {
             Self::Value(tensor) => tensor.dynamic_shape(),
             Self::Spec(spec) => (&spec.shape).into(),
+            Self::Outline(own) => Outline::shape(&own.1),
         }
     }
 }
@@ -169,6 +164,28 @@ impl Backward<'_> {
             return gradient;
         }
         sum_to(gradient, self.input_shape(index))
+    }
+
+    /// Checks what a rule has returned, and drops the gradients that are not wanted.
+    #[inline]
+    pub(crate) fn check(&self, gradients: &mut Gradients) -> Result<()> {
+        let (given, count) = (gradients.len(), self.inputs.len());
+        let is_complete = given <= count && !self.wanted[given..].contains(&true);
+        ensure!(is_complete, InvalidArgument, "the rule gave {given} gradients for {count} inputs");
+        for (index, gradient) in gradients.iter_mut().enumerate() {
+            match gradient {
+                Some(own) if self.wanted[index] => self
+                    .input_spec(index)
+                    .check_fit(own.spec()?, format_args!("the gradient of input {index}"))?,
+                unwanted => *unwanted = None,
+            }
+        }
+        Ok(())
+    }
+
+    /// Zeros like output number `index`.
+    pub(crate) fn zeros_like_output(&self, index: usize) -> Tensor {
+        crate::zeros(self.outputs[index].shape(), self.outputs[index].spec().dtype)
     }
 
     /// Zeros like input number `index`.

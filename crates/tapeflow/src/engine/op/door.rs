@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use super::dispatch::{dispatch, evaluate_one, only};
 use super::{BuiltIn, Op, OpRef, Origin, Primitive, Several};
-use crate::engine::autodiff::{CaptureWatch, Lineage, Pending, is_overriding, overridden};
+use crate::engine::autodiff::{
+    CaptureWatch, Lineage, Pending, is_accumulating, is_overriding, overridden, with_tangents,
+};
 use crate::engine::context;
 use crate::engine::graph::trace;
 use crate::{DType, Error, Result, Tensor};
@@ -60,7 +62,10 @@ pub(crate) fn apply_opaque_many(
 }
 
 fn enter_one(op: OpRef, inputs: &mut [Tensor], origin: Origin) -> Tensor {
-    let output = if op.is_built_in() && context::is_plain() && inputs.iter().all(Tensor::has_value)
+    let output = if op.is_built_in()
+        && context::is_plain()
+        && !is_accumulating()
+        && inputs.iter().all(Tensor::has_value)
     {
         recorded(&op, inputs, origin, |inputs| Ok(renewed([evaluate_one(&*op, inputs)?])))
             .map(|[output]| output)
@@ -78,6 +83,14 @@ pub(crate) fn enter(op: &OpRef, inputs: &mut [Tensor], origin: Origin) -> Result
     let origin = origin.placed();
     let replacement = is_overriding().then(|| overridden(op));
     let op = replacement.as_ref().unwrap_or(op);
+    match is_accumulating() {
+        true => with_tangents(op, inputs, origin, |inputs| perform(op, inputs, origin)),
+        false => perform(op, inputs, origin),
+    }
+}
+
+/// Runs or traces an op, and tells the tapes.
+fn perform(op: &OpRef, inputs: &mut [Tensor], origin: Origin) -> Result<Several<Tensor>> {
     recorded(op, inputs, origin, |inputs| {
         if trace::is_tracing() {
             return trace::add(op, inputs, origin);
@@ -89,7 +102,11 @@ pub(crate) fn enter(op: &OpRef, inputs: &mut [Tensor], origin: Origin) -> Result
         let watch = (!op.is_built_in()).then(|| CaptureWatch::new(inputs));
         let outputs = dispatch(&**op, origin, inputs, None)?;
         watch.map_or(Ok(()), |watch| watch.check(&outputs))?;
-        Ok(renewed(outputs))
+        let mut outputs = renewed(outputs);
+        if is_accumulating() {
+            outputs.iter_mut().for_each(Tensor::begin_life);
+        }
+        Ok(outputs)
     })
 }
 

@@ -39,6 +39,7 @@
 //! ```
 
 mod backward;
+mod batch;
 mod cut;
 mod dispatch;
 mod door;
@@ -53,6 +54,7 @@ use std::fmt::Debug;
 
 pub use backward::{Backward, Gradients, Keep, Upstream};
 pub(crate) use backward::{Indexing, Saved};
+pub(crate) use batch::{Batch, Extent, Mapped};
 pub(crate) use cut::Cut;
 pub(crate) use dispatch::{dispatch, evaluate, evaluate_on, evaluate_one, inferred, run_checked};
 pub use door::{apply, apply_many};

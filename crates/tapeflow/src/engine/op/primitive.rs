@@ -6,7 +6,7 @@ use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::{Backward, Cut, Gradients, Indexing, Keep, Op, Several, Upstream};
+use super::{Backward, Batch, Cut, Gradients, Indexing, Keep, Op, Several, Upstream};
 use crate::engine::error::bail;
 use crate::{Result, Tensor, TensorSpec};
 
@@ -41,9 +41,20 @@ pub(crate) trait Primitive: Op {
         false
     }
 
-    /// A cheaper op that will do if only the outputs that `used` marks are read.
-    fn for_used_outputs(&self, _used: &[bool]) -> Option<Arc<dyn Primitive>> {
-        None
+    /// Whether it makes no difference in which order a batch's examples have this op's effect.
+    fn may_be_reordered(&self) -> bool {
+        false
+    }
+
+    /// Whether a user wrote the kernel or the gradient rule, which may then do anything.
+    fn is_users(&self) -> bool {
+        false
+    }
+
+    /// The outputs for a batch of examples, each with a row for every example. After an error, the
+    /// op is applied to one example at a time.
+    fn batch(&self, _op: &Batch) -> Result<Several<Tensor>> {
+        bail!(Unsupported, "this op has no batching rule")
     }
 
     /// The ways to compute the op in parts, outermost first. Every size is known.
@@ -206,10 +217,14 @@ impl Hash for OpRef {
     }
 }
 
-/// Wraps a user's op as a [`Primitive`], with the default for every method.
+/// Wraps a user's op as a [`Primitive`], with the answers that promise least.
 struct Custom<O>(O);
 
-impl<O: Op> Primitive for Custom<O> {}
+impl<O: Op> Primitive for Custom<O> {
+    fn is_users(&self) -> bool {
+        true
+    }
+}
 
 impl<O: Op> Op for Custom<O> {
     fn name(&self) -> &'static str {

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use super::specs;
 use crate::engine::error::ensure;
 use crate::engine::graph::Raw;
-use crate::engine::op::{Op, Primitive, Several, apply_built_in};
+use crate::engine::op::{Batch, Op, Primitive, Several, apply_built_in};
 use crate::engine::tensor::sizes_agree;
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
 
@@ -50,6 +50,10 @@ impl Op for Bitcast {
 impl Primitive for Bitcast {
     fn blocks_gradients(&self) -> bool {
         true
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.leading(1)
     }
 
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {

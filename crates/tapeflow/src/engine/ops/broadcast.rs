@@ -10,7 +10,7 @@ use super::specs;
 use crate::engine::error::ensure;
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, compose,
+    Backward, Batch, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, compose,
 };
 use crate::{DynamicShape, IntoDynamicShape, IntoTensor, Result, Tensor, TensorSpec, reshape};
 
@@ -89,6 +89,11 @@ impl Primitive for BroadcastTo {
         true
     }
 
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let shape = self.0.argument(&op.shared(1)?);
+        Ok(broadcast_to(op.aligned(0, shape.len()), op.extent.shape_for(&shape)).into())
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         Raw::of("BroadcastTo", [inputs[0].clone(), self.0.vector(inputs)]).gives(outputs)
     }
@@ -145,6 +150,13 @@ impl Primitive for SumTo {
 
     fn may_be_identity(&self) -> bool {
         true
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let shape = self.0.argument(&op.shared(1)?);
+        let widened = [&vec![1.into(); op.rank(0) - shape.len()], &shape[..]].concat();
+        let sums = sum_to(op.stacked(0), op.extent.shape_for(&widened));
+        Ok(reshape(sums, op.extent.shape_for(&shape)).into())
     }
 
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {

@@ -10,7 +10,8 @@ use super::specs;
 use crate::engine::error::ensure;
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in, compose,
+    Backward, Batch, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
+    compose,
 };
 use crate::engine::tensor::{Plain, dispatch};
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
@@ -162,6 +163,10 @@ impl Primitive for Cast {
 
     fn may_be_identity(&self) -> bool {
         true
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.leading(1)
     }
 
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {

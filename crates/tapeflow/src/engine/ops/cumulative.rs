@@ -8,7 +8,7 @@ use super::recurrence::{running_product, weighted_sums_from_the_end};
 use super::specs;
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in, compose,
+    Backward, Batch, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in, compose,
 };
 use crate::engine::tensor::{dispatch, like, resolve_axis};
 use crate::{DType, IntoTensor, Result, SliceItem, Tensor, TensorSpec};
@@ -135,6 +135,10 @@ impl Op for Cumsum {
 }
 
 impl Primitive for Cumsum {
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        Ok(apply_built_in(Self(self.0 + 1), op.stacked(0)).into())
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         // TensorFlow would keep the total in half precision.
         if inputs[0].dtype().is_half() {
@@ -180,6 +184,10 @@ impl Op for CumulativeLogsumexp {
 }
 
 impl Primitive for CumulativeLogsumexp {
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        Ok(apply_built_in(Self(self.0 + 1), op.stacked(0)).into())
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         Raw::of(self.name(), [inputs[0].clone(), crate::constant(self.0 as i32)]).gives(outputs)
     }

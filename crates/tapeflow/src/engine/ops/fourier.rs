@@ -6,7 +6,7 @@ use super::require::require_at_least;
 use crate::engine::error::ensure;
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in, compose,
+    Backward, Batch, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in, compose,
 };
 use crate::*;
 
@@ -145,6 +145,10 @@ impl Op for Fourier {
 }
 
 impl Primitive for Fourier {
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.leading(1)
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         Raw::new(self.name(), inputs).attr("Tcomplex", inputs[0].dtype()).gives(outputs)
     }

@@ -8,7 +8,8 @@ use super::specs;
 use crate::engine::error::{ensure, error};
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Gradients, Indexing, Keep, Op, Primitive, Several, Upstream, apply_built_in, compose,
+    Backward, Batch, Gradients, Indexing, Keep, Op, Primitive, Several, Upstream, apply_built_in,
+    compose,
 };
 use crate::engine::tensor::{resolve_axis, sizes_agree};
 use crate::{
@@ -115,6 +116,16 @@ impl Along {
         Ok(array.iter().take(axis).chain(own_axes).chain(array.iter().skip(axis + 1)).collect())
     }
 
+    /// The same lookup in each example of a batch of arrays, with the indices for it. They are the
+    /// op's second input.
+    pub(crate) fn batched(self, op: &Batch) -> (Self, Tensor) {
+        let Self { axis, batch_dims } = self;
+        match op.is_batched(1) || batch_dims > 0 {
+            true => (Self { axis: axis + 1, batch_dims: batch_dims + 1 }, op.stacked(1)),
+            false => (Self { axis: axis + 1, batch_dims }, op.inputs[1].tensor.clone()),
+        }
+    }
+
     /// Checks `indices` against an array of spec `array`, and calls `kernel` with them.
     pub(crate) fn look_up<R, E: From<Error>>(
         self,
@@ -168,6 +179,18 @@ impl Op for Gather {
 impl Primitive for Gather {
     fn as_indexing(&self) -> Option<&dyn Indexing> {
         Some(self)
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        if op.is_batched(0) || self.0.batch_dims > 0 {
+            let (along, indices) = self.0.batched(op);
+            return Ok(apply_built_in(Self(along), [op.stacked(0), indices]).into());
+        }
+        // A shared table is not copied, and its gradient stays row-sparse.
+        let (axis, picked) = (self.0.axis, op.apply([op.inputs[0].tensor.clone(), op.stacked(1)])?);
+        let order: Vec<_> =
+            [axis].into_iter().chain((0..picked[0].rank()?).filter(|&own| own != axis)).collect();
+        Ok(if axis == 0 { picked } else { crate::transpose(&picked[0], order).into() })
     }
 
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
@@ -229,6 +252,11 @@ impl Op for AddToGathered {
 }
 
 impl Primitive for AddToGathered {
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let (along, indices) = self.0.batched(op);
+        Ok(apply_built_in(Self(along), [op.stacked(0), indices, op.stacked(2)]).into())
+    }
+
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         let [array, indices, terms] = [0, 1, 2].map(|input| inputs[input].clone());
         Ok((scatter_into_zeros(self.0, terms, indices, array.dynamic_shape()) + array).into())
@@ -275,6 +303,10 @@ impl Op for FlatIndex {
 impl Primitive for FlatIndex {
     fn runs_on_host(&self) -> bool {
         true
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.leading(1)
     }
 
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {

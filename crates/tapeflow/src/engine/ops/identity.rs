@@ -4,7 +4,8 @@ use super::specs;
 use crate::engine::error::bail;
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in, apply_static,
+    Backward, Batch, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
+    apply_static,
 };
 use crate::{IntoTensor, Result, Shape, Tensor, TensorSpec};
 
@@ -62,6 +63,10 @@ impl Primitive for EnsureShape {
         true
     }
 
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        Ok(ensure_shape(op.stacked(0), self.0.stacked(None)).into())
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         Raw::of("EnsureShape", inputs).attr("shape", &self.0).gives(outputs)
     }
@@ -106,6 +111,11 @@ impl Primitive for PreventGradient {
 
     fn may_be_identity(&self) -> bool {
         true
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let unseen = op.inputs[1..].iter().map(|input| input.tensor.clone());
+        op.apply([op.stacked(0)].into_iter().chain(unseen))
     }
 
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
@@ -166,6 +176,10 @@ impl Primitive for PassOn {
 
     fn blocks_gradients(&self) -> bool {
         *self == Self::StopGradient
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.leading(1)
     }
 
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {

@@ -11,7 +11,7 @@ use super::specs;
 use crate::engine::error::{ensure, error};
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
+    Backward, Batch, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
     apply_built_in_many,
 };
 use crate::engine::tensor::{adapt, resolve_axis};
@@ -168,6 +168,11 @@ impl Primitive for Concat {
         Cut::besides(inputs, outputs, resolve_axis(self.axis, inputs[0].rank()?)?)
     }
 
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let axis = resolve_axis(self.axis, op.rank(0))? as isize + 1;
+        Ok(concat((0..op.inputs.len()).map(|input| op.stacked(input)), axis).into())
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         if let [only] = inputs {
             return Ok(crate::identity(only).into());
@@ -183,7 +188,7 @@ pub(crate) struct Split {
     parts: Parts,
 }
 
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 enum Parts {
     Equal(usize),
     Sized(Sizes),
@@ -280,6 +285,12 @@ impl Op for Split {
 impl Primitive for Split {
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
         Cut::besides(inputs, outputs, resolve_axis(self.axis, inputs[0].rank()?)?)
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let axis = resolve_axis(self.axis, op.rank(0))? as isize + 1;
+        let inputs = [vec![op.stacked(0)], op.shared(1)?].concat();
+        apply_built_in_many(Self { axis, parts: self.parts.clone() }, inputs)
     }
 
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {

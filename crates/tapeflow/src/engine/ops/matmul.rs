@@ -6,11 +6,12 @@ use tapeflow_kernels::strided::View;
 
 use super::dims::product;
 use super::elementwise::conjugate;
+use super::reshape::matrix_transpose;
 use super::specs;
 use crate::engine::error::{ensure, out_of_memory};
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_static,
+    Backward, Batch, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_static,
 };
 use crate::engine::tensor::{alike, dispatch, sizes_agree};
 use crate::{DType, IntoTensor, Result, Shape, Tensor, TensorSpec, reshape};
@@ -62,6 +63,9 @@ fn product_of(mut operands: [Tensor; 2], transpose: [bool; 2]) -> Tensor {
     };
     apply_static(op, &mut operands)
 }
+
+/// A product with fewer rows or columns than this leaves much of each vector unused.
+const THIN: i64 = 16;
 
 /// The matrix product. The flags say whether each operand is transposed.
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -197,6 +201,24 @@ impl Primitive for MatMul {
         cuts.push(Cut::new(inputs, [None, cols], Some(rank - 1)));
         cuts.push(Cut::new(inputs, [a_terms, b_terms], None));
         Ok(cuts)
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let ([transpose_a, transpose_b], rank) = (self.0, op.rank(0).max(op.rank(1)));
+        let [a, b] = [0, 1].map(|side| op.aligned(side, rank));
+        // With a shared matrix on the right, the examples' rows make one product. Thin examples are
+        // turned to bring that about.
+        let is_thin = |x: &Tensor, axis| x.dim(axis).known().is_some_and(|size| size < THIN);
+        let turned = |x: Tensor, is_turned: bool| if is_turned { matrix_transpose(x) } else { x };
+        Ok(Several::from(match [0, 1].map(|side| op.is_batched(side)) {
+            [true, false] if rank == 2 && transpose_a && is_thin(&a, -1) => {
+                product_of([matrix_transpose(a), b], [false, transpose_b])
+            }
+            [false, true] if rank == 2 && is_thin(&b, if transpose_b { -2 } else { -1 }) => {
+                matrix_transpose(product_of([turned(b, !transpose_b), a], [false, !transpose_a]))
+            }
+            _ => product_of([a, b], self.0),
+        }))
     }
 
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {

@@ -27,6 +27,7 @@ pub(crate) mod matrices;
 pub(crate) mod normalize;
 pub(crate) mod norms;
 pub(crate) mod order;
+pub(crate) mod outline;
 pub(crate) mod pad;
 pub(crate) mod pool;
 pub(crate) mod products;

@@ -10,7 +10,7 @@ use super::specs;
 use super::statistics::Moments;
 use crate::engine::error::ensure;
 use crate::engine::op::{
-    Backward, Cut, FloatBits, Gradients, Keep, Op, Primitive, Several, Upstream,
+    Backward, Batch, Cut, FloatBits, Gradients, Keep, Op, Primitive, Several, Upstream,
     apply_built_in_many, apply_static, compose, try_compose,
 };
 use crate::engine::tensor::{alike, dispatch, like, resolve_axis};
@@ -129,6 +129,10 @@ impl Primitive for Standardize {
         Cut::outer(inputs, outputs, 1)
     }
 
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.leading(1)
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let x = cast_if_needed(inputs[0].clone(), outputs[1].dtype);
         let centred = &x - reduce_mean(&x, keep_dims(-1));
@@ -191,6 +195,10 @@ impl Op for StandardizeGrad {
 impl Primitive for StandardizeGrad {
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
         Cut::outer(inputs, outputs, 1)
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.leading(3)
     }
 
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {

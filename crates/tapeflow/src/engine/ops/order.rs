@@ -8,7 +8,7 @@ use crate::engine::error::{ensure, try_with_capacity};
 use crate::engine::graph::Raw;
 use crate::engine::op::StringUse;
 use crate::engine::op::{
-    Op, Primitive, Several, apply_built_in, apply_built_in_many, compose, try_compose,
+    Batch, Op, Primitive, Several, apply_built_in, apply_built_in_many, compose, try_compose,
 };
 use crate::engine::tensor::{Wide, alike, resolve_axis};
 use crate::*;
@@ -211,6 +211,10 @@ impl Op for TopIndices {
 }
 
 impl Primitive for TopIndices {
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.leading(1)
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let x = match (self.direction, stop_gradient(&inputs[0])) {
             (Direction::Descending, x) => x,
@@ -258,6 +262,10 @@ impl Op for Search {
 }
 
 impl Primitive for Search {
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.leading(2)
+    }
+
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         let matrices =
             [0, 1].map(|index| stop_gradient(super::matmul::rows_of(inputs[index].clone())));

@@ -11,7 +11,7 @@ use crate::engine::autodiff::transposed;
 use crate::engine::error::ensure;
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
+    Backward, Batch, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
 };
 use crate::engine::tensor::dispatch;
 use crate::{
@@ -215,6 +215,22 @@ impl Op for Pool2d {
 impl Primitive for Pool2d {
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
         Cut::outer(inputs, outputs, 3)
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let pooled = match &self.pass {
+            Pass::Max | Pass::Average => op.apply([op.merged(0)])?[0].clone(),
+            Pass::ToMax | Pass::FromMax => op.apply([op.merged(0), op.merged(1)])?[0].clone(),
+            Pass::Spread(shape) => {
+                let shape = op.merged_shape(shape.argument(&op.shared(1)?));
+                apply_shaped(
+                    |shape| Self { options: self.options, pass: Pass::Spread(shape) },
+                    op.merged(0),
+                    shape,
+                )
+            }
+        };
+        Ok(op.unmerged(pooled, 0))
     }
 
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {

@@ -8,7 +8,7 @@ use tapeflow_kernels::reduce::{self, Axis};
 use super::elementwise::conjugate;
 use super::specs;
 use crate::engine::op::{
-    Backward, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
+    Backward, Batch, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
 };
 use crate::engine::tensor::dispatch;
 use crate::*;
@@ -115,6 +115,11 @@ impl Op for Recurrence {
 }
 
 impl Primitive for Recurrence {
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        Ok(apply_built_in(Self { axis: self.axis + 1, ..*self }, [op.stacked(0), op.stacked(1)])
+            .into())
+    }
+
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         let mut order: Vec<usize> = (0..inputs[1].rank()?).collect();
         order.swap(0, self.axis);

@@ -15,7 +15,8 @@ use super::specs;
 use crate::engine::error::ensure;
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in, evaluate_one,
+    Backward, Batch, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
+    evaluate_one,
 };
 use crate::engine::tensor::{dispatch, resolve_axis};
 use crate::{DType, DynamicShape, Integer, IntoTensor, Result, Shape, Tensor, TensorSpec};
@@ -188,6 +189,15 @@ pub(crate) struct Reduce {
     pub(crate) axes: Axes,
 }
 
+impl Reduce {
+    /// The same reduction of each example in a batch of tensors of `rank`.
+    fn batched(&self, rank: usize) -> Result<Self> {
+        let set = self.axes.resolve(rank)?;
+        let listed = (0..rank).filter(|&axis| set.contains(axis)).map(|axis| axis as i64 + 1);
+        Ok(Self { axes: Axes { listed: Some(listed.collect()), ..self.axes }, ..*self })
+    }
+}
+
 impl Op for Reduce {
     fn name(&self) -> &'static str {
         self.reduction.name()
@@ -271,6 +281,10 @@ impl Primitive for Reduce {
         Ok((0..inputs[0].rank()?).filter_map(along).collect())
     }
 
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        Ok(apply_built_in(self.batched(op.rank(0))?, op.stacked(0)).into())
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (x, dtype) = (&inputs[0], inputs[0].dtype());
         // TensorFlow would keep the total in the narrow dtype.
@@ -333,6 +347,10 @@ impl Primitive for MeanSquare {
         self.0.cuts(inputs, outputs)
     }
 
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        Ok(apply_built_in(Self(self.0.batched(op.rank(0))?), op.stacked(0)).into())
+    }
+
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         Ok(apply_built_in(self.0.clone(), crate::square(&inputs[0])).into())
     }
@@ -377,6 +395,11 @@ impl Op for ArgBest {
 }
 
 impl Primitive for ArgBest {
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let axis = resolve_axis(self.axis, op.rank(0))? as isize + 1;
+        Ok(apply_built_in(Self { axis, ..*self }, op.stacked(0)).into())
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         Raw::of(self.name(), [inputs[0].clone(), crate::constant(self.axis as i32)]).gives(outputs)
     }

@@ -7,11 +7,12 @@ use super::specs;
 use crate::engine::debugging::assert;
 use crate::engine::error::{bail, ensure, error};
 use crate::engine::op::{
-    Backward, Cut, FloatBits, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
+    Backward, Batch, Cut, FloatBits, Gradients, Keep, Op, Primitive, Several, Upstream,
+    apply_built_in,
 };
 use crate::engine::tensor::dispatch;
 use crate::{DType, Dim, DynamicShape, Error, ErrorKind, Result, Shape, Tensor, TensorSpec};
-use crate::{equal, greater, greater_equal, less, logical_not, logical_or, stack, zeros};
+use crate::{equal, greater, greater_equal, less, logical_not, logical_or, reshape, stack, zeros};
 
 /// `x`, if all of `condition` holds.
 pub(crate) fn require(x: Tensor, condition: Tensor, complaint: &'static str) -> Tensor {
@@ -96,6 +97,10 @@ impl Primitive for Require {
         true
     }
 
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.apply([op.stacked(0), op.inputs[1].tensor.clone()])
+    }
+
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         assert(&inputs[1], &self.complaint).map(|()| inputs[0].clone().into())
     }
@@ -154,6 +159,10 @@ impl Primitive for RequireProbabilities {
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
         Cut::outer(inputs, outputs, 0)
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.leading(1)
     }
 
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
@@ -235,6 +244,11 @@ impl Primitive for RequireShape {
 
     fn may_be_identity(&self) -> bool {
         true
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let (x, rank) = (op.stacked(0), op.rank(1) - 1);
+        Ok(reshape(&op.apply([op.widened(0, rank), op.stacked(1)])?[0], x.dynamic_shape()).into())
     }
 
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {

@@ -7,7 +7,7 @@
 use super::cast::{cast_if_needed, largest_float};
 use super::elementwise::{Row, arithmetic};
 use crate::engine::op::{
-    Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_static,
+    Backward, Batch, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_static,
 };
 use crate::math::*;
 use crate::{Axes, DType, Dim, Result, Tensor, TensorSpec};
@@ -159,6 +159,10 @@ impl Primitive for Rescale {
 
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
         Cut::outer(inputs, outputs, 0)
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.apply([op.stacked(0), op.aligned(1, op.rank(0))])
     }
 
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {

@@ -8,7 +8,8 @@ use super::specs;
 use crate::engine::error::{bail, ensure};
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in, compose,
+    Backward, Batch, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
+    compose,
 };
 use crate::engine::tensor::resolve_axis;
 use crate::{Integers, IntoAxes, IntoDynamicShape, IntoTensor, Result, Shape, Tensor, TensorSpec};
@@ -72,6 +73,12 @@ pub fn matrix_transpose(x: impl IntoTensor) -> Tensor {
         order.swap(resolve_axis(-2, x.rank()?)?, x.rank()? - 1);
         Ok(transpose(x, order))
     })
+}
+
+/// Swaps the first two axes.
+pub(crate) fn swap_leading_axes(x: Tensor) -> Tensor {
+    let order = [1, 0].into_iter().chain(2..x.spec_unchecked().shape.rank());
+    apply_built_in(Transpose(order.collect()), x)
 }
 
 /// What `view` shows of `x`, as a tensor of `spec`. A contiguous view is not copied.
@@ -149,6 +156,10 @@ impl Primitive for Reshape {
         true
     }
 
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        Ok(reshape(op.stacked(0), op.extent.shape_for(&self.0.argument(&op.shared(1)?))).into())
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         Raw::of("Reshape", [inputs[0].clone(), self.0.vector(inputs)]).gives(outputs)
     }
@@ -158,6 +169,10 @@ impl Primitive for Reshape {
 pub(crate) struct Transpose(SmallVec<[usize; 6]>);
 
 impl Transpose {
+    pub(crate) fn undoes(&self, earlier: &Self) -> bool {
+        self.0.iter().enumerate().all(|(to, &from)| earlier.0.get(from) == Some(&to))
+    }
+
     pub(crate) fn view(&self, dims: &[usize]) -> View {
         let strides = strided::strides(dims);
         View::new(0, self.0.iter().map(|&axis| (dims[axis], strides[axis])))
@@ -196,6 +211,11 @@ impl Primitive for Transpose {
     fn cuts(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Vec<Cut>> {
         let along = |(to, &from)| Cut::new(inputs, [Some(from)], Some(to));
         Ok(self.0.iter().enumerate().map(along).collect())
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let order = [0].into_iter().chain(self.0.iter().map(|axis| axis + 1));
+        Ok(apply_built_in(Self(order.collect()), op.stacked(0)).into())
     }
 
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {

@@ -14,7 +14,7 @@ use super::specs;
 use crate::engine::error::ensure;
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in, compose,
+    Backward, Batch, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in, compose,
     evaluate_one,
 };
 use crate::engine::tensor::like;
@@ -227,6 +227,17 @@ impl Op for Scatter {
 }
 
 impl Primitive for Scatter {
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let (x, indices) = (op.stacked(0), crate::cast(op.stacked(1), DType::I64));
+        let (shape, places) = (x.dynamic_shape(), indices.dynamic_shape());
+        let examples = reshape(iota(&shape[0]), op.extent.shape_for(&vec![1.into(); op.rank(1)]));
+        let coordinates =
+            crate::stack([crate::broadcast_to(examples, places.clone()), indices], -1);
+        let picked = [&places[..], &shape[2..]].concat();
+        let updates = crate::broadcast_to(op.aligned(2, picked.len() - 1), picked);
+        Ok(scatter_at(self.0, [x, coordinates, updates]).into())
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (x, indices) = (&inputs[0], crate::cast(&inputs[1], DType::I64));
         let (shape, places) = (x.dynamic_shape(), indices.dynamic_shape());
@@ -299,6 +310,12 @@ impl Op for ScatterIntoZeros {
 }
 
 impl Primitive for ScatterIntoZeros {
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let ((along, indices), shape) =
+            (self.along.batched(op), self.shape.argument(&op.shared(2)?));
+        Ok(scatter_into_zeros(along, op.stacked(0), indices, op.extent.shape_for(&shape)).into())
+    }
+
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (shape, mut indices) =
             (self.shape.argument(inputs), crate::cast(&inputs[1], DType::I64));

@@ -7,7 +7,7 @@ use super::specs;
 use crate::engine::error::ensure;
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_static,
+    Backward, Batch, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_static,
 };
 use crate::engine::tensor::alike;
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec};
@@ -60,6 +60,10 @@ impl Op for Select {
 impl Primitive for Select {
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
         Cut::outer(inputs, outputs, 0)
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.broadcasting()
     }
 
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {

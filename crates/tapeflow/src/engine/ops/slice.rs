@@ -9,8 +9,8 @@ use super::specs;
 use crate::engine::error::ensure;
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Cut, Gradients, Indexing, Keep, Op, Primitive, Several, Upstream, apply_built_in,
-    compose,
+    Backward, Batch, Cut, Gradients, Indexing, Keep, Op, Primitive, Several, Upstream,
+    apply_built_in, compose,
 };
 use crate::engine::tensor::like;
 use crate::{
@@ -146,6 +146,11 @@ impl Primitive for Slice {
         Some(self)
     }
 
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let (slicing, bounds) = self.0.batched(&op.shared(1)?);
+        Ok(sliced(op.stacked(0), slicing, bounds).into())
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         self.0.as_raw("StridedSlice", inputs, None).gives(outputs)
     }
@@ -200,6 +205,13 @@ impl Primitive for SliceUpdate {
         let fills_the_slice = self.0.shape(inputs[0].shape()?)? == *inputs[1].shape()?;
         let along = |[axis, own]: [usize; 2]| Cut::new(inputs, [Some(axis), Some(own)], Some(axis));
         Ok(self.0.whole_axes(inputs[0].dims()?)?.filter(|_| fills_the_slice).map(along).collect())
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let (slicing, bounds) = self.0.batched(&op.shared(2)?);
+        let x = op.stacked(0);
+        let values = op.aligned(1, slicing.shape(x.shape()?)?.rank() - 1);
+        Ok(replaced(x, values, slicing, bounds).into())
     }
 
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {

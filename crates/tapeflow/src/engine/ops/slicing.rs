@@ -206,6 +206,15 @@ impl Slicing {
         Ok(if bound.is_computed { (bound, bounds) } else { (bound, Vec::new()) })
     }
 
+    /// The same slice of each example in a batch, and its bounds.
+    pub(crate) fn batched(&self, bounds: &[Tensor]) -> (Self, Vec<Tensor>) {
+        let items = [SliceItem::from(..)].into_iter().chain(self.items.iter().copied()).collect();
+        (
+            Self { items, ..*self },
+            bounds.iter().map(|bounds| crate::pad(bounds, [[1, 0]])).collect(),
+        )
+    }
+
     /// Which of an op's `inputs` are bounds.
     pub(crate) fn bounds<'a, T>(&self, inputs: &'a [T]) -> &'a [T] {
         &inputs[inputs.len() - 2 * usize::from(self.is_computed)..]

@@ -10,7 +10,7 @@ use super::specs;
 use crate::engine::error::{ensure, error};
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in_many,
+    Backward, Batch, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in_many,
     apply_static,
 };
 use crate::engine::tensor::{alike, dispatch, resolve_axis};
@@ -154,6 +154,10 @@ impl Primitive for Softmax {
         Cut::outer(inputs, outputs, 1)
     }
 
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.leading(1)
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         Raw::of(self.name(), inputs).gives(outputs)
     }
@@ -201,6 +205,10 @@ impl Op for SoftmaxGrad {
 impl Primitive for SoftmaxGrad {
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
         Cut::outer(inputs, outputs, 1)
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.leading(2)
     }
 
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
@@ -260,6 +268,10 @@ impl Primitive for SparseCrossEntropy {
     fn cuts(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Vec<Cut>> {
         let along = |axis| Cut { inputs: [Some(axis); 2].into(), outputs: [Some(axis); 2].into() };
         Ok((0..inputs[1].rank()?).map(along).collect())
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.leading(2)
     }
 
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {

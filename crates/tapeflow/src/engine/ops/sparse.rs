@@ -12,7 +12,8 @@ use super::scatter::{Merge, sum_rows};
 use super::specs;
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_static, evaluate_one,
+    Backward, Batch, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_static,
+    evaluate_one,
 };
 use crate::{DType, Device, Error, IntoTensor, Result, Tensor, TensorSpec};
 
@@ -31,6 +32,18 @@ impl RowSparse {
         let indices = indices.indices(spec.shape.dims()?[0])?;
         let block = values.view(0, &rows_spec(spec, indices.len()))?;
         Ok(Self { indices, blocks: vec![block], dense: OnceLock::new() })
+    }
+
+    /// The stack of `rows`, which each have a first axis of size 1, with no copy.
+    pub(crate) fn of_each_row(rows: Vec<Tensor>) -> Self {
+        Self { indices: (0..rows.len()).collect(), blocks: rows, dense: OnceLock::new() }
+    }
+
+    /// Each of the `count` rows, if this is such a stack.
+    pub(crate) fn apart(&self, count: usize) -> Option<&[Tensor]> {
+        let are_single =
+            || self.blocks.iter().all(|block| block.spec_unchecked().shape.size(0) == Some(1));
+        (self.indices.iter().copied().eq(0..count) && are_single()).then_some(&self.blocks)
     }
 
     pub(crate) fn device(&self) -> Device {
@@ -74,7 +87,10 @@ impl RowSparse {
         if let Some(dense) = self.dense.get() {
             return Ok(dense);
         }
-        let dense = self.sum_on_host(spec, &self.indices)?;
+        let dense = match self.apart(spec.shape.dims()?[0]) {
+            Some([_, _, ..]) => self.values(spec)?,
+            _ => self.sum_on_host(spec, &self.indices)?,
+        };
         Ok(self.dense.get_or_init(|| dense))
     }
 
@@ -159,6 +175,7 @@ fn add_pair(pair: &mut [Tensor; 2]) -> Result<Tensor> {
         [first, second] => (first, &*second),
     };
     match other.as_sparse() {
+        Some(rows) if rows.indices.is_empty() => Ok(dense.clone()),
         Some(rows) => {
             Merge::Add.run(
                 Along::ROWS,
@@ -237,6 +254,10 @@ impl Primitive for AddN {
 
     fn fast_path(&self, inputs: &mut [Tensor]) -> Option<Tensor> {
         if inputs.len() == 2 { arithmetic::Add.fast_path(inputs) } else { None }
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.leading(op.inputs.len())
     }
 
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {

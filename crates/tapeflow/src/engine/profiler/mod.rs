@@ -19,7 +19,9 @@ use std::cmp::Reverse;
 use std::fmt;
 use std::time::Duration;
 
-pub(crate) use recorder::{Cost, Profiler, Timing, is_profiling, note, note_untraced};
+pub(crate) use recorder::{
+    Cost, Profiler, Timing, is_profiling, note, note_unbatched, note_untraced,
+};
 use recorder::{Record, Run};
 
 /// Runs `body`, and measures each op that it runs on this thread, eagerly or in a graph.
@@ -76,6 +78,12 @@ impl Profile {
         self.record.untraced.iter().map(|(reason, &calls)| (reason.as_str(), calls))
     }
 
+    /// Each reason why the rows of a [`vectorized_map`](crate::vectorized_map) or of a Jacobian took
+    /// turns, in one op or in all. It is found while the function is traced.
+    pub fn unbatched(&self) -> impl Iterator<Item = &str> {
+        self.record.unbatched.iter().map(String::as_str)
+    }
+
     /// The runs that were kept, for a trace.
     pub(crate) fn runs(&self) -> &[Run] {
         &self.record.runs
@@ -105,7 +113,9 @@ impl fmt::Display for Profile {
         self.untraced().try_for_each(|(reason, calls)| {
             let plural = if calls == 1 { "" } else { "s" };
             write!(f, "\n{calls} call{plural} ran node by node, since tracing failed: {reason}")
-        })
+        })?;
+        self.unbatched()
+            .try_for_each(|reason| write!(f, "\nthe rows of a map took turns: {reason}"))
     }
 }
 

@@ -1,6 +1,6 @@
 //! What the executors tell a profiler.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
@@ -35,6 +35,13 @@ pub(crate) fn note_untraced(reason: &crate::Error) {
     }
 }
 
+/// Tells the profiler, if there is one, why the rows of a `vectorized_map` take turns.
+pub(crate) fn note_unbatched(reason: &crate::Error) {
+    if let Some(profiler) = Profiler::current() {
+        profiler.record().unbatched.insert(format!("{reason:#}"));
+    }
+}
+
 fn bytes_taken() -> usize {
     buffer::taken_by_thread().wrapping_add(device::bytes_taken_by_thread())
 }
@@ -64,6 +71,7 @@ pub(super) struct Record {
     pub(super) runs: Vec<Run>,
     pub(super) peak_bytes: usize,
     pub(super) untraced: BTreeMap<String, usize>,
+    pub(super) unbatched: BTreeSet<String>,
     threads: HashMap<ThreadId, usize>,
 }
 

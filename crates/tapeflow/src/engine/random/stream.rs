@@ -193,6 +193,10 @@ impl Op for Reserve {
 }
 
 impl Primitive for Reserve {
+    fn may_be_reordered(&self) -> bool {
+        true
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         Ok(match self.0 {
             ReserveFrom::Thread => {

@@ -3,6 +3,7 @@
 use std::fmt::{self, Write};
 
 use super::{Plain, Wide, dispatch};
+use crate::engine::context::meet_host;
 use crate::{DType, Result, Tensor};
 
 /// A tensor with more elements than this shows only the edges of each axis.
@@ -18,6 +19,7 @@ impl fmt::Display for Tensor {
         if self.as_symbol().is_some() {
             return write!(f, "<symbolic {}>", self.spec_unchecked());
         }
+        meet_host();
         match render(self, f.precision().unwrap_or(DEFAULT_PRECISION)) {
             Ok(text) => f.write_str(&text),
             Err(error) => write!(f, "<error: {error}>"),

@@ -31,6 +31,7 @@ use storage::Storage;
 pub(crate) use strings::{Pool, Strings, comparable, with_shared_pool};
 
 use crate::engine::autodiff::Marks;
+use crate::engine::context::meet_host;
 use crate::engine::device::HAS_BACKENDS;
 use crate::engine::error::{ensure, error};
 use crate::engine::graph::trace::Symbol;
@@ -206,6 +207,7 @@ impl Tensor {
 
     #[track_caller]
     fn check_readable_as(&self, asked: DType) -> Result<()> {
+        meet_host();
         let held = self.spec()?.dtype;
         if held == asked {
             return Ok(());

@@ -61,6 +61,16 @@ impl Shape {
         self.iter().enumerate().map(|(i, old)| if i == axis { size } else { old }).collect()
     }
 
+    /// The shape of a stack of `count` tensors of this shape.
+    pub(crate) fn stacked(&self, count: Option<usize>) -> Self {
+        [count].into_iter().chain(self.iter()).collect()
+    }
+
+    /// This shape, with the sizes unknown in which `other`, of the same rank, differs.
+    pub(crate) fn loosened_for(&self, other: &Self) -> Self {
+        self.iter().zip(other.iter()).map(|(own, other)| own.filter(|_| own == other)).collect()
+    }
+
     /// The sizes, or an error if any is unknown.
     #[inline]
     pub(crate) fn dims(&self) -> Result<&[usize]> {

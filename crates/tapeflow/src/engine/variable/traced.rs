@@ -240,6 +240,10 @@ impl Op for Update {
 }
 
 impl Primitive for Update {
+    fn may_be_reordered(&self) -> bool {
+        self.op.may_be_reordered()
+    }
+
     fn use_of_strings(&self) -> StringUse {
         StringUse::Reads
     }

@@ -6,7 +6,7 @@ use super::{Functions, Writer, attr};
 use crate::engine::graph::Node;
 use crate::engine::graph::trace::Contents;
 use crate::engine::op::Purity;
-use crate::engine::tensor::IdMap;
+use crate::engine::tensor::{IdMap, IdSet};
 use crate::{Result, Tensor, Variable};
 
 /// The graph of `contents`, in which each op and variable keeps its name, and `init` gives the
@@ -21,14 +21,17 @@ pub(crate) fn graph_def(contents: &Contents) -> Result<GraphDef> {
         .collect();
     let mut initializers = declare_variables(&mut writer, contents)?;
 
-    for (index, (node, name)) in contents.nodes.iter().zip(&names).enumerate() {
+    let used: IdSet =
+        contents.nodes.iter().flat_map(|node| &*node.inputs).map(Tensor::id).collect();
+    for (index, (mut node, name)) in contents.nodes.iter().cloned().zip(&names).enumerate() {
+        node.narrow(|is_asked, x| is_asked || used.contains(&x.id()), |_| false);
         if !contents.groups.iter().any(|group| group.start < index && index < group.end) {
             writer.forget_effects();
         }
         writer.scope = format!("{name}/");
         writer.after =
             node.after.iter().map(|tensor| writer.source(tensor)).collect::<Result<_>>()?;
-        write_named(&mut writer, node, name)?;
+        write_named(&mut writer, &node, name)?;
     }
     for assignment in contents.variables.iter().filter_map(|(_, assignment)| assignment.as_ref()) {
         initializers.push(writer.source(assignment)?);

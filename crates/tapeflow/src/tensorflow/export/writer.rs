@@ -294,7 +294,7 @@ impl<'a> Writer<'a> {
     }
 
     pub(crate) fn body(&mut self, body: &Body) -> Result<()> {
-        body.nodes.iter().try_for_each(|node| self.node(node))
+        body.lean().nodes.iter().try_for_each(|node| self.node(node))
     }
 
     pub(super) fn node(&mut self, node: &Node) -> Result<()> {

@@ -11,7 +11,7 @@ use super::plan::Plan;
 use super::planner::Planner;
 use super::surprise::is_surprise;
 use super::value::Value;
-use crate::engine::autodiff::{is_overriding, is_recording};
+use crate::engine::autodiff::is_overriding;
 use crate::engine::error::{bail, error};
 use crate::engine::graph::trace::{is_tracing, within_graph_of};
 use crate::engine::graph::{Body, LruCache, Parameter, runs_eagerly, token, with_effects};
@@ -129,12 +129,11 @@ impl Callable {
         self.values(arguments)?.iter().map(tensor).collect()
     }
 
-    /// Runs compiled, unless a tape or a trace must see the ops, or they cannot be traced.
+    /// Runs compiled, unless a trace must see the ops, or they cannot be traced.
     pub(crate) fn call(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let specs: Vec<_> = owned_specs(&arguments)?;
         let symbolic = arguments.iter().find(|x| !x.has_value()).cloned();
-        if is_tracing() || symbolic.is_some() || is_recording() || is_overriding() || runs_eagerly()
-        {
+        if is_tracing() || symbolic.is_some() || is_overriding() || runs_eagerly() {
             return within_graph_of(symbolic.as_slice(), || {
                 with_effects(|| self.interpret(arguments))
             });
@@ -144,9 +143,9 @@ impl Callable {
             lasting => Ok(lasting),
         });
         let obstacle = match traced.as_deref() {
-            Ok(Ok(body)) if body.purity() == Purity::Changes => return body.run(arguments),
+            Ok(Ok(body)) if body.purity() == Purity::Changes => return body.call(arguments),
             // With no effects to repeat, a call that the trace does not fit may start again.
-            Ok(Ok(body)) => match body.run(arguments.clone()) {
+            Ok(Ok(body)) => match body.call(arguments.clone()) {
                 Err(error) if is_surprise(&error) => error,
                 results => return results,
             },

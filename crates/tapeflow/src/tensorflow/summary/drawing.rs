@@ -43,7 +43,7 @@ impl Drawing {
                 );
             }
         }
-        self.nodes(scope, &body.nodes);
+        self.nodes(scope, &body.lean().nodes);
         for result in &body.results {
             let inputs = vec![self.source(scope, result)];
             self.add(&format!("{scope}output"), "Identity", inputs, &[]);

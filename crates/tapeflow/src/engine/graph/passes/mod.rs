@@ -1,7 +1,7 @@
 //! The compiler: passes from a body to a faster one with the same results and effects.
 //!
-//! They run once the arguments' shapes are known, and need not preserve gradients: a body that a
-//! tape follows is replayed as it was traced.
+//! They run once the arguments' shapes are known, and need not preserve gradients: a gradient is
+//! taken of the body as it was traced.
 
 mod convolutions;
 mod fuse;
@@ -30,7 +30,7 @@ pub fn without_passes<R>(body: impl FnOnce() -> R) -> R {
 
 /// Which passes are to run.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum OptLevel {
+pub(crate) enum OptLevel {
     None,
     /// Only the passes that keep each op's own results, for `check_numerics` to inspect.
     Specialize,
@@ -110,15 +110,6 @@ fn rewrite(
 }
 
 impl Body {
-    /// How many times each tensor is read, by a node or as a result.
-    fn uses(&self) -> IdMap<usize> {
-        let mut uses = IdMap::default();
-        for tensor in self.nodes.iter().flat_map(|node| &*node.inputs).chain(&self.results) {
-            *uses.entry(tensor.id()).or_default() += 1;
-        }
-        uses
-    }
-
     /// This body with other `nodes`, less those that nothing needs.
     fn with_nodes(&self, nodes: Vec<Node>) -> Self {
         Self::with_effects(&nodes, self.parameters.clone(), self.results.clone())
@@ -146,14 +137,6 @@ impl Body {
             .flat_map(|(place, node)| node.outputs.iter().map(move |x| (x.id(), place)))
             .collect();
         move |early, late| places[&late.id()] - places[&early.id()] <= MAX_NODES
-    }
-
-    /// The node that makes each tensor.
-    pub(super) fn producers(&self) -> IdMap<&Node> {
-        self.nodes
-            .iter()
-            .flat_map(|node| node.outputs.iter().map(move |x| (x.id(), node)))
-            .collect()
     }
 }
 

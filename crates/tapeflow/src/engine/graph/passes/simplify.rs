@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use super::rewrite;
-use crate::engine::autodiff::Retrace;
 use crate::engine::debugging;
 use crate::engine::graph::{Body, Node};
-use crate::engine::op::{OpRef, Purity, Several, evaluate};
-use crate::engine::ops::RowSparse;
+use crate::engine::op::{Purity, Several, evaluate};
 use crate::engine::ops::dims::SizesOf;
-use crate::engine::tensor::{Id, IdSet};
+use crate::engine::ops::outline::Outline;
+use crate::engine::ops::reshape::Transpose;
+use crate::engine::tensor::{Id, IdMap, IdSet};
 use crate::{Tensor, TensorSpec};
 
 /// The largest result that is computed at compile time and kept.
@@ -20,10 +20,9 @@ pub(in crate::engine::graph) fn specialize(body: &Body, specs: &[TensorSpec]) ->
     let parameters = specs.iter().cloned().map(Tensor::unknown).collect();
     let body = rewrite(body, parameters, |node| {
         refine_shapes(node);
-        release_inputs(node);
         fold_sizes(node).or_else(|| fold_constants(node)).or_else(|| skip_copies(node))
     });
-    drop_unused_outputs(deduplicate(&body))
+    narrow_controls(deduplicate(&cancel_transposes(&body)))
 }
 
 /// Runs the shape rule on what is now known. If the rule fails, it will fail again at run time, and
@@ -40,20 +39,11 @@ pub(super) fn refine_shapes(node: &mut Node) {
         passed && node.inputs.iter().chain(&*node.outputs).all(|tensor| tensor.dims().is_ok());
 }
 
-/// The gradient of a branch or a loop reads only the specs of the forward op's inputs. This
-/// replaces those inputs with empty stand-ins, so that the forward op may overwrite them.
-fn release_inputs(node: &mut Node) {
-    let Some(retrace) = node.op.downcast::<Retrace>() else { return };
-    let count = retrace.forward_inputs(node.inputs.len());
-    for input in &mut node.inputs[..count] {
-        if input.dtype().is_numeric() && input.dims().is_ok_and(|dims| !dims.is_empty()) {
-            *input = Tensor::sparse(input.spec_unchecked().clone(), RowSparse::default());
-        }
-    }
-}
-
 /// The sizes of a tensor whose shape is known are constants.
 fn fold_sizes(node: &Node) -> Option<Several<Tensor>> {
+    if node.op.downcast::<Outline>().is_some() {
+        return Outline::computed(node.inputs[0].dims().ok()?).ok();
+    }
     node.op.downcast::<SizesOf>()?;
     Some(node.inputs[0].dims().ok()?.iter().map(crate::constant).collect())
 }
@@ -127,16 +117,25 @@ pub(super) fn remove_barriers_on_weights(body: Body) -> Body {
     })
 }
 
-/// Lets ops skip the work for outputs that nothing reads.
-fn drop_unused_outputs(mut body: Body) -> Body {
-    let uses = body.nodes.iter().flat_map(|node| &*node.inputs).chain(&body.results);
-    let used: IdSet = uses.map(Tensor::id).collect();
+/// Skips a transposition that undoes the one before it, as batching leaves between two loops.
+fn cancel_transposes(body: &Body) -> Body {
+    let mut earlier = IdMap::<Node>::default();
+    rewrite(body, body.parameters.clone(), |node| {
+        let own = node.op.downcast::<Transpose>()?;
+        let before = earlier.get(&node.inputs[0].id());
+        let original =
+            before.filter(|before| before.op.downcast().is_some_and(|op| own.undoes(op)));
+        let original = original.map(|before| before.inputs.clone());
+        earlier.insert(node.outputs[0].id(), node.clone());
+        original
+    })
+}
+
+/// Has branches and loops give only what is read, and take their constants in.
+fn narrow_controls(mut body: Body) -> Body {
+    let used = body.needed();
     for node in &mut body.nodes {
-        let is_used: Several<bool> =
-            node.outputs.iter().map(|output| used.contains(&output.id())).collect();
-        if let Some(lighter) = node.op.for_used_outputs(&is_used) {
-            node.op = OpRef::Opaque(lighter);
-        }
+        node.narrow(|_, x| used.contains(&x.id()), |x| x.has_value() && !x.is_opaque());
     }
     body
 }

@@ -8,13 +8,19 @@ use crate::engine::ops::elementwise::{Row, arithmetic};
 use crate::engine::tensor::IdSet;
 
 /// Replaces an `AddN` only if neither term can be row-sparse, since an addition would make it
-/// dense.
+/// dense. A parameter, such as a loop's running sum, may be added to a dense term: that costs no more
+/// than the term did.
 pub(super) fn add_dense_terms(mut body: Body) -> Body {
-    let mut dense = IdSet::default();
+    let (mut dense, parameters): (_, IdSet) =
+        (IdSet::default(), body.parameters.iter().map(Tensor::id).collect());
     for node in &mut body.nodes {
         let is_dense = |x: &Tensor| dense.contains(&x.id()) || x.spec_unchecked().shape.rank() == 0;
         let gives_dense = if node.op.downcast::<AddN>().is_some() {
-            if node.is_plain() && node.inputs.len() == 2 && node.inputs.iter().all(is_dense) {
+            if node.is_plain()
+                && node.inputs.len() == 2
+                && node.inputs.iter().any(is_dense)
+                && node.inputs.iter().all(|x| is_dense(x) || parameters.contains(&x.id()))
+            {
                 node.op = OpRef::Static(&arithmetic::Add);
             }
             node.inputs.iter().any(is_dense)

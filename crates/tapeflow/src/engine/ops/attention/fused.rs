@@ -7,9 +7,9 @@ use tapeflow_kernels::strided::View;
 
 use super::mask::{Order, Visibility};
 use crate::engine::autodiff::pull_back;
-use crate::engine::error::{ensure, out_of_memory};
+use crate::engine::error::{bail, ensure, out_of_memory};
 use crate::engine::op::{
-    Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
+    Backward, Batch, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
     apply_built_in_many,
 };
 use crate::engine::ops::cast::{cast_if_needed, largest_float, widen};
@@ -84,7 +84,7 @@ impl Attention {
         kernel: impl FnOnce(attention::Attention, &attention::Heads<T>) -> Result<()>,
     ) -> Result<()> {
         let (batch, visible) = (&dims[..dims.len() - 2], self.0.with(rest));
-        let part = |index: usize| Batch::<T>::new(&inputs[index], batch);
+        let part = |index: usize| Matrices::<T>::new(&inputs[index], batch);
         let parts = [part(0)?, part(1)?, part(2)?];
         let sizes = attention::Attention {
             heads: batch.iter().product(),
@@ -95,7 +95,7 @@ impl Attention {
             causal_offset: self.0.offset(rest)?,
         };
         let flags =
-            visible.flags.as_ref().map(|flags| Batch::<u8>::new(flags, batch)).transpose()?;
+            visible.flags.as_ref().map(|flags| Matrices::<u8>::new(flags, batch)).transpose()?;
         kernel(sizes, &|head| Head {
             queries: parts[0].matrix(head),
             keys: parts[1].matrix(head),
@@ -109,14 +109,14 @@ impl Attention {
 }
 
 /// The matrices of a tensor, with its leading axes broadcast to those of the heads.
-struct Batch<'a, T> {
+struct Matrices<'a, T> {
     values: &'a [T],
     view: View,
     rows: usize,
     cols: usize,
 }
 
-impl<'a, T: bytemuck::Pod> Batch<'a, T> {
+impl<'a, T: bytemuck::Pod> Matrices<'a, T> {
     fn new(x: &'a Tensor, heads: &[usize]) -> Result<Self> {
         let (own, &[rows, cols]) = x.dims()?.split_last_chunk().expect("two axes were checked");
         Ok(Self { values: x.values()?, view: View::broadcast(own, heads), rows, cols })
@@ -174,9 +174,28 @@ impl Primitive for Attention {
         if self.0 == Order::CausalFrom { Ok(Vec::new()) } else { Cut::outer(inputs, outputs, 2) }
     }
 
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        with_examples_as_heads(op)
+    }
+
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         Ok(composed(inputs, &self.0.with(&inputs[3..]), identity)?.into())
     }
+}
+
+/// The batching rule of both primitives. The queries get the examples' axis in any case, and so do
+/// the output and its gradient. Only an offset is a scalar.
+fn with_examples_as_heads(op: &Batch) -> Result<Several<Tensor>> {
+    let rank = (0..3).map(|input| op.rank(input)).max().unwrap_or(0);
+    let input = |input: usize| match op.rank(input) {
+        0 if op.is_batched(input) => bail!(Unsupported, "the examples differ in their offsets"),
+        0 => Ok(op.inputs[input].tensor.clone()),
+        _ if input == 0 || input == 3 && op.op.downcast::<AttentionGrad>().is_some() => {
+            Ok(op.widened(input, rank))
+        }
+        _ => Ok(op.aligned(input, rank)),
+    };
+    op.apply((0..op.inputs.len()).map(input).collect::<Result<Vec<_>>>()?)
 }
 
 /// Takes queries, keys, values, the output's gradient, and the inputs of a [`Visibility`]. Gives
@@ -232,6 +251,10 @@ impl Op for AttentionGrad {
 impl Primitive for AttentionGrad {
     fn cuts(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Vec<Cut>> {
         Cut::outer(inputs, outputs, 2)
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        with_examples_as_heads(op)
     }
 
     fn export(&self, inputs: &[Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {

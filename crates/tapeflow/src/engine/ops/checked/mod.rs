@@ -1,6 +1,7 @@
 //! Checks every primitive against finite differences, in both modes, and fails if one has no entry
 //! in the table.
 
+mod batches;
 mod cuts;
 mod exported;
 #[cfg(feature = "gpu")]
@@ -18,7 +19,8 @@ use crate::engine::random::stateless_uniform;
 use crate::{DType, GradientTape, Result, Tensor, TensorSpec, complex, or_zeros};
 
 /// Primitives that no function of tensors reaches, and why.
-const EXEMPT: [(&str, &str); 26] = [
+const EXEMPT: [(&str, &str); 27] = [
+    ("Outline", "is added to a body after it has been traced"),
     ("AllReduce", "needs several ranks"),
     ("Aggregate", "needs several ranks"),
     ("AllGather", "needs several ranks"),
@@ -100,7 +102,11 @@ impl Entry {
 
     /// The ops of the function and of its gradient.
     fn applied(&self) -> Result<Vec<Applied>> {
-        let (tape, inputs) = (GradientTape::new(), self.inputs(0));
+        self.applied_at(0)
+    }
+
+    fn applied_at(&self, seed: usize) -> Result<Vec<Applied>> {
+        let (tape, inputs) = (GradientTape::new(), self.inputs(seed));
         tape.watch(&inputs);
         APPLIED.set(Some(Vec::new()));
         drop(tape.gradient((self.function)(&inputs)?, or_zeros(&inputs))?);

@@ -5,10 +5,10 @@ use tapeflow_kernels::conv::{self, Finish, Output};
 use tapeflow_kernels::depthwise;
 
 use crate::engine::autodiff::transposed;
-use crate::engine::error::{ensure, out_of_memory};
+use crate::engine::error::{bail, ensure, out_of_memory};
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
+    Backward, Batch, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
 };
 use crate::engine::ops::dims::{Sizes, apply_shaped};
 use crate::engine::ops::elementwise::chain::Chain;
@@ -189,6 +189,21 @@ impl Primitive for Conv2d {
             Unknown::Filters(_) => Cut::new(inputs, [Some(0), Some(0)], None),
             Unknown::Output => Cut::new(inputs, [Some(0), None], Some(0)),
         }])
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let first = op.inputs[0].tensor.clone();
+        match &self.unknown {
+            Unknown::Output if !op.is_batched(1) => {
+                Ok(op.unmerged(op.apply([op.merged(0)])?[0].clone(), 0))
+            }
+            Unknown::Images(shape) if !op.is_batched(0) => {
+                let shape = op.merged_shape(shape.argument(&op.shared(2)?));
+                let merged = |shape| Self { unknown: Unknown::Images(shape), ..*self };
+                Ok(op.unmerged(apply_shaped(merged, [first, op.merged(1)], shape), 1))
+            }
+            _ => bail!(Unsupported, "each example has filters of its own"),
+        }
     }
 
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {

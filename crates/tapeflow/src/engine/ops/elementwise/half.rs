@@ -2,7 +2,7 @@
 
 use super::Row;
 use crate::engine::op::{
-    Backward, Gradients, Keep, Op, Primitive, Saved, Several, Upstream, apply_built_in,
+    Backward, Batch, Gradients, Keep, Op, Primitive, Saved, Several, Upstream, apply_built_in,
 };
 use crate::engine::ops::cast::{cast_if_needed, widen};
 use crate::{Result, Tensor, TensorSpec};
@@ -49,11 +49,11 @@ impl Op for InHalfPrecision {
     }
 
     fn gradient(&self, op: &Backward, dy: Upstream) -> Result<Gradients> {
+        let wide = |spec: &TensorSpec| TensorSpec::of(spec.dtype.computed_as(), spec.shape.clone());
         let widened = |saved: &Saved| match saved {
             Saved::Value(x) => Saved::Value(widen(x.clone())),
-            Saved::Spec(spec) => {
-                Saved::Spec(TensorSpec::of(spec.dtype.computed_as(), spec.shape.clone()))
-            }
+            Saved::Spec(spec) => Saved::Spec(wide(spec)),
+            Saved::Outline(own) => Saved::Outline(Box::new((wide(&own.0), own.1.clone()))),
         };
         let (inputs, indices): (Several<_>, _) =
             (op.inputs.iter().map(widened).collect(), 0..op.input_count());
@@ -73,6 +73,10 @@ impl Op for InHalfPrecision {
 }
 
 impl Primitive for InHalfPrecision {
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.broadcasting()
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         self.0.export(inputs, outputs)
     }

@@ -27,7 +27,7 @@ use super::specs;
 use crate::engine::graph::Raw;
 use crate::engine::op::StringUse;
 use crate::engine::op::{
-    Backward, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_static,
+    Backward, Batch, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_static,
 };
 use crate::{DType, Element, Result, Shape, Tensor, TensorSpec};
 
@@ -148,6 +148,10 @@ impl Primitive for Row {
             DType::F64 => self.run_on_scalars::<f64>(inputs),
             _ => None,
         }
+    }
+
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.broadcasting()
     }
 
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {

@@ -12,7 +12,7 @@ use super::rows;
 use crate::engine::error::error;
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Gradients, Op, Primitive, Several, Upstream, apply_built_in, compose,
+    Backward, Batch, Gradients, Op, Primitive, Several, Upstream, apply_built_in, compose,
 };
 use crate::engine::tensor::like;
 use crate::{DType, IntoTensor, Result, Tensor, TensorSpec, broadcast_to, cast, select};
@@ -191,6 +191,10 @@ impl Op for Betainc {
 }
 
 impl Primitive for Betainc {
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        op.leading(3)
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         Raw::of("Betainc", inputs).gives(outputs)
     }

@@ -13,7 +13,8 @@ use super::matrices::sides;
 use crate::engine::error::ensure;
 use crate::engine::graph::Raw;
 use crate::engine::op::{
-    Backward, Gradients, Op, Primitive, Several, Upstream, apply_built_in, apply_built_in_many,
+    Backward, Batch, Gradients, Op, Primitive, Several, Upstream, apply_built_in,
+    apply_built_in_many,
 };
 use crate::engine::tensor::{alike, sizes_agree};
 use crate::*;
@@ -271,6 +272,15 @@ impl Op for Factor {
 }
 
 impl Primitive for Factor {
+    fn batch(&self, op: &Batch) -> Result<Several<Tensor>> {
+        let [a, b] = op.inputs else { return op.leading(1) };
+        if a.is_batched {
+            return op.leading(2);
+        }
+        // This factors the shared matrix only once, where it can.
+        Ok(solve_by(self.0, [a.tensor.clone(), b.tensor.clone()]).into())
+    }
+
     fn export(&self, inputs: &[Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         match self.0 {
             Task::Cofactors => return Ok(cofactors_by_inverse(&inputs[0]).into()),

@@ -11,7 +11,7 @@ mod rules;
 use crate::engine::context::check_deadline;
 use crate::engine::control::{Control, choose};
 use crate::engine::graph::{Body, Node};
-use crate::engine::op::{Purity, evaluate};
+use crate::engine::op::{Op, Purity, evaluate};
 use crate::engine::ops::dims::SizesOf;
 use crate::engine::tensor::IdMap;
 use crate::{Tensor, TensorSpec};
@@ -90,10 +90,8 @@ impl Proof {
 
     fn node(&mut self, node: &Node, inputs: Vec<Probe>) -> Option<Vec<Probe>> {
         if let Some(control) = node.op.downcast::<Control>() {
-            let mut outputs = self.control(node, control.bodies(), inputs)?;
-            // Its trail, which only a gradient reads.
-            outputs.push(self.shared(&Tensor::unknown(Tensor::OPAQUE)));
-            return (outputs.len() == node.outputs.len()).then_some(outputs);
+            // Only a gradient reads the other outputs. They get no probe, which would end the proof.
+            return self.control(control, inputs);
         }
         if node.op.purity() == Purity::Changes && node.op.name() != "Assert" {
             return None;
@@ -127,22 +125,19 @@ impl Proof {
 
     /// Follows the branch that is taken, or each iteration of a loop. Those must be the same for
     /// every batch.
-    fn control(&mut self, node: &Node, bodies: &[Body], inputs: Vec<Probe>) -> Option<Vec<Probe>> {
-        if node.op.name() == "Case" {
-            let arm = &bodies[choose(inputs[0].constant()?, bodies.len()).ok()?];
-            return self.body(arm, inputs[1..].to_vec());
+    fn control(&mut self, control: &Control, inputs: Vec<Probe>) -> Option<Vec<Probe>> {
+        let asked = |body: &Body| body.with_results(body.results[..control.asked()].to_vec());
+        let (bodies, carried) = (control.bodies(), control.carried());
+        if control.name() == "Case" {
+            let arm = &bodies[choose(control.selector(&inputs)?.constant()?, bodies.len()).ok()?];
+            return self.body(&asked(arm), inputs);
         }
-        let [test, step] = bodies else { return None };
-        // The captures are parameters as they are, and the loop's variables have stand-ins.
-        let pairs = step.parameters.iter().zip(&*node.inputs);
-        let carried = pairs.take_while(|(parameter, input)| parameter.id() != input.id()).count();
+        let (test, step) =
+            (control.condition().filter(|_| control.asked() == carried)?, asked(&bodies[0]));
         let (mut state, captures) = (inputs[..carried].to_vec(), &inputs[carried..]);
         while self.body(test, [&state, captures].concat())?[0].constant()?.scalar().ok()? {
             check_deadline().ok()?;
-            state = self.body(step, [&state, captures].concat())?;
-            if state.len() != carried {
-                return None;
-            }
+            state = self.body(&step, [&state, captures].concat())?;
         }
         Some(state)
     }

@@ -15,7 +15,6 @@ pub use prediction::Prediction;
 
 use super::{SavedModel, Signature, keras};
 use crate::engine::context::check_deadline;
-use crate::engine::control::Control;
 use crate::engine::graph::{Body, Node, Parameter};
 use crate::engine::op::Purity;
 use crate::files::{NamedTensors, from_file};
@@ -68,9 +67,9 @@ impl<'a> Predictor<'a> {
         // A model whose ranks depend on its values cannot be traced, and so shows nothing.
         if let Ok(body) = predictor.trace(|inputs| Ok(vec![predictor.served(inputs)?])) {
             predictor.last_layer = LastLayer::of(&body.nodes, &body.results[0]);
-            predictor.has_effects = any_node(&body, has_effect);
-            predictor.may_expect_nan = any_node(&body, tests_for_nan);
-            predictor.computes_in_f16 = any_node(&body, gives_f16);
+            predictor.has_effects = body.any_node(&has_effect);
+            predictor.may_expect_nan = body.any_node(&tests_for_nan);
+            predictor.computes_in_f16 = body.any_node(&gives_f16);
         }
         check_deadline().map(|()| predictor)
     }
@@ -173,14 +172,6 @@ impl<'a> Predictor<'a> {
         let names = self.example.iter().map(|(name, _)| name);
         Ok(Body::trace(parameters, |inputs| Ok((function(&names.zip(inputs).collect())?, ())))?.0)
     }
-}
-
-/// Whether any op of `body` passes the test, in its branches and loops too.
-fn any_node(body: &Body, is_such: fn(&Node) -> bool) -> bool {
-    body.nodes.iter().any(|node| match node.op.downcast::<Control>() {
-        Some(control) => control.bodies().iter().any(|body| any_node(body, is_such)),
-        None => is_such(node),
-    })
 }
 
 fn has_effect(node: &Node) -> bool {
