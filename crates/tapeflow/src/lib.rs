@@ -49,7 +49,7 @@ pub mod train;
 pub mod keras;
 
 pub use engine::{config, debugging, op, profiler, random};
-pub use neural::{constraints, regularizers};
+pub use neural::{constraints, regularizers, solvers};
 pub use neural::{initializers, layers, losses, metrics, optimizers};
 
 pub use half::{bf16, f16};

@@ -5,7 +5,7 @@
 
 use super::plain::multiply_plainly;
 use super::tiles::{self, Panels, TILE_ROWS};
-use super::{Matrix, MatrixMut, Packed, Right, Store, pack};
+use super::{Matrix, MatrixMut, Packed, Right, Store, pack, small};
 use crate::buffer::with_scratch;
 use crate::parallel::runs;
 use crate::simd::{Isa, Lanes, Vector, on_widest};
@@ -60,6 +60,11 @@ fn multiply<I: Isa, T: Lanes>(
     assert!(a.cols() == depth && c.shape() == (m, n));
     if m == 0 || n == 0 || depth == 0 {
         return multiply_plainly(a, b, c, store);
+    }
+    if let Right::Plain(b) = b
+        && small::is_small::<I, T>(a, b)
+    {
+        return small::multiply(isa, a, b, c, store);
     }
     let width = if let Right::Packed(b) = b { b.width } else { width_on::<I, T>(isa, n) };
     let (block_len, block_depth) = (BLOCK_BYTES / size_of::<T>(), even_part(depth, BLOCK_DEPTH));

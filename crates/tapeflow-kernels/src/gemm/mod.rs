@@ -6,6 +6,7 @@ mod multiply;
 mod pack;
 mod plain;
 mod right;
+mod small;
 mod tiles;
 
 pub use matrix::{Matrix, MatrixMut, Store};

@@ -12,7 +12,7 @@ use clap::Parser;
 use tapeflow as tf;
 use tapeflow::distribute::{Reduction, Strategy};
 
-use models::{Iteration, WORKLOADS, Workload};
+use models::{Step, WORKLOADS, Workload};
 
 #[derive(Parser)]
 struct Options {
@@ -31,6 +31,9 @@ struct Options {
     /// Time only the traced step
     #[arg(long)]
     traced: bool,
+    /// Time only the loss and its gradients, with the tape in a traced function and around one
+    #[arg(long, conflicts_with = "traced")]
+    gradients: bool,
     /// Also print where a traced step spends its time, to stderr
     #[arg(long)]
     profile: bool,
@@ -43,7 +46,7 @@ struct Options {
 struct Contestant {
     peer: &'static str,
     is_eager: bool,
-    step: Iteration,
+    step: Step,
     /// The milliseconds of each step.
     times: Vec<f64>,
     /// Those of the first, which traces and compiles.
@@ -52,7 +55,7 @@ struct Contestant {
 
 impl Contestant {
     fn run(&self) -> tf::Result<f32> {
-        if self.is_eager { tf::run_functions_eagerly(|| self.step.run()) } else { self.step.run() }
+        if self.is_eager { tf::run_functions_eagerly(&self.step) } else { (self.step)() }
     }
 
     /// The first three values, if they are the reference's.
@@ -104,21 +107,24 @@ fn race(contestants: &mut [Contestant], time: Duration) -> tf::Result<()> {
 }
 
 fn measure(workload: Workload, options: &Options) -> Result<(), Box<dyn Error>> {
-    let contestant = |peer, is_eager| {
-        (workload.build)().map(|step| Contestant {
-            peer,
-            is_eager,
-            step,
-            times: Vec::new(),
-            first: 0.0,
-        })
-    };
-    let mut contestants = Vec::new();
-    if !options.traced {
-        contestants.push(contestant("tapeflow-eager", true)?);
+    let contestant =
+        |peer, is_eager, step| Contestant { peer, is_eager, step, times: Vec::new(), first: 0.0 };
+    let (iteration, mut reference, mut contestants) =
+        ((workload.build)()?, workload.reference, Vec::new());
+    if options.gradients {
+        let Some([inside, around]) = iteration.gradients else { return Ok(()) };
+        contestants.extend([
+            contestant("tape-inside", false, inside),
+            contestant("tape-around", false, around),
+        ]);
+        reference = [reference[0]; 3];
+    } else {
+        if !options.traced {
+            contestants.push(contestant("tapeflow-eager", true, (workload.build)()?.step));
+        }
+        contestants.push(contestant("tapeflow-traced", false, iteration.step));
     }
-    contestants.push(contestant("tapeflow-traced", false)?);
-    let values = contestants.iter_mut().map(|contestant| contestant.check(workload));
+    let values = contestants.iter_mut().map(|own| own.check(Workload { reference, ..workload }));
     let values = values.collect::<Result<Vec<_>, _>>()?;
     if options.bench {
         race(&mut contestants, Duration::from_millis(300))?;

@@ -1,17 +1,22 @@
 //! The workloads, written as a user would write them.
 
 use std::f64::consts::PI;
+use std::sync::Arc;
 
 use tapeflow::nn::{self, Mask, Padding};
 use tapeflow::optimizers::{Adam, Optimizer};
-use tapeflow::{self as tf, DType, Function, GradientTape, Result, Tensor, Variable, s};
+use tapeflow::{self as tf, DType, GradientTape, Result, Tensor, Variable, s};
 
 use crate::source::{Affine, Source};
 
-/// A function that does one step and gives its checked value, and the inputs of every step.
+/// Does one step, and gives its checked value.
+pub(crate) type Step = Box<dyn Fn() -> Result<f32>>;
+
 pub(crate) struct Iteration {
-    function: Function<'static, Vec<Tensor>, Tensor>,
-    inputs: Vec<Tensor>,
+    pub(crate) step: Step,
+    /// The loss and its gradients with no optimizer: with the tape in the traced function, and then
+    /// around it.
+    pub(crate) gradients: Option<[Step; 2]>,
 }
 
 impl Iteration {
@@ -19,11 +24,11 @@ impl Iteration {
         inputs: Vec<Tensor>,
         body: impl Fn(Vec<Tensor>) -> Result<Tensor> + Send + Sync + 'static,
     ) -> Result<Self> {
-        Ok(Self { function: tf::function(body), inputs })
-    }
-
-    pub(crate) fn run(&self) -> Result<f32> {
-        self.function.call(self.inputs.clone())?.scalar()
+        let function = tf::function(body);
+        Ok(Self {
+            step: Box::new(move || function.call(inputs.clone())?.scalar()),
+            gradients: None,
+        })
     }
 }
 
@@ -72,12 +77,37 @@ fn training(
     let parameters = source.parameters;
     let adam = Adam::new(&parameters, 1e-3)?.epsilon(1e-8);
     let adam = tf::distribute::Strategy::current().optimizer(&parameters, adam)?;
-    Iteration::new(inputs.into(), move |inputs| {
+    let loss = Arc::new(loss);
+    let gradients = Some(gradient_steps(&parameters, &inputs, &loss));
+    let iteration = Iteration::new(inputs.into(), move |inputs| {
         let tape = GradientTape::new();
         let loss = loss([0, 1].map(|index| inputs[index].clone()))?;
         adam.apply(&tape.gradient(&loss, &parameters)?)?;
         Ok(loss)
-    })
+    })?;
+    Ok(Iteration { gradients, ..iteration })
+}
+
+fn gradient_steps(
+    parameters: &[Variable],
+    inputs: &[Tensor; 2],
+    loss: &Arc<impl Fn([Tensor; 2]) -> Result<Tensor> + Send + Sync + 'static>,
+) -> [Step; 2] {
+    let differentiated = |loss: &dyn Fn() -> Result<Tensor>, parameters: &[Variable]| {
+        let tape = GradientTape::new();
+        let loss = loss()?;
+        Ok((tape.gradient(&loss, parameters)?, loss))
+    };
+    let own = || (parameters.to_vec(), inputs.clone(), loss.clone());
+    let (parameters, inputs, loss) = own();
+    let whole =
+        tf::function(move |x: [Tensor; 2]| differentiated(&|| loss(x.clone()), &parameters));
+    let inside = move || whole.call(inputs.clone())?.1.scalar();
+
+    let (parameters, inputs, loss) = own();
+    let forward = tf::function(move |x| loss(x));
+    let around = move || differentiated(&|| forward.call(inputs.clone()), &parameters)?.1.scalar();
+    [Box::new(inside), Box::new(around)]
 }
 
 fn dense(x: Tensor, layer: &Affine) -> Tensor {

@@ -7,6 +7,7 @@ pub mod losses;
 pub mod metrics;
 pub mod optimizers;
 pub mod regularizers;
+pub mod solvers;
 
 mod containers;
 pub(crate) mod copying;

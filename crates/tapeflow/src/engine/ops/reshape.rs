@@ -169,6 +169,10 @@ impl Primitive for Reshape {
 pub(crate) struct Transpose(SmallVec<[usize; 6]>);
 
 impl Transpose {
+    pub(crate) fn of_matrix() -> Self {
+        Self([1, 0].into_iter().collect())
+    }
+
     pub(crate) fn undoes(&self, earlier: &Self) -> bool {
         self.0.iter().enumerate().all(|(to, &from)| earlier.0.get(from) == Some(&to))
     }

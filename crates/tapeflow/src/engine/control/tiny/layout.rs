@@ -1,9 +1,9 @@
 //! Giving each value of a tiny loop its place, and each op its instruction.
 
-use super::step::{Operand, Step};
+use super::step::{Operand, Step, Stored};
 use super::{Part, Place};
 use crate::engine::graph::{Hoisted, Node, Program};
-use crate::engine::op::run_checked;
+use crate::engine::op::{evaluate_one, run_checked};
 use crate::engine::ops::AddN;
 use crate::engine::ops::broadcast::{BroadcastTo, SumTo, stretch};
 use crate::engine::ops::cast::{Cast, cast_kernel};
@@ -190,10 +190,12 @@ impl Layout {
         let dtype = Some(spec.dtype).filter(|dtype| dtype.is_floating())?;
         if let Some(MatMul(is_transposed)) = op.downcast() {
             let mut operand = |side: usize| {
-                let dims = node.inputs[side].dims().ok()?.try_into().ok()?;
-                Some((self.place_of(&node.inputs[side])?, dims, is_transposed[side]))
+                let (place, dims) =
+                    (self.place_of(&node.inputs[side])?, node.inputs[side].dims().ok()?);
+                Some((place, dims.try_into().ok()?, is_transposed[side]))
             };
-            let operands = [operand(0)?, operand(1)?];
+            let (a, b) = (operand(0)?, operand(1)?);
+            let operands = [a, self.by_rows(b, dtype)?];
             return self.step(spec, |output| Step::Product { dtype, operands, output });
         }
 
@@ -211,6 +213,22 @@ impl Layout {
             stretch(&totals, &of_numbers(first.shape().ok()?)).ok()?.to_vec().ok()?;
         let divisor = if is_mean { targets.len() as f64 / spec.shape.len()? as f64 } else { 1.0 };
         self.step(spec, |output| Step::Sum { dtype, input, targets, divisor, output })
+    }
+
+    /// A right operand, stored by rows if that needs to be done only once. The product would
+    /// otherwise pack it every time.
+    fn by_rows(&mut self, matrix: Stored, dtype: DType) -> Option<Stored> {
+        let (place, [rows, cols], true) = matrix.clone() else { return Some(matrix) };
+        if !self.steady.contains(&place.start) {
+            return Some(matrix);
+        }
+        let sources = numbered(&place, &TensorSpec::new(dtype, [rows, cols]));
+        let sources = evaluate_one(&Transpose::of_matrix(), &mut [sources]).ok()?;
+        Some((
+            self.pick(&sources, &TensorSpec::new(dtype, [cols, rows]), true)?,
+            [cols, rows],
+            false,
+        ))
     }
 
     fn step(&mut self, spec: &TensorSpec, step: impl FnOnce(Place) -> Step) -> Option<Place> {

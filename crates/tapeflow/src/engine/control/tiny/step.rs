@@ -14,16 +14,40 @@ use crate::{DType, Result, Tensor, TensorSpec};
 
 pub(super) enum Step {
     /// An element-wise kernel, on operands that have the result's shape.
-    Map { kernel: &'static dyn Kernel, inputs: SmallVec<[Place; 3]>, output: Place },
+    Map {
+        kernel: &'static dyn Kernel,
+        inputs: SmallVec<[Place; 3]>,
+        output: Place,
+    },
     /// Copies to each element of the output the one that has its number in the block.
-    Pick { sources: Vec<u32>, output: Place },
+    Pick {
+        sources: Vec<u32>,
+        output: Place,
+    },
     /// Adds each element of the input to the one of the output that has its number, and divides.
-    Sum { dtype: DType, input: Place, targets: Vec<u32>, divisor: f64, output: Place },
-    /// Multiplies two matrices, each with its rows, its columns, and whether it is transposed.
-    Product { dtype: DType, operands: [(Place, [usize; 2], bool); 2], output: Place },
+    Sum {
+        dtype: DType,
+        input: Place,
+        targets: Vec<u32>,
+        divisor: f64,
+        output: Place,
+    },
+    Product {
+        dtype: DType,
+        operands: [Stored; 2],
+        output: Place,
+    },
     /// Any other op, for which tensors are made.
-    Other { node: Box<Node>, inputs: Vec<Operand>, specs: Vec<TensorSpec>, outputs: Vec<Place> },
+    Other {
+        node: Box<Node>,
+        inputs: Vec<Operand>,
+        specs: Vec<TensorSpec>,
+        outputs: Vec<Place>,
+    },
 }
+
+/// Where a matrix is, its rows and columns there, and whether it is to be transposed.
+pub(super) type Stored = (Place, [usize; 2], bool);
 
 /// Where a value is.
 #[derive(Clone)]
@@ -113,14 +137,11 @@ fn sum<T: Real>(input: &[u8], targets: &[u32], divisor: f64, out: &mut [u8]) {
     out.iter_mut().zip(totals).for_each(|(out, total)| *out = T::of(total / divisor));
 }
 
-fn multiply<T: Multiply>(
-    block: &[u8],
-    operands: &[(Place, [usize; 2], bool); 2],
-    out: &mut [u8],
-) -> Result<()> {
-    let [a, b] = operands.each_ref().map(|(place, [rows, cols], is_transposed)| {
+fn multiply<T: Multiply>(block: &[u8], operands: &[Stored; 2], out: &mut [u8]) -> Result<()> {
+    let matrix = |(place, [rows, cols], is_transposed): &Stored| {
         let matrix = Matrix::<T>::new(cast_slice(&block[place.clone()]), *rows, *cols);
         if *is_transposed { matrix.transposed() } else { matrix }
-    });
+    };
+    let (a, b) = (matrix(&operands[0]), matrix(&operands[1]));
     gemm(a, b, cast_slice_mut(out), Store::Overwrite).map_err(out_of_memory)
 }
