@@ -4,7 +4,9 @@ use num_complex::Complex;
 use num_traits::Float;
 
 use crate::Real;
-pub use crate::elementary::{Elementary, ErrorFunction};
+pub use crate::elementary::{
+    COS, DIGAMMA, Elementary, ErrorFunction, LGAMMA, POW, RealKernels, SIN, TAN, Trigonometry,
+};
 
 /// `log(1 + e^x)`, without overflow.
 #[inline(always)]

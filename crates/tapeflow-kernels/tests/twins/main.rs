@@ -10,6 +10,7 @@ mod math;
 mod overwrite;
 mod philox;
 mod rows;
+mod ulps;
 mod windows;
 
 /// A seeded stream of test data.
