@@ -109,6 +109,40 @@ fn whole_powers_have_finite_derivatives_at_zero() {
 }
 
 #[test]
+fn whole_powers_have_every_derivative_eagerly_and_traced() -> Result<()> {
+    fn nth(order: i32, power: i32, x: &Tensor) -> Tensor {
+        if order == 0 { tf::pow(x, power) } else { d(|x| nth(order - 1, power, x), x) }
+    }
+    for power in [-3, -1, 0, 1, 2, 3, 7] {
+        let points = if power < 0 { [-1.5, 0.25, 2.0] } else { [-1.5, 0.0, 2.0f64] };
+        for order in 0..5 {
+            let factor = f64::from((0..order).map(|k| power - k).product::<i32>());
+            let expected =
+                points.map(|x| if factor == 0.0 { 0.0 } else { factor * x.powi(power - order) });
+            let traced = tf::function(|x: Tensor| Ok(nth(order, power, &x)));
+            assert_is(nth(order, power, &tf::constant(points)), expected);
+            assert_is(traced.call(tf::constant(points))?, expected);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_whole_exponent_that_only_an_outer_tape_watches_has_its_gradient() -> Result<()> {
+    let x = tf::constant(2f64);
+    for power in [0.0, 1.0, 3.0f64] {
+        let y = tf::constant(power);
+        let expected = (power - 1.0).exp2() * (1.0 + power * 2f64.ln());
+        assert_is(d(|y| d(|x| tf::pow(x, y), &x), &y), expected);
+
+        let slope = tf::function(|x: Tensor| Ok(d(|x| tf::pow(x, &y), &x)));
+        let tape = watching([&y]);
+        assert_is(tape.gradient(slope.call(x.clone())?, &y)?, expected);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_switch_names_the_op_and_line_of_the_first_nan_or_infinity() {
     let x = c([0, 0]);
     let (tape, checking) = (watching(&x), tf::debugging::enable_check_numerics());

@@ -1,6 +1,7 @@
 //! Arithmetic, rounding, and the parts of complex numbers.
 
 use num_complex::Complex;
+use tapeflow_kernels::math::POW;
 use tapeflow_kernels::{Number, Ordered, Real};
 
 use super::expression::{Pick, RealFunctions};
@@ -11,7 +12,7 @@ use crate::engine::error::ensure;
 use crate::engine::op::compose;
 use crate::engine::ops::cast::compose_in_full_precision;
 use crate::engine::tensor::{alike, like};
-use crate::{IntoTensor, Result, Tensor, cast, select, zeros_like};
+use crate::{IntoTensor, Result, Tensor, cast, select, stop_gradient, zeros_like};
 
 rows! {
     /// `x + y`. Integers wrap.
@@ -101,7 +102,7 @@ rows! {
     pub fn floormod(x, y) -> z as FloorMod, cost 16, check no_integer_zero_divisor {
         #[cpu] signed => towards_divisor(x.wrapping_rem(y), y),
         unsigned => x % y,
-        #[cpu] real => towards_divisor(x % y, y),
+        #[scalar] real => towards_divisor(x % y, y),
     } gradient {
         |dz| dz,
         |dz, x, y| -dz * floordiv(x, y),
@@ -112,13 +113,13 @@ rows! {
         #[cpu] signed | unsigned => x.wrapping_div(y),
         #[cpu] real => (x / y).trunc(),
     } export {
-        |x, y| raw("TruncateDiv", &[x, y].map(crate::stop_gradient), x.dtype())
+        |x, y| raw("TruncateDiv", &[x, y].map(stop_gradient), x.dtype())
     } gradient {}
 
     /// The remainder of [`truncatediv`], which has the sign of `x`.
     pub fn truncatemod(x, y) -> z as TruncateMod, cost 16, check no_integer_zero_divisor {
         #[cpu] signed | unsigned => x.wrapping_rem(y),
-        #[cpu] real => x % y,
+        #[scalar] real => x % y,
     } export {
         |x, y| match x.dtype().is_integer() {
             true => raw("TruncateMod", &[x, y], x.dtype()),
@@ -131,21 +132,28 @@ rows! {
 
     /// `x` to the power `y`. A negative integer exponent is an error.
     ///
-    /// With a constant whole exponent, derivatives of every order are finite at 0.
-    pub fn pow(x, y) -> z as Pow, cost 32, check no_negative_integer_exponent {
+    /// A small whole power is a product. With a constant whole exponent, derivatives of every order
+    /// are finite at 0.
+    pub fn pow(x, y) -> z as Pow, cost 8, kernels POW, check no_negative_integer_exponent {
         #[cpu] signed | unsigned => integer_power(x, y as u64),
-        real => x.power(y),
-        complex => if x == T::ZERO && y.re > 0.0 { T::ZERO } else { x.powc(y) },
+        #[gpu] real => x.power(y),
+        complex => complex_power(x, y),
     } gradient {
-        |dz, x, y| {
-            // At 0⁰ the slope is 0, and must not be reached by way of infinity.
-            let lowered = y - cast(logical_or(not_equal(x, 0), not_equal(y, 0)), y.dtype());
-            multiply_no_nan(multiply_no_nan(pow(x, lowered), y), dz)
-        },
+        |dz, x, y| multiply_no_nan(multiply_no_nan(pow(x, exponent_of_slope(x, y)), y), dz),
         |dz, x, z| {
             let has_log = if x.dtype().is_complex() { not_equal(x, 0) } else { greater(x, 0) };
             multiply_no_nan(log(select(has_log, x, 1)), dz * z)
         },
+    }
+
+    /// `y - 1`, but 0 at 0⁰, whose slope is 0 and must not be reached by way of infinity.
+    pub(crate) fn lower_exponent(x, y) -> z as LowerExponent, cost 1 {
+        real | complex => (x.eq(&T::ZERO) & y.eq(&T::ZERO)).pick(y, y - T::ONE),
+    } export {
+        |x, y| y - cast(logical_or(not_equal(x, 0), not_equal(y, 0)), y.dtype())
+    } gradient {
+        |dz| zeros_like(dz),
+        |dz| dz,
     }
 
     /// The larger, or NaN if either is. On a tie, `x` gets the gradient.
@@ -270,7 +278,7 @@ rows! {
 
     /// The angle from the positive real axis, between -π and π.
     pub fn angle(x) -> y as Angle, cost 32 {
-        #[cpu] real => T::atan2(0.0, x + 0.0),
+        #[cpu] real => x.is_nan().pick(x, x.lt(&0.0).pick(T::of(std::f64::consts::PI), 0.0)),
         complex => x.arg(),
     } export {
         |x| match x.dtype().is_complex() {
@@ -324,6 +332,33 @@ fn towards_divisor<T: Ordered>(remainder: T, divisor: T) -> T {
     if is_opposed { remainder.plus(divisor) } else { remainder }
 }
 
+/// The power of `x` in the derivative of `x^y`. It is an op on `y` even where the value of `y` is
+/// known, since an outer tape may watch that.
+fn exponent_of_slope(x: &Tensor, y: &Tensor) -> Tensor {
+    match y.as_scalar::<f64>().or(y.as_scalar::<f32>().map(f64::from)) {
+        Some(value) if value.abs() >= f32::MIN_POSITIVE.into() => y - 1,
+        // Higher derivatives must not take the exponent for a function of `x`.
+        _ => lower_exponent(stop_gradient(x), y),
+    }
+}
+
+fn complex_power<T: Real>(x: Complex<T>, y: Complex<T>) -> Complex<T>
+where
+    Complex<T>: Number,
+{
+    const MOST_FACTORS: f64 = 8.0;
+    let factors = y.re.abs().widened();
+    if y.im == T::ZERO && factors <= MOST_FACTORS && factors.fract() == 0.0 {
+        let base = if y.re < T::ZERO { quotient(Number::ONE, x) } else { x };
+        let product = integer_power(base, factors as u64);
+        // An overflow on the way can leave a NaN where the polar form has none.
+        if product.re.is_finite() && product.im.is_finite() {
+            return product;
+        }
+    }
+    if x == Number::ZERO && y.re > T::ZERO { Number::ZERO } else { x.powc(y) }
+}
+
 fn integer_power<T: Number>(base: T, exponent: u64) -> T {
     (0..u64::BITS - exponent.leading_zeros()).rev().fold(T::ONE, |power, bit| {
         let squared = power.times(power);
@@ -341,4 +376,32 @@ fn no_negative_integer_exponent(inputs: &[Tensor]) -> Result<()> {
     let is_fine = !inputs[1].dtype().is_integer() || inputs[1].integers()?.iter().all(|&y| y >= 0);
     ensure!(is_fine, InvalidArgument, "an integer is raised to a negative power");
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{self as tf, Complex, GradientTape, Result, Tensor};
+
+    #[test]
+    fn derivatives_of_a_whole_power_are_rows_with_no_logarithm() -> Result<()> {
+        fn nth(order: usize, x: &Tensor) -> Result<Tensor> {
+            let Some(lower) = order.checked_sub(1) else { return Ok(tf::pow(x, 3)) };
+            let tape = GradientTape::new();
+            tape.watch(x);
+            tape.gradient(nth(lower, x)?, x)
+        }
+        for order in 1..5 {
+            let listing = tf::function(|x| nth(order, &x)).listing(tf::constant([1f32, 2.0]))?;
+            assert!(!listing.contains("Log") && !listing.contains("Cast"), "{listing}");
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn whole_powers_of_complex_numbers_are_products() -> Result<()> {
+        let z = Complex::new(1f64, 1.0);
+        assert_eq!(tf::pow([z], 3).to_vec::<Complex<f64>>()?, [Complex::new(-2.0, 2.0)]);
+        assert_eq!(tf::pow([z], -2).to_vec::<Complex<f64>>()?, [Complex::new(0.0, -0.5)]);
+        Ok(())
+    }
 }

@@ -23,7 +23,7 @@ pub(crate) enum Term {
     Call(Function, Vec<Expression>),
 }
 
-/// What a backend must be able to compute. Each means what the CPU's method of that name does.
+/// What a backend must be able to compute. Each means what the CPU's function of that name does.
 #[derive(Clone, Copy)]
 #[rustfmt::skip]
 pub(crate) enum Function {
@@ -165,11 +165,6 @@ impl Pick for bool {
 
 /// Gives a real number the other methods that an [`Expression`] has.
 pub(super) trait RealFunctions: Real {
-    #[inline(always)]
-    fn power(self, y: Self) -> Self {
-        if y == Self::of(2.0) { self * self } else { self.powf(y) }
-    }
-
     #[inline(always)]
     fn softplus(self) -> Self {
         math::softplus(self)

@@ -2,8 +2,8 @@
 
 use std::f64::consts::FRAC_2_SQRT_PI;
 
-use tapeflow_kernels::math::{Elementary, ErrorFunction};
-use tapeflow_kernels::{Number, Real};
+use tapeflow_kernels::Number;
+use tapeflow_kernels::math::{COS, Elementary, ErrorFunction, SIN, TAN, Trigonometry};
 
 use super::arithmetic::{abs, maximum, square};
 use super::expression::Pick;
@@ -65,73 +65,79 @@ rows! {
     }
 
     /// The sine.
-    pub fn sin(x) -> y as Sin, cost 24 {
-        real | complex => x.sin(),
+    pub fn sin(x) -> y as Sin, cost 5, kernels SIN {
+        #[gpu] real => x.sin(),
+        complex => x.sin(),
     } gradient {
         |dy, x| dy * cos(x),
     }
 
     /// The cosine.
-    pub fn cos(x) -> y as Cos, cost 24 {
-        real | complex => x.cos(),
+    pub fn cos(x) -> y as Cos, cost 5, kernels COS {
+        #[gpu] real => x.cos(),
+        complex => x.cos(),
     } gradient {
         |dy, x| -dy * sin(x),
     }
 
     /// The tangent.
-    pub fn tan(x) -> y as Tan, cost 32 {
-        #[cpu] real => x.tan(),
+    pub fn tan(x) -> y as Tan, cost 10, kernels TAN {
         complex => -T::I * Elementary::tanh(T::I * x),
     } gradient {
         |dy, y| dy * (square(y) + 1),
     }
 
     /// The inverse sine.
-    pub fn asin(x) -> y as Asin, cost 32 {
-        #[cpu] real | complex => x.asin(),
+    pub fn asin(x) -> y as Asin, cost 5 {
+        #[cpu] real => Trigonometry::asin(x),
+        complex => x.asin(),
     } gradient {
         |dy, x| dy * rsqrt((1 - x) * (1 + x)),
     }
 
     /// The inverse cosine.
-    pub fn acos(x) -> y as Acos, cost 32 {
-        #[cpu] real | complex => x.acos(),
+    pub fn acos(x) -> y as Acos, cost 5 {
+        #[cpu] real => Trigonometry::acos(x),
+        complex => x.acos(),
     } gradient {
         |dy, x| -dy * rsqrt((1 - x) * (1 + x)),
     }
 
     /// The inverse tangent.
-    pub fn atan(x) -> y as Atan, cost 32 {
-        #[cpu] real | complex => x.atan(),
+    pub fn atan(x) -> y as Atan, cost 5 {
+        #[cpu] real => Trigonometry::atan(x),
+        complex => x.atan(),
     } gradient {
         |dy, x| dy / (square(x) + 1),
     }
 
     /// The angle of the point `(x, y)`, between -π and π.
-    pub fn atan2(y, x) -> z as Atan2, cost 32 {
-        #[cpu] real => y.atan2(x),
+    pub fn atan2(y, x) -> z as Atan2, cost 7 {
+        #[cpu] real => Trigonometry::atan2(y, x),
     } gradient {
         |dz, y, x| dz * over_squared_radius(x, y),
         |dz, y, x| -dz * over_squared_radius(y, x),
     }
 
     /// The hyperbolic sine.
-    pub fn sinh(x) -> y as Sinh, cost 32 {
-        #[cpu] real | complex => x.sinh(),
+    pub fn sinh(x) -> y as Sinh, cost 5 {
+        #[cpu] real => Trigonometry::sinh(x),
+        complex => x.sinh(),
     } gradient {
         |dy, x| dy * cosh(x),
     }
 
     /// The hyperbolic cosine.
-    pub fn cosh(x) -> y as Cosh, cost 32 {
-        #[cpu] real | complex => x.cosh(),
+    pub fn cosh(x) -> y as Cosh, cost 5 {
+        #[cpu] real => Trigonometry::cosh(x),
+        complex => x.cosh(),
     } gradient {
         |dy, x| dy * sinh(x),
     }
 
     /// The inverse hyperbolic sine.
-    pub fn asinh(x) -> y as Asinh, cost 32 {
-        #[cpu] real => T::of(libm::asinh(x.widened())),
+    pub fn asinh(x) -> y as Asinh, cost 10 {
+        #[cpu] real => Trigonometry::asinh(x),
         // On the left the formula cancels, so use that the function is odd.
         complex => if x.re < 0.0 { -(-x).asinh() } else { x.asinh() },
     } gradient {
@@ -139,16 +145,16 @@ rows! {
     }
 
     /// The inverse hyperbolic cosine.
-    pub fn acosh(x) -> y as Acosh, cost 32 {
-        #[cpu] real => T::of(libm::acosh(x.widened())),
+    pub fn acosh(x) -> y as Acosh, cost 10 {
+        #[cpu] real => Trigonometry::acosh(x),
         complex => x.acosh(),
     } gradient {
         |dy, y| dy / sinh(y),
     }
 
     /// The inverse hyperbolic tangent.
-    pub fn atanh(x) -> y as Atanh, cost 32 {
-        #[cpu] real => T::of(libm::atanh(x.widened())),
+    pub fn atanh(x) -> y as Atanh, cost 10 {
+        #[cpu] real => Trigonometry::atanh(x),
         complex => (x.log1p() - (-x).log1p()) * 0.5,
     } gradient {
         |dy, x| dy / ((1 - x) * (1 + x)),

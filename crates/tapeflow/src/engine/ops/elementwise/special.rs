@@ -2,7 +2,8 @@
 
 use std::f64::consts::{PI, TAU};
 
-use tapeflow_kernels::{Number, Real, special};
+use tapeflow_kernels::math::{DIGAMMA, Elementary, LGAMMA};
+use tapeflow_kernels::{Real, special};
 
 use super::arithmetic::{divide_no_nan, minimum, quotient, sign, square};
 use super::expression::Pick;
@@ -19,22 +20,18 @@ use crate::{DType, IntoTensor, Result, Tensor, TensorSpec, broadcast_to, cast, s
 
 rows! {
     /// The logarithm of the absolute value of the gamma function.
-    pub fn lgamma(x) -> y as Lgamma, cost 64 {
-        #[cpu] real => T::of(libm::lgamma(x.widened())),
-    } gradient {
+    pub fn lgamma(x) -> y as Lgamma, cost 24, kernels LGAMMA {} gradient {
         |dy, x| dy * digamma(x),
     }
 
     /// The derivative of [`lgamma`].
-    pub fn digamma(x) -> y as Digamma, cost 64 {
-        #[cpu] real => T::of(special::digamma(x.widened())),
-    } gradient {
+    pub fn digamma(x) -> y as Digamma, cost 24, kernels DIGAMMA {} gradient {
         |dy, x| dy * polygamma(1, x),
     }
 
     /// Derivative number `order` of [`digamma`]. The order has no gradient.
     pub fn polygamma(order, x) -> z as Polygamma, cost 256 {
-        #[cpu] real => T::of(special::polygamma(order.widened(), x.widened())),
+        #[scalar] real => T::of(special::polygamma(order.widened(), x.widened())),
     } gradient {
         |dz| no_rule(&dz, "the order"),
         |dz, order, x| dz * polygamma(order + 1, x),
@@ -42,7 +39,7 @@ rows! {
 
     /// Hurwitz's zeta function, the sum of `(q + n)⁻ˣ` over `n` from 0. Only `q` has a gradient.
     pub fn zeta(x, q) -> z as Zeta, cost 256 {
-        #[cpu] real => T::of(special::zeta(x.widened(), q.widened())),
+        #[scalar] real => T::of(special::zeta(x.widened(), q.widened())),
     } gradient {
         |dz| no_rule(&dz, "the exponent"),
         |dz, x, q| -dz * x * zeta(x + 1, q),
@@ -50,28 +47,28 @@ rows! {
 
     /// The inverse of [`erf`](crate::math::erf).
     pub fn erfinv(x) -> y as Erfinv, cost 64 {
-        #[cpu] real => T::of(special::erfinv(x.widened())),
+        #[scalar] real => T::of(special::erfinv(x.widened())),
     } gradient {
         |dy, y| dy * exp(square(y)) * (PI.sqrt() / 2.0),
     }
 
     /// The inverse of the standard normal distribution function.
     pub fn ndtri(x) -> y as Ndtri, cost 64 {
-        #[cpu] real => T::of(special::ndtri(x.widened())),
+        #[scalar] real => T::of(special::ndtri(x.widened())),
     } gradient {
         |dy, y| dy * exp(square(y) / 2) * TAU.sqrt(),
     }
 
     /// The modified Bessel function of order 0, times `exp(-abs(x))`.
     pub fn bessel_i0e(x) -> y as BesselI0e, cost 64 {
-        #[cpu] real => T::of(special::bessel_i0e(x.widened())),
+        #[scalar] real => T::of(special::bessel_i0e(x.widened())),
     } gradient {
         |dy, x, y| dy * (bessel_i1e(x) - sign(x) * y),
     }
 
     /// The modified Bessel function of order 1, times `exp(-abs(x))`.
     pub fn bessel_i1e(x) -> y as BesselI1e, cost 64 {
-        #[cpu] real => T::of(special::bessel_i1e(x.widened())),
+        #[scalar] real => T::of(special::bessel_i1e(x.widened())),
     } gradient {
         |dy, x, y|
             dy * select(equal(x, 0), 0.5, bessel_i0e(x) - sign(x) * y - divide_no_nan(y, x)),
@@ -79,7 +76,7 @@ rows! {
 
     /// The regularised lower incomplete gamma function. In `a`, it has a first derivative only.
     pub fn igamma(a, x) -> z as Igamma, cost 256 {
-        #[cpu] real => T::of(special::igamma(a.widened(), x.widened())),
+        #[scalar] real => T::of(special::igamma(a.widened(), x.widened())),
     } gradient {
         |dz, a, x| dz * igamma_slope(a, x),
         |dz, a, x| dz * gamma_density(a, x),
@@ -87,30 +84,31 @@ rows! {
 
     /// `1 - igamma(a, x)`, accurate where [`igamma`] is near 1.
     pub fn igammac(a, x) -> z as Igammac, cost 256 {
-        #[cpu] real => T::of(special::igammac(a.widened(), x.widened())),
+        #[scalar] real => T::of(special::igammac(a.widened(), x.widened())),
     } gradient {
         |dz, a, x| -dz * igamma_slope(a, x),
         |dz, a, x| -dz * gamma_density(a, x),
     }
 
     pub(crate) fn igamma_slope(a, x) -> z as IgammaGradA, cost 4096 {
-        #[cpu] real => T::of(special::igamma_slope(a.widened(), x.widened())),
+        #[scalar] real => T::of(special::igamma_slope(a.widened(), x.widened())),
     } gradient {
         |dz| no_rule(&dz, "a second derivative in `a`"),
         |dz, a, x| dz * gamma_density(a, x) * (log(x) - digamma(a)),
     }
 
     /// `x * log(y)`, but 0 wherever `x` is.
-    pub fn xlogy(x, y) -> z as Xlogy, cost 32 {
-        #[cpu] real | complex => if x == T::ZERO { x } else { x * y.ln() },
+    pub fn xlogy(x, y) -> z as Xlogy, cost 5 {
+        #[cpu] real => x.eq(&0.0).pick(x, x * Elementary::log(y)),
+        complex => if x == T::ZERO { x } else { x * y.ln() },
     } gradient {
         |dz, y| dz * log(y),
         |dz, x, y| dz * xdivy(x, y),
     }
 
     /// `x * log(1 + y)`, but 0 wherever `x` is.
-    pub fn xlog1py(x, y) -> z as Xlog1py, cost 32 {
-        #[cpu] real => if x == 0.0 { x } else { x * y.ln_1p() },
+    pub fn xlog1py(x, y) -> z as Xlog1py, cost 7 {
+        #[cpu] real => x.eq(&0.0).pick(x, x * Elementary::log1p(y)),
         complex => if x == T::ZERO { x } else { x * (y + 1.0).ln() },
     } gradient {
         |dz, y| dz * log1p(y),

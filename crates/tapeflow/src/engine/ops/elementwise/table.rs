@@ -19,6 +19,10 @@
 //!   result's.
 //! - The formulas for `bool`, `signed` and `real` also run on a GPU, so they keep to the functions
 //!   of `expression.rs`. One that needs more starts with `#[cpu]`, and falls back on a GPU.
+//! - A `real` formula is compiled for each instruction set. One that cannot gain from that, since it
+//!   calls scalar code, starts with `#[scalar]` in place of `#[cpu]`.
+//! - `kernels K` after the cost names ready-made kernels for `real`. A formula for that class is
+//!   then for a GPU alone, and starts with `#[gpu]`.
 //! - There is one gradient for each argument, or none at all. After the incoming gradient, it names
 //!   the arguments and the result that it reads, and a tape keeps just those. Broadcasting is
 //!   undone, and the dtype restored, for it. For complex numbers it multiplies by the plain
@@ -26,7 +30,7 @@
 //!   never sees half precision, which `half.rs` widens for it.
 //! - The row's name is that of TensorFlow's op, unless `export { |x, y| .. }` before the gradient
 //!   says how to export it.
-//! - `check f` after the cost has `f` vet the values of integer inputs first.
+//! - `check f` before the braces has `f` vet the values of integer inputs first.
 
 use tapeflow_kernels::map::{Kernel, Map};
 
@@ -47,8 +51,8 @@ macro_rules! rows {
     ($(
         $(#[$doc:meta])*
         $visibility:vis fn $function:ident $arguments:tt -> $result:ident as $row:ident,
-            cost $cost:literal $(, check $check:path)? {
-            $($(#[$cpu:ident])? $($class:ident)|+ => $formula:expr,)+
+            cost $cost:literal $(, kernels $kernels:ident)? $(, check $check:path)? {
+            $($(#[$place:ident])? $($class:ident)|+ => $formula:expr,)*
         } $(export { |$($operand:ident),+| $export:expr })? gradient {
             $(|$dy:ident $(, $read:ident)*| $rule:expr,)*
         }
@@ -63,11 +67,16 @@ macro_rules! rows {
                 cost: $cost,
                 check: rows!(@optional $($check)?),
                 kernel: |dtype| {
-                    $($(rows!(@$class dtype $arguments $formula);)+)+
+                    $(match dtype {
+                        $crate::DType::F32 => return Some(($kernels.single, dtype)),
+                        $crate::DType::F64 => return Some(($kernels.double, dtype)),
+                        _ => {}
+                    })?
+                    $(rows!(@kernels $($place)? [$($class)+] dtype $arguments $formula);)*
                     None
                 },
                 expression: |dtype| {
-                    $(rows!(@expression $($cpu)? [$($class)+] dtype $arguments $formula);)+
+                    $(rows!(@expression $($place)? [$($class)+] dtype $arguments $formula);)*
                     None
                 },
                 export: rows!(@optional $(|inputs| {
@@ -133,26 +142,35 @@ macro_rules! rows {
     (@optional $value:expr) => { Some($value) };
 
     // The formula with numbers for its arguments: a kernel for each dtype of a class.
+    (@kernels gpu $($rest:tt)*) => {};
+    (@kernels scalar [real] $($rest:tt)*) => { rows!(@each [F32 f32, F64 f64] $($rest)*) };
+    (@kernels $(cpu)? [$($class:ident)+] $dtype:ident $arguments:tt $formula:expr) => {
+        $(rows!(@$class $dtype $arguments $formula);)+
+    };
     (@bool $dtype:ident ($($argument:ident),+) $formula:expr) => {
         rows!(@each [Bool u8] $dtype ($($argument),+) { $(let $argument = $argument != 0;)+ $formula })
     };
     (@string $($rest:tt)*) => { rows!(@each [String u32] $($rest)*) };
     (@signed $($rest:tt)*) => { rows!(@each [I8 i8, I16 i16, I32 i32, I64 i64] $($rest)*) };
     (@unsigned $($rest:tt)*) => { rows!(@each [U8 u8, U16 u16, U32 u32, U64 u64] $($rest)*) };
-    (@real $($rest:tt)*) => { rows!(@each [F32 f32, F64 f64] $($rest)*) };
+    (@real $($rest:tt)*) => { rows!(@each [F32 f32, F64 f64] $($rest)*, true) };
     (@complex $($rest:tt)*) => {
         rows!(@each [Complex64 $crate::Complex<f32>, Complex128 $crate::Complex<f64>] $($rest)*)
     };
-    (@each [$($variant:ident $type:ty),+] $dtype:ident $arguments:tt $formula:expr) => {$(
+    (@each $types:tt $dtype:ident $arguments:tt $formula:expr) => {
+        rows!(@each $types $dtype $arguments $formula, false)
+    };
+    (
+        @each [$($variant:ident $type:ty),+] $dtype:ident $arguments:tt $formula:expr, $hot:literal
+    ) => {$(
         if $dtype == $crate::DType::$variant {
             type T = $type;
-            return Some(rows!(@kernel T $arguments $formula));
+            return Some(rows!(@kernel T $hot $arguments $formula));
         }
     )+};
-    (@kernel $T:ident ($($argument:ident),+) $formula:expr) => {
+    (@kernel $T:ident $hot:literal ($($argument:ident),+) $formula:expr) => {
         super::table::typed(const {
-            const IS_HOT: bool = <$T as tapeflow_kernels::Number>::IS_HOT;
-            &tapeflow_kernels::map::Map::<$T, _, IS_HOT, _>::new(
+            &tapeflow_kernels::map::Map::<$T, _, $hot, _>::new(
                 #[inline(always)]
                 |[$($argument),+]| $formula,
             )
@@ -161,7 +179,8 @@ macro_rules! rows {
 
     // The formula with expressions for its arguments: a tree, which is built on first use.
     (@expression cpu $($rest:tt)*) => {};
-    (@expression [$($class:ident)+] $dtype:ident $arguments:tt $formula:expr) => {
+    (@expression scalar $($rest:tt)*) => {};
+    (@expression $(gpu)? [$($class:ident)+] $dtype:ident $arguments:tt $formula:expr) => {
         $(rows!(@tree $class $dtype $arguments $formula);)+
     };
     (@tree bool $($rest:tt)*) => { rows!(@tree [Bool] $($rest)*) };
