@@ -13,6 +13,21 @@ import tensorflow as tf
 import workloads as w
 
 SIZE, CLASSES = 224, 1000
+SEQUENCES, UNITS = (32, 100, 32), 128
+
+
+def export_recurrent(name: str, folder: Path) -> None:
+    """One recurrent layer and a dense one, as a SavedModel and as a Keras file."""
+    import keras
+
+    keras.utils.set_random_seed(0)
+    inputs = keras.Input(SEQUENCES[1:])
+    model = keras.Model(inputs, keras.layers.Dense(10)(getattr(keras.layers, name)(UNITS)(inputs)))
+    model.export(str(folder / "model"), verbose=False)
+    model.save(folder / "model.keras")
+    source = w.Source()
+    x, labels = source.uniform(*SEQUENCES), source.integers(10, SEQUENCES[0])
+    np.savez(folder / "sequences.npz", x=x, labels=labels)
 
 
 def export(name: str, folder: Path) -> None:
@@ -60,6 +75,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("argument", help="the architecture to export, or a file of arrays")
     args = parser.parse_args()
+    if args.mode == "export" and args.argument in ("LSTM", "GRU"):
+        return export_recurrent(args.argument, args.folder)
     if args.mode == "export":
         return export(args.argument, args.folder)
     model = tf.saved_model.load(str(args.folder / "model"))

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time the tapeflow command and TensorFlow on Keras's image models, in alternating runs."""
+"""Time the tapeflow command and TensorFlow on Keras's models, in alternating runs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from pathlib import Path
 from compare import speedup
 from peers import BASE_ENV, HERE, TUNED_ENV, whole_process
 
-MODELS = ("ResNet50", "MobileNetV2")
+RECURRENT = ("LSTM", "GRU")
+MODELS = ("ResNet50", "MobileNetV2", *RECURRENT)
 TUNED = BASE_ENV | TUNED_ENV | dict(os.environ)
 # The tuning of malloc would count against TensorFlow's memory.
 LEAN = BASE_ENV | {"TF_ENABLE_ONEDNN_OPTS": "1"} | dict(os.environ)
@@ -62,19 +63,21 @@ def compare(name: str, folder: Path, args: argparse.Namespace) -> None:
         ours, theirs = tapeflow("bench", "--inputs", images), tensorflow("bench", images)
         race(task, args.rounds, lambda: median_ms(ours), lambda: median_ms(theirs, TUNED))
 
+    def fine_tune(model: Path, data: Path, task: str) -> None:
+        output, epochs = folder / f"tuned{model.suffix}", f"--epochs={WARM_EPOCHS + TIMED_EPOCHS}"
+        options: Command = [epochs, "--learning-rate=1e-7", "--output", output, "--force"]
+        ours: Command = [args.bin, "train", model, "--data", data, *TRAINING, *options]
+        theirs = tensorflow("train", data)
+        race(task, args.rounds, lambda: between_lines(ours), lambda: median_ms(theirs, TUNED))
+
     subprocess.run(tensorflow("export", name), check=True, env=TUNED)
+    if name in RECURRENT:
+        for model, kind in (("model", "SavedModel"), ("model.keras", "Keras file")):
+            fine_tune(folder / model, folder / "sequences.npz", f"{name}, a step on its {kind}")
+        return
     for batch in (1, 8):
         infer(folder / f"images{batch}.npz", f"{name}, batch {batch}")
-
-    data, epochs = folder / "data8.npz", f"--epochs={WARM_EPOCHS + TIMED_EPOCHS}"
-    options: Command = ["--learning-rate=1e-7", "--output", folder / "tuned", "--force"]
-    train = tapeflow("train", "--data", data, *TRAINING, epochs, *options)
-    race(
-        f"{name}, a step of fine-tuning on 8",
-        args.rounds,
-        lambda: between_lines(train),
-        lambda: median_ms(tensorflow("train", data), TUNED),
-    )
+    fine_tune(folder / "model", folder / "data8.npz", f"{name}, a step of fine-tuning on 8")
 
     image = folder / "images1.npz"
     run = tapeflow("run", "--inputs", image, "--output", folder / "logits.npz")

@@ -205,6 +205,44 @@ fn a_loops_second_derivative_takes_memory_linear_in_its_length() {
 }
 
 #[test]
+fn forward_mode_takes_memory_that_does_not_grow_with_the_length() {
+    let step = |y: Tensor, w: &Variable| tf::sin(y * w);
+    let looped = |steps: usize, w: &Variable| {
+        let advance = |(i, y): (Tensor, Tensor)| Ok((i + 1, step(y, w)));
+        Ok(tf::while_loop((tf::constant(0), w.value()), |(i, _)| Ok(tf::less(i, steps)), advance)?
+            .1)
+    };
+    let tangent = |w: &Variable, compute: &dyn Fn() -> Result<Tensor>| {
+        tf::ForwardAccumulator::new(w, tf::ones_like(w))?.jvp(compute()?)
+    };
+    type Way<'a> = &'a (dyn Fn(usize, &Variable) -> Result<Tensor> + Sync);
+    let ways: [Way; 4] = [
+        &|steps, w| tangent(w, &|| looped(steps, w)),
+        &|steps, w| tf::function(|()| tangent(w, &|| looped(steps, w))).call(()),
+        &|steps, w| tangent(w, &|| tf::function(|()| looped(steps, w)).call(())),
+        &|steps, w| {
+            let call = tf::function(|y| Ok(step(y, w)));
+            tangent(w, &|| (0..steps).try_fold(w.value(), |y, _| call.call(y)))
+        },
+    ];
+    for (index, way) in ways.into_iter().enumerate() {
+        let prepare = || Variable::new(tf::ones([1024], DType::F32));
+        let [short, long] = [50, 2000].map(|steps| growth(prepare, |w| way(steps, w).map(drop)));
+        assert!(long < short + short / 4, "way {index}: {short} and {long}");
+    }
+}
+
+#[test]
+fn a_map_holds_the_values_of_only_some_rows_at_a_time() {
+    let wide = |x: Tensor| Ok(tf::reduce_max(tf::cumsum(tf::fill([MB / 4], x), 0), ..));
+    let grown = growth(
+        || Ok(tf::ones([300], DType::F32)),
+        |x| tf::vectorized_map(wide, x.clone()).map(drop),
+    );
+    assert!(grown < 40 * MB, "{} MB", grown / MB);
+}
+
+#[test]
 fn recomputation_takes_under_a_third_of_the_memory() {
     let block = |x: Tensor| Ok((0..10).fold(x, |x, _| tf::tanh(x)));
     let gradient = |x: Tensor, recomputes: bool| {

@@ -298,6 +298,8 @@ mod manual {
     struct Readme;
     #[doc = include_str!("../../../docs/tapes-and-variables.md")]
     struct TapesAndVariables;
+    #[doc = include_str!("../../../docs/derivatives.md")]
+    struct Derivatives;
     #[doc = include_str!("../../../docs/functions-and-sessions.md")]
     struct FunctionsAndSessions;
     #[doc = include_str!("../../../docs/layers.md")]

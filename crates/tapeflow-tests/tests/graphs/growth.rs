@@ -96,6 +96,21 @@ fn so_has_a_traced_loop_that_takes_a_step_each_time() -> Result<()> {
     assert_linear("a loop", |count| gradient.call(steps(count)).map(drop))
 }
 
+#[test]
+fn so_has_a_step_that_is_taken_in_a_branch_of_a_loop_in_a_call() -> Result<()> {
+    let total = tf::function(|x: Tensor| {
+        let (start, count) = ((tf::constant(0), c(0)), x.dim(1).to_tensor(DType::I32));
+        let step = |(i, sum): (Tensor, Tensor)| {
+            let term = || Ok(tf::nn::l2_loss(tf::gather(&x, &i, 1)));
+            Ok((&i + 1, sum + tf::cond(tf::greater_equal(&i, 0), term, || Ok(c(0)))?))
+        };
+        Ok(tf::while_loop(start, |(i, _)| Ok(tf::less(i, &count)), step)?.1)
+    });
+    let gradient = |count| d(|x| total.call(x).unwrap(), &steps(count));
+    assert_is(gradient(5), steps(5));
+    assert_linear("a branch", |count| gradient(count).check())
+}
+
 /// Writes `sin(x)` to every element but the first.
 fn write_in_branch(i: &Tensor, rows: &TensorArray, x: &Tensor) -> Result<TensorArray> {
     let write = || Ok(rows.clone().write(i, tf::sin(x)));

@@ -2,6 +2,8 @@
 
 mod aliases;
 mod arguments;
+mod batching;
+mod calls;
 mod control;
 mod derivatives;
 mod freezing;

@@ -17,5 +17,6 @@ mod optimizers;
 mod penalties;
 mod schedules;
 mod sequential;
+mod solvers;
 
 use tapeflow_tests::prelude;

@@ -21,6 +21,7 @@ use crate::{Result, Tensor, TensorSpec, Variable};
 pub(crate) struct Derived {
     /// The constants and the variables that it has captured, and that could be watched.
     captures: Vec<Tensor>,
+    has_effects: bool,
     /// It is `None` if a gradient rule is a user's, which may need values and so cannot be traced.
     stages: Option<Vec<Stage>>,
     /// For each choice of the arguments and captures that have tangents, the body that takes those
@@ -63,7 +64,8 @@ impl Body {
         }
         inputs.iter().filter_map(Variable::of_handle).for_each(note_access);
         // A variable that the body gives its first value cannot be read before the call.
-        let is_ready = inputs.iter().filter_map(Variable::of_handle).all(Variable::is_initialized);
+        let is_ready = !derived.has_effects
+            || inputs.iter().filter_map(Variable::of_handle).all(Variable::is_initialized);
         drop(inputs);
         let Some(stages) = derived.stages.as_ref().filter(|_| is_ready) else {
             return self.replay(arguments);
@@ -90,6 +92,7 @@ impl Derived {
         let has_users_rule = body.nodes.iter().any(|node| node.op.is_users());
         Self {
             captures: watchable_captures(body),
+            has_effects: body.purity() == Purity::Changes,
             stages: (!has_users_rule).then(|| Stage::all(body)),
             with_tangents: LruCache::default(),
         }

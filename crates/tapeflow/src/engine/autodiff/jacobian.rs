@@ -10,7 +10,7 @@ use super::tape::{differentiate, pull_back};
 use crate::engine::batching::{responses, unit_vector};
 use crate::engine::control::Control;
 use crate::engine::error::ensure;
-use crate::engine::graph::{Body, Node, Parameter, flatten, refill};
+use crate::engine::graph::{Body, Parameter, flatten, refill};
 use crate::engine::nest::{Leaf, leaves};
 use crate::engine::op::{OpRef, try_compose};
 use crate::engine::ops::create::iota;
@@ -116,17 +116,22 @@ fn rows<S: Sources>(
 
 /// Whether the backward pass from `target` is sure to be linear. A user's rule need not be.
 fn has_linear_rules(recorder: &Recorder, target: &Tensor) -> bool {
-    let is_foreign = |op: &OpRef| !op.is_built_in() && !op.blocks_gradients();
-    let has_foreign = |body: &Body| body.any_node(&|node: &Node| is_foreign(&node.op));
     let log = recorder.log.borrow();
     let records = log.records_behind(log.node(target.id()), |_, _| true);
-    !records.into_iter().map(|record| &log.records.ops[record].op).any(|op| {
-        match (op.downcast::<Control>(), op.downcast::<Call>()) {
-            (Some(control), _) => control.bodies().iter().any(has_foreign),
-            (_, Some(call)) => has_foreign(call.body()),
-            _ => is_foreign(op),
+    records.into_iter().all(|record| log.records.ops[record].op.has_linear_rules())
+}
+
+impl OpRef {
+    /// Whether this op's gradient is the library's own, as are those of any ops inside it.
+    pub(crate) fn has_linear_rules(&self) -> bool {
+        let call = self.downcast::<Call>().map(|call| std::slice::from_ref(call.body()));
+        match self.downcast::<Control>().map(Control::bodies).or(call) {
+            Some(bodies) => {
+                bodies.iter().flat_map(|body| &body.nodes).all(|node| node.op.has_linear_rules())
+            }
+            None => self.is_built_in() || self.blocks_gradients(),
         }
-    })
+    }
 }
 
 /// The gradients of `sources` that `backward` gives for each unit vector like `target`, stacked.

@@ -38,8 +38,9 @@ impl Rewriter {
     }
 
     fn node(&self, node: &Node, inputs: &[Mapped], used: &IdSet) -> Result<Vec<Mapped>> {
-        let has_effects = node.op.purity() == Purity::Changes;
-        if !has_effects && !inputs.iter().any(|input| input.is_batched) {
+        // Each example has its own effects, and its own turn with a rule that need not be linear.
+        let is_per_example = node.op.purity() == Purity::Changes || !node.op.has_linear_rules();
+        if !is_per_example && !inputs.iter().any(|input| input.is_batched) {
             let outputs = node.apply(inputs.iter().map(|input| input.tensor.clone()).collect())?;
             return Ok(outputs.into_iter().map(Mapped::shared).collect());
         }

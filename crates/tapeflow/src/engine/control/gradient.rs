@@ -225,8 +225,8 @@ impl Control {
             None => op.input(op.input_count() - 1),
         };
         let flow = Flow::Loop { is_reversed: !is_reversed };
-        let outputs =
-            Draft { flow, bodies: vec![body], arguments, gives, selector: Some(count) }.apply()?;
+        let draft = Draft { flow, bodies: vec![body], arguments, gives, selector: Some(count) };
+        let outputs = draft.apply_with_late_products(wholes.len())?;
 
         let places = [wholes, flowing, rows.clone()].concat();
         let gradient = |&input: &usize| {

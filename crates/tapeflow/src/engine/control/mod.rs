@@ -8,6 +8,7 @@ mod gradient;
 mod iterate;
 mod loops;
 mod op;
+mod products;
 mod shared_rows;
 mod stacks;
 mod tangents;

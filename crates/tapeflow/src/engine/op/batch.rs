@@ -59,7 +59,7 @@ impl Extent {
     }
 }
 
-/// An op and its inputs for a batch, of which at least one differs between the examples.
+/// An op and its inputs for a batch. For a pure built-in op, at least one differs between examples.
 pub(crate) struct Batch<'a> {
     pub(crate) op: &'a OpRef,
     pub(crate) inputs: &'a [Mapped],

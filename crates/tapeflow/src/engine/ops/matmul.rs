@@ -263,7 +263,7 @@ impl Op for AddProduct {
 impl Primitive for AddProduct {}
 
 /// Flattens a batch of matrices into one matrix of all their rows.
-pub(super) fn rows_of(x: Tensor) -> Tensor {
+pub(crate) fn rows_of(x: Tensor) -> Tensor {
     let shape = x.dynamic_shape();
     let (rows, cols) = shape.split_at(shape.len() - 1);
     reshape(x, [product(rows), cols[0].clone()])

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use tapeflow_kernels::buffer::Memo;
 
-use super::{Inner, Plain, Storage, Value, Wide, dispatch};
+use super::{Inner, MAX_VIEW_RATIO, Plain, Storage, Value, Wide, dispatch};
 use crate::engine::device::backend;
 use crate::engine::error::{ensure, try_with_capacity};
 use crate::engine::ops::RowSparse;
@@ -57,11 +57,21 @@ impl Tensor {
 
     /// The elements from number `start` on, under another shape, without a copy.
     pub(crate) fn view(&self, start: usize, spec: &TensorSpec) -> Result<Self> {
+        self.view_within(start, spec, MAX_VIEW_RATIO)
+    }
+
+    /// As [`view`](Self::view), for a part that will be dropped before the whole, and so is shared
+    /// however small it is.
+    pub(crate) fn brief_view(&self, start: usize, spec: &TensorSpec) -> Result<Self> {
+        self.view_within(start, spec, usize::MAX)
+    }
+
+    fn view_within(&self, start: usize, spec: &TensorSpec, ratio: usize) -> Result<Self> {
         if let Some(backend) = backend(self.device())? {
             return backend.view(self, start, spec);
         }
         let start = start * spec.dtype.width();
-        let storage = self.storage()?.part(start..start + byte_len(spec)?)?;
+        let storage = self.storage()?.part(start..start + byte_len(spec)?, ratio)?;
         Ok(Self::new(spec.clone(), Value::Dense(storage, self.pool().cloned())))
     }
 

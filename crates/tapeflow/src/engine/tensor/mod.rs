@@ -100,7 +100,7 @@ enum Value {
     Resident(Box<resident::Resident>),
     Sparse(Box<RowSparse>),
     Symbolic(Symbol),
-    /// Something that only certain ops understand: a variable's handle, or a trail.
+    /// Something that only certain ops understand, such as a variable's handle.
     Opaque(Box<dyn Any + Send + Sync>),
     Failed(Error),
 }

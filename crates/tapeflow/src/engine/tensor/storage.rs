@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use tapeflow_kernels::buffer::{Buffer, Memo};
 
-use super::MAX_VIEW_RATIO;
 use crate::Result;
 use crate::engine::error::out_of_memory;
 
@@ -98,10 +97,11 @@ impl Storage {
         }
     }
 
-    /// A part of these bytes. A small part is copied, so that it does not keep the rest alive.
-    pub(super) fn part(&self, part: Range<usize>) -> Result<Self> {
+    /// A part of these bytes. It is copied if the buffer is over `most` times as large, so that it
+    /// does not keep the rest alive.
+    pub(super) fn part(&self, part: Range<usize>, most: usize) -> Result<Self> {
         match self {
-            Self::Shared(buffer, range) if part.len() >= buffer.len() / MAX_VIEW_RATIO => {
+            Self::Shared(buffer, range) if part.len() >= buffer.len() / most => {
                 Ok(Self::Shared(buffer.clone(), range.start + part.start..range.start + part.end))
             }
             _ if part.len() == self.bytes().len() => Ok(self.clone()),

@@ -1,7 +1,8 @@
 //! The op that runs a region in chunks.
 
 use std::fmt;
-use std::sync::OnceLock;
+use std::ops::Range;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use tapeflow_kernels::buffer;
 use tapeflow_kernels::threads::{self, part};
@@ -30,6 +31,9 @@ pub(super) struct Sharded {
     pub(super) plain: Program,
 }
 
+/// For each output that is joined along its first axis, where a lane's next rows go.
+type Rooms<'a> = Vec<Option<&'a mut [u8]>>;
+
 /// The spec of a chunk that has `taken` of the `units` of `spec`, along `axis`.
 pub(super) fn chunk_spec(spec: &TensorSpec, axis: usize, taken: usize, units: usize) -> TensorSpec {
     let size = spec.shape.size(axis).map(|size| size / units * taken);
@@ -37,8 +41,19 @@ pub(super) fn chunk_spec(spec: &TensorSpec, axis: usize, taken: usize, units: us
 }
 
 impl Sharded {
-    /// For each output, the lane's parts of it, or its one sum.
-    fn run_lane(&self, lane: usize, inputs: &[Tensor]) -> Result<Vec<Vec<Tensor>>> {
+    /// The units of a lane's chunks.
+    fn units_of(&self, lane: usize) -> impl Iterator<Item = Range<usize>> {
+        part(self.chunks, 1, lane, self.lanes).map(|chunk| part(self.units, 1, chunk, self.chunks))
+    }
+
+    /// For each output, the lane's parts of it, or its one sum. An output that has one of `rooms`
+    /// is copied there instead, while its chunk is still in the cache.
+    fn run_lane(
+        &self,
+        lane: usize,
+        inputs: &[Tensor],
+        rooms: &mut Rooms,
+    ) -> Result<Vec<Vec<Tensor>>> {
         // With views of its own, a thread does not contend with the others for reference counts.
         let inputs = inputs.iter().map(|x| x.view(0, x.spec()?)).collect::<Result<Vec<_>>>()?;
         let start = |(axis, spec): (&Option<usize>, _)| match axis {
@@ -48,12 +63,14 @@ impl Sharded {
         let mut outputs =
             self.outputs.iter().zip(&*self.specs).map(start).collect::<Result<Vec<_>>>()?;
 
-        for chunk in part(self.chunks, 1, lane, self.lanes) {
-            let units = part(self.units, 1, chunk, self.chunks);
+        for units in self.units_of(lane) {
             let argument = |(x, axis): (&Tensor, &Option<usize>)| {
                 let Some(axis) = *axis else { return Ok(x.clone()) };
                 let spec = chunk_spec(x.spec()?, axis, units.len(), self.units);
-                read_part(x, axis, x.dims()?[axis] / self.units * units.start, &spec)
+                match axis {
+                    0 => x.brief_view(x.spec()?.count()? / self.units * units.start, &spec),
+                    _ => read_part(x, axis, x.dims()?[axis] / self.units * units.start, &spec),
+                }
             };
             let mut arguments =
                 inputs.iter().zip(&self.inputs).map(argument).collect::<Result<Vec<_>>>()?;
@@ -61,24 +78,58 @@ impl Sharded {
             arguments.extend(sums.filter_map(|(sum, _)| sum.pop()));
             let program = self.programs.iter().find(|(len, _)| *len == units.len());
             let results = program.expect("a program for each length").1.execute(arguments)?;
-            outputs.iter_mut().zip(results).for_each(|(parts, part)| parts.push(part));
+            for ((parts, room), part) in outputs.iter_mut().zip(&mut *rooms).zip(results) {
+                let bytes = part.bytes()?;
+                match room.as_mut().and_then(|room| room.split_off_mut(..bytes.len())) {
+                    Some(room) => room.copy_from_slice(bytes),
+                    None => parts.push(part),
+                }
+            }
         }
         Ok(outputs)
     }
 
+    /// Each lane's rows of each of `stacks`.
+    fn rooms_in<'a>(&self, stacks: &'a mut [Option<Tensor>]) -> Result<Vec<Mutex<Rooms<'a>>>> {
+        let mut rooms: Vec<Rooms> = (0..self.lanes).map(|_| Vec::new()).collect();
+        for stack in stacks {
+            let mut rest = stack.as_mut().map(Tensor::bytes_mut).transpose()?;
+            let unit = rest.as_ref().map_or(0, |all| all.len() / self.units);
+            for (lane, rooms) in rooms.iter_mut().enumerate() {
+                let len = self.units_of(lane).map(|units| units.len() * unit).sum();
+                rooms.push(rest.as_mut().and_then(|rest| rest.split_off_mut(..len)));
+            }
+        }
+        Ok(rooms.into_iter().map(Mutex::new).collect())
+    }
+
     fn run_lanes(&self, inputs: &[Tensor]) -> Result<Several<Tensor>> {
+        let by_rows = |(axis, spec): (&Option<usize>, _)| {
+            (*axis == Some(0)).then(|| Tensor::uninit(spec)).transpose()
+        };
+        let mut stacks =
+            self.outputs.iter().zip(&*self.specs).map(by_rows).collect::<Result<Vec<_>>>()?;
+        let rooms = self.rooms_in(&mut stacks)?;
         let lanes: Vec<_> = (0..self.lanes).map(|_| OnceLock::new()).collect();
         let context = Context::current();
         threads::run(self.lanes, &|lane| {
             // The pool is busy with the lanes, so a lane keeps the count that the pool gave it.
             let count = Some(threads::count());
-            let run =
-                || context.enter(|| threads::with_count(count, || self.run_lane(lane, inputs)));
+            let mut rooms = rooms[lane].lock().unwrap_or_else(PoisonError::into_inner);
+            let run = || {
+                context.enter(|| {
+                    threads::with_count(count, || self.run_lane(lane, inputs, &mut rooms))
+                })
+            };
             lanes[lane].get_or_init(|| buffer::with_local_cache(run));
         });
         let mut lanes =
             lanes.into_iter().filter_map(OnceLock::into_inner).collect::<Result<Vec<_>>>()?;
+        drop(rooms);
         let whole = |(index, spec): (usize, &TensorSpec)| {
+            if let Some(stack) = stacks[index].take() {
+                return Ok(stack);
+            }
             let mut parts = lanes.iter_mut().flat_map(|lane| std::mem::take(&mut lane[index]));
             if let Some(axis) = self.outputs[index] {
                 return joined(&parts.collect::<Vec<_>>(), axis, spec);
