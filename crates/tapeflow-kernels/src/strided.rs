@@ -133,11 +133,52 @@ impl View {
     }
 }
 
+/// Finding a run costs more than copying one of this many elements.
+const MAX_SHORT_RUN: usize = 8;
+
 /// Copies all that `view` shows of `source` into `out`.
 pub fn read(source: &[u8], view: &View, width: usize, out: &mut [u8]) {
     let len = out.len() / width;
+    if let [outer @ .., (columns @ 2..=MAX_SHORT_RUN, step)] = &view.axes[..]
+        && !outer.is_empty()
+    {
+        let rows = View::new(view.offset, outer.iter().copied());
+        return for_rows(out, len / columns, 2 * len, |range, out| {
+            by_width!(width, read_columns(source, &rows, (*columns, *step), range.start, out));
+        });
+    }
     let work = if matches!(view.step(), 0 | 1) { len } else { 4 * len };
     for_rows(out, len, work, |range, out| read_from(source, view, width, range.start, out));
+}
+
+/// Fills `out` with short rows, from number `start` on, a column at a time. `rows` shows the first
+/// element of each, and the others follow it by `step`.
+fn read_columns<const W: usize>(
+    source: &[u8],
+    rows: &View,
+    (columns, step): (usize, isize),
+    start: usize,
+    out: &mut [u8],
+) {
+    /// So many rows stay in the nearest cache until their last column is written.
+    const BLOCK: usize = 256;
+    let (source, out) = (source.as_chunks::<W>().0, out.as_chunks_mut::<W>().0);
+    let row_step = rows.step();
+    rows.for_runs(start, out.len() / columns, |done, position, count| {
+        let blocks = out[done * columns..][..count * columns].chunks_mut(BLOCK * columns);
+        for (block, first) in blocks.zip((0..).step_by(BLOCK)) {
+            for column in 0..columns {
+                let top = position.wrapping_add_signed(first * row_step + column as isize * step);
+                let places = block.chunks_exact_mut(columns).map(|row| &mut row[column]);
+                match row_step {
+                    1 => places.zip(&source[top..]).for_each(|(to, from)| *to = *from),
+                    _ => places.zip(0..).for_each(|(to, row)| {
+                        *to = source[top.wrapping_add_signed(row * row_step)];
+                    }),
+                }
+            }
+        }
+    });
 }
 
 /// Fills `out` with the view's elements from number `start` on.

@@ -61,10 +61,13 @@ fn element_wise_kernels_broadcast_and_work_in_place() {
 fn strided_views_are_read_and_written() {
     use_three_threads();
     let source: Vec<u32> = (0..37 * 41 * 43).collect();
-    let views: [(usize, &[(usize, isize)]); 5] = [
+    let views: [(usize, &[(usize, isize)]); 8] = [
         (0, &[(43, 1), (37, 41 * 43), (41, 43)]),
         (source.len() - 1, &[(37, -41 * 43), (41, -43), (43, -1)]),
         (50, &[(18, 2 * 41 * 43), (1, 43), (5, 1)]),
+        (1, &[(2, 3 * 10_000), (10_000, 1), (3, 10_000)]),
+        (source.len() - 1, &[(3, -20_000), (700, -9), (8, -1)]),
+        (0, &[(0, 5), (2, 1)]),
         (7, &[]),
         (0, &[(3, 43), (0, 1)]),
     ];

@@ -238,7 +238,9 @@ pub(super) struct Call {
 
 impl Call {
     fn new(stage: &Stage, sources: &[bool]) -> Self {
-        let (body, sources) = (&stage.body, marked(&stage.inputs, sources));
+        // Each read would be a residual of its own, and the backward body could not tell that they
+        // are one weight.
+        let (body, sources) = (&stage.body.with_merged_reads(), marked(&stage.inputs, sources));
         let (nodes, residuals) = Residuals::of(body, &sources, &IdSet::default());
         let outputs: Vec<_> = body.results.iter().chain(residuals.tensors()).cloned().collect();
         let active = body.dependents_of(sources.iter().map(Tensor::id));

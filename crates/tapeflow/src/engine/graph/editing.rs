@@ -2,9 +2,9 @@
 
 use super::{Body, Node};
 use crate::engine::control::{Control, marked};
-use crate::engine::op::{OpRef, Several, enter};
+use crate::engine::op::{OpRef, Purity, Several, enter};
 use crate::engine::tensor::{IdMap, IdSet};
-use crate::engine::variable::tell_tapes;
+use crate::engine::variable::{read_by, tell_tapes};
 use crate::{Result, Tensor};
 
 impl Body {
@@ -56,6 +56,20 @@ impl Body {
             self.parameters.iter().map(parameter).collect(),
             self.results.iter().map(replaced).collect(),
         )
+    }
+
+    /// This body, reading each variable only once between effects.
+    pub(crate) fn with_merged_reads(&self) -> Self {
+        let (mut first_reads, mut replacements) = (IdMap::<&Tensor>::default(), IdMap::default());
+        for node in &self.nodes {
+            if node.op.purity() == Purity::Changes {
+                first_reads.clear();
+            } else if let (Some(_), [handle]) = (read_by(&*node.op, &node.inputs), &*node.inputs) {
+                let first = *first_reads.entry(handle.id()).or_insert(&node.outputs[0]);
+                replacements.insert(node.outputs[0].id(), first.clone());
+            }
+        }
+        self.with_replaced(&replacements)
     }
 
     /// This body, with its branches and loops giving only what it reads. It has no gradient then.

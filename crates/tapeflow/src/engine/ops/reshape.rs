@@ -173,6 +173,10 @@ impl Transpose {
         Self([1, 0].into_iter().collect())
     }
 
+    pub(crate) fn is_identity(&self) -> bool {
+        self.0.is_sorted()
+    }
+
     pub(crate) fn undoes(&self, earlier: &Self) -> bool {
         self.0.iter().enumerate().all(|(to, &from)| earlier.0.get(from) == Some(&to))
     }

@@ -117,11 +117,14 @@ pub(super) fn remove_barriers_on_weights(body: Body) -> Body {
     })
 }
 
-/// Skips a transposition that undoes the one before it, as batching leaves between two loops.
+/// Skips a transposition that moves nothing or undoes the one before it. Batching leaves such ones.
 fn cancel_transposes(body: &Body) -> Body {
     let mut earlier = IdMap::<Node>::default();
     rewrite(body, body.parameters.clone(), |node| {
         let own = node.op.downcast::<Transpose>()?;
+        if node.is_checked && own.is_identity() {
+            return Some(node.inputs.clone());
+        }
         let before = earlier.get(&node.inputs[0].id());
         let original =
             before.filter(|before| before.op.downcast().is_some_and(|op| own.undoes(op)));

@@ -27,12 +27,14 @@ pub(super) fn chunks(shard: &Shard, threads: usize) -> Option<usize> {
     if (shard.units.div_ceil(threads) * threads) as f64 > shard.units as f64 * MAX_IMBALANCE {
         return None;
     }
-    let total = |ports: &[Port], is_cut: bool| {
-        let chosen = ports.iter().filter(|port| port.axis.is_some() == is_cut);
+    let total = |ports: &[Port], is_chosen: fn(&Option<usize>) -> bool| {
+        let chosen = ports.iter().filter(|port| is_chosen(&port.axis));
         chosen.map(|port| bytes(&port.whole) as f64).sum::<f64>()
     };
-    let weights = total(&shard.inputs, false) + total(&shard.outputs, false);
-    let copied = total(&shard.inputs, true) / 2.0 + 2.0 * total(&shard.outputs, true);
+    let weights = total(&shard.inputs, Option::is_none) + total(&shard.outputs, Option::is_none);
+    // A chunk of an input's first axis is read where it lies.
+    let gathered = total(&shard.inputs, |&axis| axis > Some(0));
+    let copied = gathered / 2.0 + 2.0 * total(&shard.outputs, Option::is_some);
     let values = shard.nodes.iter().filter(|(node, _)| !node.op.may_be_identity());
     let values = values.flat_map(|(node, cut)| node.outputs.iter().zip(&*cut.outputs));
     let sizes: Vec<_> = values.filter_map(|(x, axis)| axis.map(|_| bytes(x) as f64)).collect();
