@@ -21,8 +21,8 @@ fn an_op_runs_once_for_all_rows_eagerly_and_traced() -> Result<()> {
     type Map = fn(&dyn Fn(Tensor) -> Result<Tensor>, Tensor) -> Result<Tensor>;
     let (x, w) = (tf::ones([500, 1, 3], DType::F32), tf::ones([3, 2], DType::F32));
     let layer = |row: Tensor| Ok(tf::matmul(row, &w));
-    // `map_fn` first tries the function on a row, and then checks its trace on that row.
-    let maps: [(Map, usize); 2] = [(|f, x| vectorized_map(f, x), 1), (|f, x| map_fn(f, x), 3)];
+    // `map_fn` first tries the function on four rows, and then checks its trace on those.
+    let maps: [(Map, usize); 2] = [(|f, x| vectorized_map(f, x), 1), (|f, x| map_fn(f, x), 9)];
     for (map, eager_calls) in maps {
         let (y, eager) = profile(|| map(&layer, x.clone()));
         assert_is(y?, tf::fill([500, 1, 2], 3));
@@ -121,13 +121,23 @@ fn a_custom_gradient_is_applied_to_each_row() -> Result<()> {
 #[test]
 fn an_eager_map_calls_a_function_that_reads_values_or_keeps_state_on_every_row() -> Result<()> {
     let reads = |x: Tensor| Ok(if x.scalar::<f32>().unwrap() > 10.0 { -x } else { x });
-    assert_is(tf::reduce_sum(map_fn(reads, counting(12))?, ..), 55 - 23);
+    assert_is(tf::reduce_sum(map_fn(reads, counting(20))?, ..), 55 - 155);
 
-    let count = Cell::new(0);
-    let counts = |x: Tensor| Ok(x * 100 + count.replace(count.get() + 1));
-    assert_is(map_fn(counts, counting(12))?, counting(12) * 101 - 1);
+    // The first row gives 0 for any count.
+    let (count, x) = (Cell::new(0), counting(20) - 1);
+    let counts = |x: Tensor| Ok(x * count.replace(count.get() + 1));
+    assert_is(map_fn(counts, x.clone())?, tf::square(&x));
 
-    let (x, w) = (counting(12), c(2));
+    // No trace of these two could succeed, and none must use up a count.
+    let owns = |x: Tensor| Ok(x + &Variable::new(count.replace(count.get() + 1) as f32)?);
+    assert_is(map_fn(owns, x.clone())?, &x * 2 + 20);
+    let measures = |x: Tensor| {
+        let chosen = tf::boolean_mask(counting(30), tf::less_equal(counting(30), x), 0);
+        Ok(c(chosen.dims().unwrap()[0] as f64))
+    };
+    assert_is(map_fn(measures, x.clone())?, &x);
+
+    let w = c(2);
     let tape = watching(&w);
     assert_is(map_fn(|row: Tensor| tape.gradient(row * &w, &w), x.clone())?, x);
     Ok(())
@@ -148,6 +158,29 @@ fn many_wide_rows_go_in_chunks_with_the_same_values_and_gradients() -> Result<()
         assert_is(slope, counting(11) * 2);
     }
     assert_eq!(any_count.call(counting(0))?[1].dims()?, [0]);
+    Ok(())
+}
+
+#[test]
+fn a_custom_gradient_is_applied_to_no_row_that_fills_up_a_chunk() -> Result<()> {
+    let wide = |x: Tensor| {
+        let own = tf::custom_gradient(x, |x| Ok((x, |dy: Tensor| Ok(dy + 1))))?;
+        Ok(tf::reduce_mean(tf::fill([1 << 20], own), ..))
+    };
+    let slope = |x: Tensor| Ok(d(|x| vectorized_map(wide, x.clone()).unwrap(), &x));
+    let any_count = tf::function(slope).input_signature([TensorSpec::new(DType::F32, [-1])]);
+    assert_is(slope(counting(11))?, [2; 11]);
+    assert_is(any_count.call(counting(11))?, [2; 11]);
+    Ok(())
+}
+
+#[test]
+fn a_tall_jacobian_has_the_dtype_and_the_range_of_its_source() -> Result<()> {
+    let x = c([1e-5]);
+    let tape = watching(&x);
+    let y = tf::cast(tf::tile(&x * 1e5, [3]), DType::F16);
+    let jacobian = tape.jacobian(&y, &x)?;
+    assert_eq!(jacobian.to_vec::<f32>()?, [1e5; 3]);
     Ok(())
 }
 

@@ -97,6 +97,57 @@ fn an_inner_loop_may_run_another_number_of_times_in_each_iteration() -> Result<(
     Ok(())
 }
 
+/// `state` after `count` times `step`.
+fn repeated<const N: usize>(
+    count: i32,
+    state: [Tensor; N],
+    step: impl Fn([Tensor; N]) -> [Tensor; N],
+) -> [Tensor; N] {
+    let body = |(done, state): (Tensor, _)| Ok((done + 1, step(state)));
+    tf::while_loop((tf::constant(0), state), |(done, _)| Ok(tf::less(done, count)), body).unwrap().1
+}
+
+#[test]
+fn an_infinite_slope_towards_a_last_state_that_is_not_used_makes_no_nan() -> Result<()> {
+    // Only the first root reaches `sum` in time. The third is that of 0.
+    let sum = |x: &Tensor| {
+        let step = |[sum, waiting, root, left]: [Tensor; 4]| {
+            [sum + waiting, root, tf::sqrt(&left * x / 2), left - 1]
+        };
+        repeated(3, [c(0), c(0), c(0), x.clone()], step)[0].clone()
+    };
+    let slope = tf::function(|x: Tensor| Ok(d(sum, &x)));
+    // The sum is `x / sqrt(2)`.
+    assert_is(slope.call(c(2))?, 0.5f32.sqrt());
+    assert_is(d(|x| tf::function(|x| Ok(sum(&x))).call(x).unwrap(), &c(2)), 0.5f32.sqrt());
+    assert_is(tf::function(|x: Tensor| Ok(d(|x| d(sum, x), &x))).call(c(2))?, 0);
+    Ok(())
+}
+
+#[test]
+fn an_infinite_slope_from_a_first_state_that_is_constant_makes_no_nan() -> Result<()> {
+    let slope = tf::function(|x: Tensor| {
+        let forward = ForwardAccumulator::new(&x, c(1))?;
+        forward.jvp(&repeated(2, [c(0)], |[y]| [tf::sqrt(y) + &x])[0])
+    });
+    assert_is(slope.call(c(4))?, 1.25);
+    Ok(())
+}
+
+#[test]
+fn a_weights_gradient_is_one_product_after_a_loop() -> Result<()> {
+    let draw = |shape, seed| tf::random::stateless_normal(shape, [seed, 0], 0, 0.1, DType::F64);
+    let (w, start) = (draw([100, 100], 1), draw([30, 100], 2));
+    let slope = |w: Tensor| {
+        let layer = |h, w: &Tensor| tf::tanh(tf::matmul(h, w));
+        Ok(d(|w| repeated(5, [start.clone()], |[h]| [layer(layer(h, w), w)])[0].clone(), &w))
+    };
+    let (found, seen) = profile(|| tf::function(slope).call(&w));
+    let products = seen.ops().iter().filter(|op| matches!(&*op.name, "MatMul" | "AddProduct"));
+    assert!(products.map(|op| op.calls).sum::<usize>() < 30, "{seen}");
+    tf::debugging::assert_near(found?, slope(w)?, 1e-12, "the gradient")
+}
+
 #[test]
 fn a_lookup_in_a_loop_keeps_its_gradient_row_sparse() -> Result<()> {
     let table = Variable::new(tf::ones([100, 2], DType::F32))?;

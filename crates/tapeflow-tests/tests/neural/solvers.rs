@@ -45,7 +45,32 @@ fn lbfgs_says_when_it_has_not_converged() -> Result<()> {
     let nowhere = Lbfgs::default().minimize(|x: Tensor| Ok(tf::sqrt(x)), c(-1))?;
     assert!(!nowhere.has_converged.scalar::<bool>()?);
     assert_is(nowhere.position, -1);
-    assert_fails(Lbfgs::default().minimize(Ok, c([1, 2])), ErrorKind::Shape, "a scalar");
+    let level = Lbfgs::default().minimize(|x: Tensor| Ok(x * 0 + f32::NAN), c(1))?;
+    assert!(!level.has_converged.scalar::<bool>()?);
+    Ok(())
+}
+
+#[test]
+fn lbfgs_refuses_senseless_requests() {
+    let solver = Lbfgs::default();
+    assert_fails(solver.minimize(Ok, c([1, 2])), ErrorKind::Shape, "a scalar");
+    assert_fails(solver.minimize(|x| Ok(tf::cast(x, DType::F64)), c(1)), ErrorKind::DType, "Lbfgs");
+    assert_fails(
+        solver.memory(usize::MAX).minimize(Ok, c(1)),
+        ErrorKind::InvalidArgument,
+        "memory",
+    );
+}
+
+#[test]
+fn a_gradient_through_a_minimum_is_an_error_even_if_the_search_started_there() -> Result<()> {
+    for start in [0, 3] {
+        let (a, solver) = (c(3), Lbfgs::default().max_iterations(usize::MAX));
+        let tape = watching(&a);
+        let found = solver.minimize(|x: Tensor| Ok(tf::square(x - &a)), c(start))?;
+        assert_is(&found.position, 3);
+        assert_fails(tape.gradient(found.position + &a, &a), ErrorKind::NoGradient, "`Lbfgs`");
+    }
     Ok(())
 }
 
@@ -102,6 +127,51 @@ fn the_solution_has_derivatives_for_its_start_its_times_and_the_equation() -> Re
     let x = tf::constant([2.0, -0.7, 0.5, 2.0]);
     assert_near(derivatives(x.clone())?, 0, 1e-5, "eagerly")?;
     assert_near(tf::function(derivatives).call(x)?, 0, 1e-5, "traced")
+}
+
+#[test]
+fn a_solution_at_rest_has_the_right_derivatives() -> Result<()> {
+    type Equation = fn(&Tensor, &Tensor, &Tensor) -> Tensor;
+    // Each starts at `level`, which is at rest for a `k` of 0.
+    let cases: [(Equation, f64, f64, f64); 4] = [
+        (|_, y, k| k - y, 0.0, 10.0, 1.0 - (-10f64).exp()),
+        (|_, y, k| k + 1 - y, 1.0, 3000.0, 1.0),
+        (|_, y, k| (k - y) * 100, 0.0, 0.02, 1.0 - (-2f64).exp()),
+        (|t, _, k| k * tf::cos(t * 5), 0.0, 10.0, 50f64.sin() / 5.0),
+    ];
+    for dtype in [DType::F32, DType::F64] {
+        for (equation, level, end, expected) in cases {
+            let last = |k: &Tensor| {
+                let equation = |t: &Tensor, y: &Tensor| Ok(equation(t, y, k));
+                let y =
+                    DormandPrince::default().solve(equation, tf::cast(level, dtype), [0.0, end]);
+                y.unwrap().slice(s![1])
+            };
+            let slope = tf::function(|k: Tensor| Ok(d(last, &k))).call(tf::zeros([], dtype))?;
+            assert_near(slope, expected, 1e-2, "the derivative")?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_time_that_is_listed_twice_has_a_derivative_in_each_place() -> Result<()> {
+    let times = tf::constant([0.0, 1.0, 1.0]);
+    let last = |times: &Tensor| {
+        DormandPrince::default().solve(|_, y| Ok(-y), 1.0, times).unwrap().slice(s![2])
+    };
+    assert_near(d(last, &times) * 1f64.exp(), [1.0, 0.0, -1.0], 1e-4, "the derivatives")
+}
+
+#[test]
+fn late_times_in_single_precision_lose_no_accuracy() -> Result<()> {
+    for first in [1e4, 1e5] {
+        let y = DormandPrince::default().solve(|_, y| Ok(-y), c([1, 0]), [first, first + 1.0])?;
+        assert_near(y.slice(s![1]), [(-1f32).exp(), 0.0], 2e-6, "the decay")?;
+    }
+    let at_rest = DormandPrince::default().solve(|_, y| Ok(-y), c(0), [1e6, 1e6 + 1.0])?;
+    assert_is(at_rest, [0, 0]);
+    Ok(())
 }
 
 #[test]

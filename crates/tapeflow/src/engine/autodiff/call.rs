@@ -123,6 +123,7 @@ impl Derived {
                     body,
                     values.into_iter().map(Dual::constant).collect(),
                     &tangents,
+                    &|_, tangent| tangent,
                 )?;
                 let has_tangent = results.iter().map(|dual| dual.tangent.is_some()).collect();
                 let (values, tangents): (Vec<_>, Vec<_>) =
@@ -139,8 +140,7 @@ impl Derived {
 }
 
 fn watchable_captures(body: &Body) -> Vec<Tensor> {
-    let is_watchable =
-        |x: &Tensor| x.has_value() && (x.dtype().is_differentiable() || x.is_opaque());
+    let is_watchable = |x: &Tensor| x.has_value() && x.carries_gradient();
     body.captures().into_iter().filter(is_watchable).collect()
 }
 

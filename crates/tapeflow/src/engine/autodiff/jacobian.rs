@@ -143,10 +143,13 @@ fn matrices(
 ) -> Result<Vec<Tensor>> {
     let len = |x: &Tensor| {
         let sizes = x.spec_unchecked().shape.iter().skip(batch_axes);
-        sizes.product::<Option<usize>>().filter(|_| x.dtype().is_floating())
+        sizes.product::<Option<usize>>()
     };
+    // A tangent has the target's dtype, and a gradient the source's.
+    let is_alike = |x: &Tensor| x.dtype() == target.dtype() && x.dtype().is_floating();
     let columns = sources.iter().map(len).sum::<Option<usize>>();
-    let is_tall = columns.zip(len(target)).is_some_and(|(columns, rows)| columns < rows);
+    let is_tall = columns.zip(len(target)).is_some_and(|(columns, rows)| columns < rows)
+        && sources.iter().all(is_alike);
     // Forward mode needs the rules' own gradients, which a few do not have.
     let Some(forward) = is_tall.then(|| transposes(backward, target, sources).ok()).flatten()
     else {

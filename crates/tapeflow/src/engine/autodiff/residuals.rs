@@ -167,20 +167,18 @@ fn interleaved(body: &Body, outlines: &[Node]) -> Vec<Node> {
     nodes
 }
 
-fn passes_gradients(node: &Node) -> bool {
-    !node.op.blocks_gradients() || read_by(&*node.op, &node.inputs).is_some()
-}
-
-/// Whether `x` may have a gradient, or is a variable's handle.
-fn carries_gradient(x: &&Tensor) -> bool {
-    x.dtype().is_differentiable() || x.is_opaque()
+impl Tensor {
+    /// Whether this may have a gradient, or is a variable's handle.
+    pub(crate) fn carries_gradient(&self) -> bool {
+        self.dtype().is_differentiable() || self.is_opaque()
+    }
 }
 
 impl Body {
     /// `sources`, and the tensors whose gradients could reach one of them.
     pub(crate) fn dependents_of(&self, sources: impl IntoIterator<Item = Id>) -> IdSet {
         let mut active: IdSet = sources.into_iter().collect();
-        for node in self.nodes.iter().filter(|node| passes_gradients(node)) {
+        for node in self.nodes.iter().filter(|node| node.passes_gradients()) {
             let is_followed = |x: &Tensor| active.contains(&x.id());
             if !node.differentiable_inputs().any(is_followed) {
                 continue;
@@ -196,7 +194,7 @@ impl Body {
                 }
                 None => node.outputs.to_vec(),
             };
-            active.extend(outputs.iter().filter(carries_gradient).map(Tensor::id));
+            active.extend(outputs.iter().filter(|x| x.carries_gradient()).map(Tensor::id));
         }
         active
     }
@@ -204,8 +202,8 @@ impl Body {
     /// The tensors that the gradients of the results could reach.
     pub(super) fn ancestors(&self) -> IdSet {
         let mut useful: IdSet =
-            self.results.iter().filter(carries_gradient).map(Tensor::id).collect();
-        for node in self.nodes.iter().rev().filter(|node| passes_gradients(node)) {
+            self.results.iter().filter(|x| x.carries_gradient()).map(Tensor::id).collect();
+        for node in self.nodes.iter().rev().filter(|node| node.passes_gradients()) {
             if node.outputs.iter().any(|x| useful.contains(&x.id())) {
                 useful.extend(node.differentiable_inputs().map(Tensor::id));
             }
@@ -215,6 +213,16 @@ impl Body {
 }
 
 impl Node {
+    pub(crate) fn passes_gradients(&self) -> bool {
+        !self.op.blocks_gradients() || read_by(&*self.op, &self.inputs).is_some()
+    }
+
+    /// Whether the op's rule does more than move its gradient and scale it by a fixed number.
+    pub(crate) fn has_varying_slope(&self) -> bool {
+        !self.op.has_linear_rules()
+            || kept_by(self, |_| true).iter().any(|x| x.dtype().is_differentiable())
+    }
+
     /// The inputs to which this op may send a gradient. A read sends it to the handle.
     fn differentiable_inputs(&self) -> impl Iterator<Item = &Tensor> {
         let is_read = read_by(&*self.op, &self.inputs).is_some();

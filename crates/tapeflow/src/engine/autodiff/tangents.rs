@@ -6,7 +6,7 @@
 use super::forward::Dual;
 use crate::engine::context;
 use crate::engine::control::Control;
-use crate::engine::graph::Body;
+use crate::engine::graph::{Body, Node};
 use crate::engine::op::{Backward, OpRef, Origin, Saved, Several, Upstream};
 use crate::engine::ops::create::iota;
 use crate::engine::ops::dims::product;
@@ -17,10 +17,12 @@ use crate::{cast, fill, or_none, reshape, sin, zeros_like};
 
 /// Applies the ops of `body`, each with those that compute its tangents. `others` holds further
 /// tangents, by the identity of a parameter or a capture. A handle's tangent is that of its reads.
+/// Each tangent that an op gives goes through `mask`.
 pub(crate) fn push_forward(
     body: &Body,
     mut arguments: Vec<Dual>,
     others: &[(Id, Tensor)],
+    mask: &dyn Fn(&Node, Tensor) -> Tensor,
 ) -> Result<Vec<Dual>> {
     let others: IdMap<_> = others.iter().cloned().collect();
     for (argument, parameter) in arguments.iter_mut().zip(&body.parameters) {
@@ -40,11 +42,12 @@ pub(crate) fn push_forward(
         if node.op.blocks_gradients() || inputs.iter().all(|own| own.tangent.is_none()) {
             return Ok(apply(&inputs)?.into_iter().map(Dual::constant).collect());
         }
-        if let Some(control) = node.op.downcast::<Control>() {
-            return through_control(control, &inputs, node.origin, || apply(&inputs));
-        }
-        let outputs = apply(&inputs)?;
-        Ok(through_op(&node.op, node.origin, &inputs, &outputs))
+        let mut duals = match node.op.downcast::<Control>() {
+            Some(control) => through_control(control, &inputs, node.origin, || apply(&inputs))?,
+            None => through_op(&node.op, node.origin, &inputs, &apply(&inputs)?),
+        };
+        duals.iter_mut().for_each(|own| own.tangent = own.tangent.take().map(|x| mask(node, x)));
+        Ok(duals)
     })
 }
 

@@ -11,7 +11,10 @@ use crate::engine::profiler::note_unbatched;
 use crate::{DType, Dim, Result, Tensor, TensorSpec, Traceable, expand_dims, gather};
 
 /// Fewer rows than this do not repay a trace.
-const FEWEST_ROWS: usize = 8;
+const FEWEST_ROWS: usize = 16;
+
+/// The rows on which an eager `map_fn` tries its function before it trusts a trace.
+const TRIED_ROWS: usize = 4;
 
 /// Applies `function` to each row of `rows`, along the first axis, and stacks the results. The
 /// function is traced once, and each of its ops is then applied to many rows at a time.
@@ -51,8 +54,9 @@ where
 
 /// Applies `function` to each row of `rows`, along the first axis, and stacks the results.
 ///
-/// The results and the effects are those of a loop over the rows. A function that has no effect and
-/// reads no tensor's value is batched as by [`vectorized_map`], and so is not called for each row.
+/// Assignments, assertions and random draws happen as in a loop over the rows. A function that has
+/// none, and reads no tensor's value, may be traced once and batched as by [`vectorized_map`]. So as
+/// with [`function`](crate::function), it should not count on being called for each row.
 #[track_caller]
 pub fn map_fn<X, Y>(function: impl Fn(X) -> Result<Y>, rows: X) -> Result<Y>
 where
@@ -121,36 +125,38 @@ impl<'a, X: Traceable, Y: Traceable> Mapping<'a, X, Y> {
         Ok(refill(&structure, self.ours(|| map_body(body, self.rows.clone(), &self.count, gaps))?))
     }
 
-    /// Calls the function on the first row. If that shows it to leave the host alone, it is traced in
-    /// place of its call on the second.
+    /// Calls the function on the first rows. If that shows it to leave the host alone, it is traced
+    /// in place of its call on the next.
     fn eagerly(self) -> Result<Y> {
-        let (first, meets_host) =
-            watching_host(|| (self.function)(refill(&self.structure, self.row(0))));
-        let mut results = vec![first?];
-        let pays = self.count.known() >= Some(FEWEST_ROWS as i64) && !runs_eagerly();
-        if pays
-            && !meets_host
-            && let Ok((body, structure)) = self.trace()
-        {
-            if let Some(all) = self.ours(|| self.batched(&body, &flatten(&results[0]))) {
+        if self.count.known() < Some(FEWEST_ROWS as i64) || runs_eagerly() {
+            return self.row_by_row(Vec::new());
+        }
+        let call = |index| (self.function)(refill(&self.structure, self.row(index)));
+        let (results, meets_host) =
+            watching_host(|| (0..TRIED_ROWS).map(call).collect::<Result<Vec<_>>>());
+        let mut results = results?;
+        if !meets_host && let Ok((body, structure)) = self.trace() {
+            if let Some(all) = self.ours(|| self.batched(&body, &results)) {
                 return Ok(refill(&structure, all));
             }
-            results.push(refill(&structure, body.replay(self.row(1))?));
+            results.push(refill(&structure, body.replay(self.row(TRIED_ROWS))?));
         }
         self.row_by_row(results)
     }
 
-    /// The results of all rows at once, provided that `body` gives `first` for the first row. It does
-    /// not if the function has state of its own, such as a counter.
-    fn batched(&self, body: &Body, first: &[Tensor]) -> Option<Vec<Tensor>> {
+    /// The results of all rows at once, provided that `body` gives those of the `tried` rows again.
+    /// It does not if they depend on a state of the function's own, such as a counter.
+    fn batched(&self, body: &Body, tried: &[Y]) -> Option<Vec<Tensor>> {
         (body.purity() < Purity::Changes).then_some(())?;
-        let again = isolated(|| body.replay(self.row(0))).ok()?;
         let is_same = |(a, b): (&Tensor, &Tensor)| {
             a.spec().ok() == b.spec().ok()
                 && a.dtype() != DType::String
                 && a.bytes().ok() == b.bytes().ok()
         };
-        (again.len() == first.len() && again.iter().zip(first).all(is_same)).then_some(())?;
+        for (index, first) in tried.iter().map(flatten).enumerate() {
+            let again = isolated(|| body.replay(self.row(index))).ok()?;
+            (again.len() == first.len() && again.iter().zip(&first).all(is_same)).then_some(())?;
+        }
         // After an error, the loop finds the row that causes it.
         Plan::new(body, &self.count, Gaps::Refuse)
             .and_then(|plan| plan.apply(self.rows.clone()))

@@ -2,6 +2,7 @@
 
 use super::rewrite::{Gaps, Rewriter};
 use crate::engine::control::{Control, Draft};
+use crate::engine::error::ensure;
 use crate::engine::graph::{Body, Parameter, with_effects};
 use crate::engine::op::{Extent, Mapped};
 use crate::engine::ops::create::iota;
@@ -37,6 +38,13 @@ impl Plan {
         });
         let size =
             chunks.as_ref().map_or(count, |[_, size]| size).known().map(|size| size as usize);
+        // An example that fills up a chunk has a gradient of zero, which only a linear rule ignores.
+        ensure!(
+            known.zip(size).is_some_and(|(count, size)| count.is_multiple_of(size))
+                || body.nodes.iter().all(|node| node.op.has_linear_rules()),
+            Unsupported,
+            "there is a custom gradient, and the examples may not fill their last chunk"
+        );
         let stacked =
             |own: &Tensor| TensorSpec::of(own.dtype(), own.spec_unchecked().shape.stacked(size));
         let (batched, ()) =

@@ -106,7 +106,8 @@ impl Control {
             .map(|(list, shape)| new_list(&list.spec, shape, trips))
             .collect();
 
-        let counters = [constant(0), constant(-1)];
+        // tf2onnx tests the condition on the counter from before the step, and so needs the limit.
+        let counters = [constant(0), trips.cloned().unwrap_or_else(|| constant(-1))];
         let operands = [&counters, state, &empty, &captures].concat();
         let (lists_at, captures_at) = (2 + state.len(), 2 + state.len() + lists.len());
         let mut types: Vec<_> = operands.iter().map(WireType::of).collect();

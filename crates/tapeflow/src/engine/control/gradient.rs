@@ -6,6 +6,7 @@ use crate::engine::error::ensure;
 use crate::engine::graph::{Body, Parameter};
 use crate::engine::op::{Backward, Gradients, Upstream};
 use crate::engine::ops::cast::cast_if_needed;
+use crate::engine::ops::create::iota;
 use crate::engine::ops::gather::{Along, Gather};
 use crate::engine::ops::outline::Outline;
 use crate::engine::ops::scatter::scatter_into_zeros;
@@ -157,6 +158,16 @@ impl Control {
         };
         let starts: Vec<_> = wholes.iter().map(start).collect();
 
+        let count = match self.condition() {
+            Some(_) => op.output(self.gives.len()),
+            None => op.input(op.input_count() - 1),
+        };
+        // The backward loop takes its rows the other way, and these then count its iterations.
+        let iterations = iota(&(&count).into());
+        let iterations = if is_reversed { iterations } else { &count - 1 - iterations };
+        let seeded = step.results.iter().zip(dy).filter(|(_, dy)| dy.is_some());
+        let dormant = self.dormant(seeded.map(|(result, _)| result.id()), false);
+
         // A part of the state gets a gradient from the loop's end, or from a part that has one.
         let mut flowing: Vec<_> = active.iter().copied().filter(|&own| dy[own].is_some()).collect();
         let (body, arguments, is_reached) = loop {
@@ -170,6 +181,7 @@ impl Control {
                 seeds.push((step.results[place].id(), parameter));
             }
             let kept = self.add_rows(op, dy, &mut signature, &mut seeds);
+            let iteration = signature.add(&count, Takes::Row, iterations.clone());
             let add_whole = |&place: &usize| {
                 signature.add(&step.parameters[place], Takes::Whole, op.input(place))
             };
@@ -180,7 +192,8 @@ impl Control {
                 let kept: Vec<_> =
                     residuals.tensors().map(|own| x[kept[&own.id()]].clone()).collect();
                 let seeds = seeds.iter().map(|&(id, place)| (id, x[place].clone()));
-                let found = residuals.send_back(step, inputs, kept.clone(), seeds, &sources)?;
+                let masked = dormant.with_masked_rules(step, &x[iteration]);
+                let found = residuals.send_back(&masked, inputs, kept.clone(), seeds, &sources)?;
                 let (of_state, found) = found.split_at(active.len());
                 let (of_wholes, of_rows) = found.split_at(wholes.len());
 
@@ -220,10 +233,6 @@ impl Control {
         };
         let mut gives = vec![Gives::Value; wholes.len() + flowing.len()];
         gives.extend(rows.iter().map(stacked));
-        let count = match self.condition() {
-            Some(_) => op.output(self.gives.len()),
-            None => op.input(op.input_count() - 1),
-        };
         let flow = Flow::Loop { is_reversed: !is_reversed };
         let draft = Draft { flow, bodies: vec![body], arguments, gives, selector: Some(count) };
         let outputs = draft.apply_with_late_products(wholes.len())?;

@@ -2,6 +2,7 @@
 
 mod batch;
 mod branch;
+mod dormant;
 mod draft;
 mod export;
 mod gradient;

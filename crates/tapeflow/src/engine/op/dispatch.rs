@@ -3,6 +3,7 @@
 use tapeflow_kernels::FlushDenormals;
 
 use super::{Origin, Primitive, Several, StringUse};
+use crate::engine::context::meet_host;
 use crate::engine::error::{ensure, error};
 use crate::engine::profiler::Timing;
 use crate::engine::tensor::{comparable, with_shared_pool};
@@ -110,6 +111,10 @@ pub(crate) fn run_checked(
     );
     for (spec, output) in specs.iter().zip(outputs.iter()) {
         spec.check_fit(output.spec()?, "an output")?;
+        if spec.shape.known().is_none() {
+            // The program may now read a size that a trace would not know.
+            meet_host();
+        }
     }
     Ok(outputs)
 }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use super::{Cell, Freeze, Home, Role, Variable, WeightFunction};
+use crate::engine::context::meet_host;
 use crate::engine::device;
 use crate::engine::error::ensure;
 use crate::engine::graph::{initializing, naming, trace};
@@ -155,6 +156,7 @@ impl VariableBuilder {
             let (rank, shape) =
                 (first_shape.unwrap_or(&shape).rank(), Some(shape).filter(|_| validate_shape));
 
+            meet_host();
             let graph = trace::current();
             let is_in_function = graph.as_ref().is_some_and(|trace| !trace.is_graph);
             ensure!(

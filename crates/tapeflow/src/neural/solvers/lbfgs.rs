@@ -1,9 +1,11 @@
 //! Limited-memory BFGS.
 
+use super::{limit, rounding};
 use crate::engine::error::{ensure, error};
 use crate::engine::graph::{flatten, refill};
 use crate::engine::op::try_compose;
 use crate::engine::ops::dims::product;
+use crate::engine::ops::identity::prevent_gradient;
 use crate::math::{is_finite, logical_and, logical_not, logical_or};
 use crate::{DType, GradientTape, Result, Tensor, Traceable, Variable};
 use crate::{abs, concat, constant, greater, greater_equal, less, less_equal, minimum, norm};
@@ -36,7 +38,7 @@ impl Default for Lbfgs {
     }
 }
 
-/// Where a search has ended.
+/// Where a search has ended. A gradient through its tensors is an error.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Minimum<X> {
@@ -61,7 +63,7 @@ type Pair = [Tensor; 3];
 type Evaluate<'a> = &'a dyn Fn(Tensor) -> Result<Point>;
 
 impl Lbfgs {
-    /// How many of the last steps tell the curvature. By default, 10.
+    /// How many of the last steps tell the curvature. By default, 10, and at most 1,000.
     #[must_use]
     pub fn memory(self, memory: usize) -> Self {
         Self { memory, ..self }
@@ -149,14 +151,15 @@ impl Lbfgs {
                 };
             let tolerance = self.tolerance.unwrap_or(usual);
             ensure!(
-                tolerance >= 0.0 && self.memory > 0,
+                tolerance >= 0.0 && (1..=1000).contains(&self.memory),
                 InvalidArgument,
-                "the memory must be above 0, and the tolerance not below"
+                "the memory must be from 1 to 1000, and the tolerance not below 0"
             );
             Ok((joined(start), tolerance))
         })?;
         let point = evaluate(start)?;
         try_compose("Lbfgs", [point[1].clone()], |[value]| {
+            value.dtype().same_as(point[0].dtype())?;
             value.shape()?.of_rank::<0>("a scalar to minimise")
         })?;
         let is_level =
@@ -165,7 +168,7 @@ impl Lbfgs {
         let blank = [&point[0], &point[0], &point[1]].map(zeros_like);
         let state = (constant(0i64), constant(true), point, vec![blank; self.memory]);
         let goes_on = |(count, has_moved, point, _): &(Tensor, Tensor, Point, Vec<Pair>)| {
-            let has_time = less(count, self.max_iterations as u32);
+            let has_time = less(count, limit(self.max_iterations));
             Ok(logical_and(logical_and(has_time, has_moved), logical_not(is_level(point))))
         };
         let iterate = |(count, _, point, mut history): (Tensor, Tensor, Point, Vec<Pair>)| {
@@ -180,7 +183,15 @@ impl Lbfgs {
             Ok((count + 1, has_moved, next, history))
         };
         let (iterations, _, point, _) = while_loop(state, goes_on, iterate)?;
-        let (has_converged, [position, value, _]) = (is_level(&point), point);
+        let has_converged = logical_and(is_level(&point), is_finite(&point[1]));
+        // The derivative of the search is not that of the minimum.
+        let [position, value] = [0, 1].map(|part| {
+            prevent_gradient(
+                point[part].clone(),
+                &point,
+                "a minimum that `Lbfgs` finds has no gradient",
+            )
+        });
         Ok(Minimum { position, value, has_converged, iterations })
     }
 }
@@ -214,9 +225,7 @@ fn line_search(evaluate: Evaluate, start: &Point, direction: &Tensor) -> Result<
 
     let [position, value, gradient] = start;
     let (slope, one) = (dot(gradient, direction), ones_like(value));
-    let rounding = abs(value)
-        * 4
-        * if value.dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
+    let rounding = abs(value) * rounding(value.dtype());
     let state = (constant(0), [zeros_like(value), one.clone(), one * f64::INFINITY], start.clone());
     let try_one = |(trials, [short, length, long], best): (Tensor, [Tensor; 3], Point)| {
         let point = evaluate(position + &length * direction)?;

@@ -1,13 +1,15 @@
 //! Ordinary differential equations.
 
+use super::{limit, rounding};
 use crate::engine::error::ensure;
 use crate::engine::op::try_compose;
 use crate::engine::ops::require::{require, require_like};
 use crate::engine::tensor::like;
-use crate::math::{is_nan, logical_and, sign};
+use crate::math::{is_finite, is_nan, logical_and, logical_not, sign};
+use crate::random::stateless_uniform;
 use crate::{DType, IntoTensor, Result, Tensor, s};
-use crate::{abs, cast, clip_by_value, concat, constant, equal, expand_dims, greater};
-use crate::{less, less_equal, maximum, not_equal, pow, reduce_all, reduce_max, scan, select};
+use crate::{abs, cast, clip_by_value, concat, constant, equal, expand_dims, greater, less};
+use crate::{less_equal, maximum, minimum, pow, reduce_all, reduce_max, scan, select};
 use crate::{stop_gradient, while_loop};
 
 /// The Runge-Kutta method of Dormand and Prince, of order 5, with steps that adapt to the equation.
@@ -67,8 +69,9 @@ const UNFINISHED: &str =
 
 type Equation<'a> = &'a dyn Fn(&Tensor, &Tensor) -> Result<Tensor>;
 
-/// The time, the state, its slope, the length of step to try next, and the number of tries so far.
-type Progress = [Tensor; 5];
+/// Whether the time is the one to reach, and the number of tries so far. Then the time, the state, its
+/// slope, the offset of its neighbour, and the length of step to try next.
+type Progress = [Tensor; 7];
 
 impl DormandPrince {
     /// The error that one step may make in an element `y` is `absolute + relative * abs(y)`. By
@@ -118,52 +121,119 @@ impl DormandPrince {
             1e-6,
         );
 
-        let reach = |progress, end: Tensor| {
-            let goes_on = |[t, .., tries]: &Progress| {
-                Ok(logical_and(not_equal(t, &end), less(tries, self.max_steps as u32)))
+        let longest = self.longest_at_rest(&stop_gradient(&times));
+        // An offset with no pattern stirs every mode of the equation.
+        let shares = stateless_uniform(start.dynamic_shape(), [0, 0], 0.5, 1, times.dtype());
+        let offset = cast(shares * self.allowed(&start) * self.farthest(), start.dtype());
+
+        let reach = |mut progress: Progress, end: Tensor| {
+            let goes_on = |[has_arrived, tries, ..]: &Progress| {
+                Ok(logical_and(logical_not(has_arrived), less(tries, limit(self.max_steps))))
             };
-            while_loop(progress, goes_on, |progress| self.advance(&equation, progress, &end))
+            progress[0] = constant(false);
+            while_loop(progress, goes_on, |progress| {
+                self.advance(&equation, progress, &end, &longest)
+            })
         };
-        let ends = times.slice(s![1..]);
-        let [reached, states, ..] =
-            scan(reach, ends.clone(), [first, start.clone(), slope, length, constant(0i64)])?;
-        let states = require(
-            concat([expand_dims(start, 0), states], 0),
-            reduce_all(equal(reached, ends), ..),
-            UNFINISHED,
-        );
-        states.check().map(|()| states)
+        let progress =
+            [constant(true), constant(0i64), first, start.clone(), slope, offset, length];
+        let [has_arrived, _, _, states, ..] = scan(reach, times.slice(s![1..]), progress)?;
+        try_compose("DormandPrince", [start, states], |[start, states]| {
+            let states = concat([expand_dims(start, 0), states], 0);
+            let states = require(states, reduce_all(has_arrived, ..), UNFINISHED);
+            states.check().map(|()| states)
+        })
     }
 
     /// Tries a step towards `end`, and takes it if its error is small enough.
     fn advance(
         &self,
         equation: Equation,
-        [t, y, slope, length, tries]: Progress,
+        [_, tries, t, y, slope, offset, length]: Progress,
         end: &Tensor,
+        longest_at_rest: &Tensor,
     ) -> Result<Progress> {
         let arrives = less_equal(abs(end - &t), &length);
-        let step = select(&arrives, end - &t, stop_gradient(sign(end - &t)) * &length);
+        // The state must move by the step that the time, once rounded, does.
+        let rounded = stop_gradient(&t + sign(end - &t) * &length - &t);
+        let step = select(&arrives, end - &t, rounded);
 
         // The trial is apart from the step that counts, since one that overflows would otherwise
         // put NaNs in the gradient. A step that is refused has a length of 0.
         let [own_t, own_y, own_slope, trial] = [&t, &y, &slope, &step].map(stop_gradient);
-        let (next, slopes) = stages(equation, &own_t, &own_y, own_slope, &trial)?;
-        let error = weighted(&ERROR, &slopes) * cast(&trial, y.dtype());
-        let error = self.in_tolerances(&error, &maximum(abs(own_y), abs(next)));
+        let (next, own_error) = self.attempt(equation, &own_t, &own_y, own_slope, &trial)?;
+
+        // A derivative tells how a neighbour moves, which it may do while the solution hardly does.
+        let neighbour = &own_y + &offset;
+        let its_slope = equation(&own_t, &neighbour)?;
+        let (moved, its_error) = self.attempt(equation, &own_t, &neighbour, its_slope, &trial)?;
+        let error = select(
+            logical_and(is_finite(&its_error), greater(&its_error, &own_error)),
+            its_error,
+            &own_error,
+        );
+
         let is_taken = less_equal(&error, 1);
         let step = select(&is_taken, step, 0);
         let (y, mut slopes) = stages(equation, &t, &y, slope, &step)?;
+        let offset = self.kept_in_sight(select(&is_taken, moved - &next, &offset), offset, &next);
 
         let growth = select(is_nan(&error), 0.2, clip_by_value(pow(error, -0.2) * 0.9, 0.2, 10));
-        let (has_arrived, proposed) = (logical_and(arrives, is_taken), abs(trial) * growth);
+        let proposed = select(&arrives, abs(trial), &length) * growth;
+        let has_arrived = logical_and(arrives, is_taken);
         let length = select(&has_arrived, maximum(length, &proposed), &proposed);
-        Ok([select(has_arrived, end, t + step), y, slopes.remove(STAGES.len()), length, tries + 1])
+        let length = select(equal(own_error, 0), minimum(&length, longest_at_rest), &length);
+        let t = select(&has_arrived, end, t + step);
+        Ok([has_arrived, tries + 1, t, y, slopes.remove(STAGES.len()), offset, length])
+    }
+
+    /// The state after `step`, and the step's error in tolerances.
+    fn attempt(
+        &self,
+        equation: Equation,
+        t: &Tensor,
+        y: &Tensor,
+        slope: Tensor,
+        step: &Tensor,
+    ) -> Result<(Tensor, Tensor)> {
+        let (next, slopes) = stages(equation, t, y, slope, step)?;
+        let error = weighted(&ERROR, &slopes) * cast(step, y.dtype());
+        let error = self.in_tolerances(&error, &maximum(abs(y), abs(&next)));
+        Ok((stop_gradient(next), error))
+    }
+
+    /// `offset` from `y`, scaled to be neither lost in the errors nor far away. If that cannot be, it
+    /// is the one `before`.
+    fn kept_in_sight(&self, offset: Tensor, before: Tensor, y: &Tensor) -> Tensor {
+        let size = self.in_tolerances(&offset, y);
+        let scale = clip_by_value(&size, self.farthest().sqrt(), self.farthest()) / &size;
+        select(
+            logical_and(is_finite(&size), is_finite(&scale)),
+            &offset * cast(&scale, y.dtype()),
+            before,
+        )
+    }
+
+    /// A limit on the steps of a solution that is at rest, and so says nothing about them.
+    fn longest_at_rest(&self, times: &Tensor) -> Tensor {
+        let [span, latest] =
+            [times - times.slice(s![0]), times.clone()].map(|x| reduce_max(abs(x), ..));
+        maximum(span / (self.max_steps / 4).clamp(1, 256) as f64, latest * rounding(times.dtype()))
+    }
+
+    /// The largest offset of the neighbour, in tolerances.
+    fn farthest(&self) -> f64 {
+        self.relative.max(self.absolute).min(1.0).powf(-0.5)
+    }
+
+    /// The error that a step may make in each element of `y`.
+    fn allowed(&self, y: &Tensor) -> Tensor {
+        stop_gradient(abs(y) * self.relative + self.absolute)
     }
 
     /// The largest element of `x`, in units of the error that is allowed beside `y`.
     fn in_tolerances(&self, x: &Tensor, y: &Tensor) -> Tensor {
-        stop_gradient(maximum(reduce_max(abs(x) / (abs(y) * self.relative + self.absolute), ..), 0))
+        stop_gradient(maximum(reduce_max(abs(x) / self.allowed(y), ..), 0))
     }
 }
 

@@ -7,9 +7,9 @@ use crate::engine::ops::AddN;
 use crate::engine::ops::elementwise::{Row, arithmetic};
 use crate::engine::tensor::IdSet;
 
-/// Replaces an `AddN` only if neither term can be row-sparse, since an addition would make it
-/// dense. A parameter, such as a loop's running sum, may be added to a dense term: that costs no more
-/// than the term did.
+/// Leaves an `AddN` of a term that may be row-sparse, which an addition would make dense. The
+/// exception is a parameter, such as a loop's running sum, beside a dense term: the result is dense
+/// in any case.
 pub(super) fn add_dense_terms(mut body: Body) -> Body {
     let (mut dense, parameters): (_, IdSet) =
         (IdSet::default(), body.parameters.iter().map(Tensor::id).collect());
@@ -46,11 +46,18 @@ mod tests {
     use crate as tf;
 
     #[test]
-    fn only_terms_that_cannot_be_sparse_are_added_plainly() {
+    fn a_term_that_may_be_sparse_is_not_added_plainly() {
         let nodes = after(add_dense_terms, [&[3], &[3]], |x| {
-            let mixed = tf::add_n([x[0].clone(), tf::sin(&x[1])]);
-            vec![tf::add_n([mixed, tf::cos(&x[1])]), tf::add_n(x)]
+            let mixed = tf::add_n([tf::add_n(x), tf::sin(&x[1])]);
+            vec![tf::add_n([mixed, tf::cos(&x[1])])]
         });
-        assert_eq!(names(&nodes), "Sin AddN Cos Add AddN");
+        assert_eq!(names(&nodes), "AddN Sin AddN Cos Add");
+    }
+
+    #[test]
+    fn a_dense_term_is_added_plainly_to_a_running_sum() {
+        let nodes =
+            after(add_dense_terms, [&[3], &[3]], |x| vec![tf::add_n([&x[0], &tf::sin(&x[1])])]);
+        assert_eq!(names(&nodes), "Sin Add");
     }
 }

@@ -19,7 +19,7 @@ use crate::engine::random::stateless_uniform;
 use crate::{DType, GradientTape, Result, Tensor, TensorSpec, complex, or_zeros};
 
 /// Primitives that no function of tensors reaches, and why.
-const EXEMPT: [(&str, &str); 27] = [
+const EXEMPT: [(&str, &str); 28] = [
     ("Outline", "is added to a body after it has been traced"),
     ("AllReduce", "needs several ranks"),
     ("Aggregate", "needs several ranks"),
@@ -43,6 +43,7 @@ const EXEMPT: [(&str, &str); 27] = [
     ("Row", "stands for the rows, which are counted one by one"),
     ("CountRows", "passes an integer on"),
     ("WriteSummary", "computes nothing"),
+    ("Masked", "only stands for another op in a backward pass"),
     ("NoOp", "computes nothing"),
     ("PreventGradient", "refuses a gradient"),
     ("Placeholder", "exists only where no tape can reach"),
