@@ -69,7 +69,11 @@ fn a_gradient_through_a_minimum_is_an_error_even_if_the_search_started_there() -
         let tape = watching(&a);
         let found = solver.minimize(|x: Tensor| Ok(tf::square(x - &a)), c(start))?;
         assert_is(&found.position, 3);
-        assert_fails(tape.gradient(found.position + &a, &a), ErrorKind::NoGradient, "`Lbfgs`");
+        assert_fails(
+            tape.gradient(found.position + &a, &a),
+            ErrorKind::NoGradient,
+            "a minimum has no",
+        );
     }
     Ok(())
 }
@@ -148,7 +152,7 @@ fn a_solution_at_rest_has_the_right_derivatives() -> Result<()> {
                 y.unwrap().slice(s![1])
             };
             let slope = tf::function(|k: Tensor| Ok(d(last, &k))).call(tf::zeros([], dtype))?;
-            assert_near(slope, expected, 1e-2, "the derivative")?;
+            assert_near(slope, expected, 1e-3, "the derivative")?;
         }
     }
     Ok(())

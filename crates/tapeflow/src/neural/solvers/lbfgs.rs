@@ -185,13 +185,10 @@ impl Lbfgs {
         let (iterations, _, point, _) = while_loop(state, goes_on, iterate)?;
         let has_converged = logical_and(is_level(&point), is_finite(&point[1]));
         // The derivative of the search is not that of the minimum.
-        let [position, value] = [0, 1].map(|part| {
-            prevent_gradient(
-                point[part].clone(),
-                &point,
-                "a minimum that `Lbfgs` finds has no gradient",
-            )
-        });
+        let reason = "a minimum has no gradient";
+        let [position, value] = try_compose("Lbfgs", [], |[]| {
+            Ok([0, 1].map(|part| prevent_gradient(point[part].clone(), &point, reason)))
+        })?;
         Ok(Minimum { position, value, has_converged, iterations })
     }
 }
