@@ -12,6 +12,7 @@ pub mod buffer;
 pub mod conv;
 pub mod ctc;
 pub mod depthwise;
+pub mod epilogue;
 pub mod factor;
 pub mod fingerprint;
 #[cfg(feature = "fft")]

@@ -5,7 +5,8 @@ use num_traits::Float;
 
 use crate::Real;
 pub use crate::elementary::{
-    COS, DIGAMMA, Elementary, ErrorFunction, LGAMMA, POW, RealKernels, SIN, TAN, Trigonometry,
+    COS, DIGAMMA, Elementary, ErrorFunction, LGAMMA, POW, RealKernels, SIGMOID, SILU, SIN, TAN,
+    TANH, Trigonometry,
 };
 
 /// `log(1 + e^x)`, without overflow.

@@ -34,6 +34,12 @@ pub(crate) fn runs(len: usize, step: usize) -> impl Iterator<Item = Range<usize>
     starts.take_while(move |&start| start < len).map(move |start| start..len.min(start + step))
 }
 
+/// The size of the fewest equal parts of `len` that are no longer than `most`.
+#[inline(always)]
+pub(crate) fn even_part(len: usize, most: usize) -> usize {
+    if len <= most { len } else { len.div_ceil(len.div_ceil(most)) }
+}
+
 /// Something with rows that can be cut in two: a mutable slice, or several with the same rows.
 pub(crate) trait Rows: Send + Sized {
     /// Splits off the first `taken` of its `rows` rows.

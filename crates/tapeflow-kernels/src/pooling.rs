@@ -1,41 +1,33 @@
 //! Maximum and average pooling of NHWC images, and their derivatives. Padding is never read.
 
 use crate::Real;
-use crate::conv::Output;
-use crate::parallel::{for_rows, runs};
+use crate::parallel::for_rows;
 use crate::simd::{for_groups, group, vectorized_for};
 use crate::window::{Grain, Patch, Window};
 
 /// Calls `body(patch, pixel)` for each pixel of an output that has the input's channels.
 #[inline(always)]
-pub(crate) fn for_output_pixels<T: Real>(
+fn for_output_pixels<T: Real>(
     window: &Window,
-    Output { values, finish }: Output<T>,
+    out: &mut [T],
     body: impl Fn(Patch, &mut [T]) + Sync,
 ) {
-    /// The elements that are finished at once.
-    const RUN: usize = 16 << 10;
-    if values.is_empty() {
+    if out.is_empty() {
         return;
     }
     let (stops, channels) = (window.batch * window.stops(), window.channels);
-    for_rows(values, stops, stops.saturating_mul(window.patch_len()), |stops, out| {
-        for run in runs(stops.len(), RUN.div_ceil(channels)) {
-            let out = &mut out[run.start * channels..run.end * channels];
-            let run = stops.start + run.start..stops.start + run.end;
-            vectorized_for::<T, _>(
-                #[inline(always)]
-                || {
-                    window.for_patches(
-                        run.clone(),
-                        Grain::Taps,
-                        #[inline(always)]
-                        |index, patch| body(patch, &mut out[index * channels..][..channels]),
-                    );
-                },
-            );
-            finish.inspect(|finish| finish(run.start * channels, out));
-        }
+    for_rows(out, stops, stops.saturating_mul(window.patch_len()), |stops, out| {
+        vectorized_for::<T, _>(
+            #[inline(always)]
+            || {
+                window.for_patches(
+                    stops,
+                    Grain::Taps,
+                    #[inline(always)]
+                    |index, patch| body(patch, &mut out[index * channels..][..channels]),
+                );
+            },
+        );
     });
 }
 
@@ -102,7 +94,7 @@ pub const MAX_TAPS: usize = 1 << 24;
 pub fn max<T: Real>(images: &[T], window: &Window, out: &mut [T]) {
     for_output_pixels(
         window,
-        out.into(),
+        out,
         #[inline(always)]
         |patch, pixel| {
             for_groups!(window.channels, [32, 16, 4, 1], |first, N| {
@@ -148,7 +140,7 @@ pub fn max_gradient<T: Real>(images: &[T], dy: &[T], window: &Window, out: &mut 
 pub fn pick_at_max<T: Real>(images: &[T], values: &[T], window: &Window, out: &mut [T]) {
     for_output_pixels(
         window,
-        out.into(),
+        out,
         #[inline(always)]
         |patch, pixel| {
             for (channel, picked) in pixel.iter_mut().enumerate() {
@@ -170,7 +162,7 @@ pub fn pick_at_max<T: Real>(images: &[T], values: &[T], window: &Window, out: &m
 pub fn average<T: Real>(images: &[T], window: &Window, out: &mut [T]) {
     for_output_pixels(
         window,
-        out.into(),
+        out,
         #[inline(always)]
         |patch, pixel| {
             pixel.fill(T::ZERO);

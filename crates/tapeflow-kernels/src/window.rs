@@ -21,8 +21,28 @@ pub struct Slide {
 
 impl Slide {
     /// The cells from the first tap to the last.
-    fn reach(&self) -> usize {
+    pub(crate) fn reach(&self) -> usize {
         (self.taps - 1) * self.dilation + 1
+    }
+
+    /// The cells from the first that any of `stops` reads to the last.
+    pub(crate) fn cells_under(&self, stops: Range<usize>) -> Range<usize> {
+        let cell = |padded: usize| padded.saturating_sub(self.padding).min(self.input);
+        cell(stops.start * self.stride)..cell((stops.end - 1) * self.stride + self.reach())
+    }
+
+    /// The stops from the first that may read any of `cells` to the last.
+    pub(crate) fn stops_over(&self, cells: Range<usize>) -> Range<usize> {
+        let before = (cells.start + self.padding + 1).saturating_sub(self.reach());
+        let stop = |padded: usize| padded.div_ceil(self.stride).min(self.output);
+        stop(before)..stop(cells.end + self.padding)
+    }
+
+    /// The slide of only these `stops` over only these `cells`, if the first stop does not start
+    /// after the first cell.
+    pub(crate) fn part(&self, stops: Range<usize>, cells: Range<usize>) -> Option<Self> {
+        let padding = (self.padding + cells.start).checked_sub(stops.start * self.stride)?;
+        Some(Self { input: cells.len(), output: stops.len(), padding, ..*self })
     }
 
     /// The taps that fall inside the input at `stop`, and the cell of the first of them.

@@ -386,6 +386,21 @@ fn a_model_is_opened_in_little_more_than_its_weights() {
 }
 
 #[test]
+fn a_model_that_is_run_repeatedly_holds_little_more_than_its_weights() -> Result<()> {
+    take_turn();
+    tf::config::release_cached_memory();
+    let weights = [(); 32].map(|()| Variable::new(tf::fill([512, 512], 1e-3f32)).unwrap());
+    let model = tf::function(|x: Tensor| Ok(weights.iter().fold(x, tf::matmul)));
+    let loaded = ALLOCATOR.current_usage();
+    let held = || ALLOCATOR.current_usage().saturating_sub(loaded);
+    (0..4).try_for_each(|_| model.call(tf::ones([16, 512], DType::F32))?.check())?;
+    assert!((2 * MB..32 * MB * 3 / 10).contains(&held()), "{}", held());
+    tf::config::release_cached_memory();
+    assert!(held() < MB, "{}", held());
+    Ok(())
+}
+
+#[test]
 fn compiling_a_long_function_does_not_keep_every_step_alive() {
     let input = |step: usize| tf::cumsum(tf::fill([MB / 64, 16], step as f32), 0);
     let ones = |cols: usize| tf::ones([16, cols], DType::F32);

@@ -30,7 +30,7 @@ pub(super) fn take(len: usize) -> Option<Block> {
     }
     let allocate = || bytemuck::try_zeroed_slice_box(class.bytes + ALIGNMENT - 1).ok();
     let block = allocate().or_else(|| {
-        release_cached();
+        release_free();
         allocate()
     })?;
     cache().count_in_use(class);
@@ -93,7 +93,7 @@ pub fn in_use() -> usize {
 }
 
 /// Returns every cached buffer to the system allocator.
-pub fn release_cached() {
+pub(super) fn release_free() {
     let mut cache = cache();
     while cache.evict() {}
     cache.peak = cache.in_use;

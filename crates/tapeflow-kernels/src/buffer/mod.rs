@@ -1,52 +1,43 @@
 //! Aligned memory.
 
 mod cache;
+mod memo;
+mod memory;
 mod scratch;
 
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, PoisonError};
 
-use bytemuck::{BoxBytes, NoUninit, Pod};
+use bytemuck::{NoUninit, Pod};
 
 use cache::ALIGNMENT;
-pub use cache::{in_use, release_cached, taken_by_thread, with_local_cache};
+pub use cache::{in_use, taken_by_thread, with_local_cache};
+pub use memo::Memo;
+pub(crate) use memory::Memory;
+pub use memory::{OutOfMemory, Result};
 pub(crate) use scratch::with_scratch;
 
-/// An allocation could not be met.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct OutOfMemory {
-    /// The size that was asked for.
-    pub bytes: usize,
+/// Gives back all the memory that is only kept for speed: free buffers, and every memo's copies.
+pub fn release_cached() {
+    memo::forget_all();
+    cache::release_free();
 }
 
 /// The memory of an array. It comes from the cache, aligned to a cache line, and goes back there
 /// when dropped, unless it was [adopted](Self::adopt).
 pub struct Buffer {
-    /// Knows the layout that it was allocated with, and is freed with that.
-    block: BoxBytes,
-    start: usize,
-    len: usize,
-    is_adopted: bool,
+    memory: Memory,
     memo: Memo,
 }
 
 impl Buffer {
     /// A buffer of `len` bytes with arbitrary contents.
     pub fn new(len: usize) -> Result<Self, OutOfMemory> {
-        let refused = OutOfMemory { bytes: len };
-        if len > isize::MAX as usize / 2 {
-            return Err(refused);
-        }
-        let block = cache::take(len).ok_or(refused)?;
-        let start = block.as_ptr().addr().wrapping_neg() % ALIGNMENT;
-        Ok(Self { block: block.into(), start, len, is_adopted: false, memo: Memo::default() })
+        Ok(Self { memory: Memory::new(len)?, memo: Memo::default() })
     }
 
     /// A buffer that takes over the allocation of `values`, with the alignment that it has.
     pub fn adopt<T: NoUninit>(values: Box<[T]>) -> Self {
-        let block = bytemuck::box_bytes_of(values);
-        cache::count_adopted(block.len());
-        Self { start: 0, len: block.len(), block, is_adopted: true, memo: Memo::default() }
+        Self { memory: Memory::adopt(values), memo: Memo::default() }
     }
 
     /// Whether the contents start at a cache line, where no vector straddles two lines.
@@ -75,7 +66,7 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.block[self.start..][..self.len]
+        &self.memory
     }
 }
 
@@ -83,62 +74,7 @@ impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         self.memo.clear();
-        &mut self.block[self.start..][..self.len]
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        if self.is_adopted {
-            return cache::count_freed(self.len);
-        }
-        let block = std::mem::replace(&mut self.block, Box::<[u8]>::default().into());
-        cache::put(self.len, bytemuck::from_box_bytes(block));
-    }
-}
-
-/// A memo has room for a matrix and its transpose, and for a part of each.
-const MAX_ENTRIES: usize = 4;
-const MAX_BYTES: usize = 64 << 20;
-
-/// Which part of a buffer was read, and how.
-pub(crate) type Key = (&'static str, [usize; 5]);
-
-/// Copies of a buffer's contents in the forms that kernels want, such as packed weights. Writing to
-/// the buffer clears them.
-#[derive(Default)]
-pub struct Memo(Mutex<Vec<(Key, Option<Arc<Buffer>>)>>);
-
-impl Memo {
-    /// The `bytes` that `fill` writes for `key`. They are made when they are asked for the second
-    /// time, since most buffers are read only once.
-    pub(crate) fn recall(
-        &self,
-        key: Key,
-        bytes: usize,
-        fill: &dyn Fn(&mut Buffer) -> Result<(), OutOfMemory>,
-    ) -> Result<Option<Arc<Buffer>>, OutOfMemory> {
-        let mut entries = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let Some((_, made)) = entries.iter_mut().find(|(own, _)| *own == key) else {
-            if entries.len() < MAX_ENTRIES && bytes <= MAX_BYTES {
-                entries.push((key, None));
-            }
-            return Ok(None);
-        };
-        if made.is_none() {
-            let mut buffer = Buffer::new(bytes)?;
-            fill(&mut buffer)?;
-            *made = Some(Arc::new(buffer));
-        }
-        Ok(made.clone())
-    }
-
-    #[inline]
-    fn clear(&mut self) {
-        let entries = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
-        if !entries.is_empty() {
-            entries.clear();
-        }
+        &mut self.memory
     }
 }
 
@@ -173,7 +109,7 @@ mod tests {
     #[test]
     fn a_memo_is_made_on_second_use_and_lasts_until_a_write() {
         let first_byte = |buffer: &Buffer, stamp: u8| {
-            let fill = |made: &mut Buffer| {
+            let fill = |made: &mut Memory| {
                 made.fill(stamp);
                 Ok(())
             };

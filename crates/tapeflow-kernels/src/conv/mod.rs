@@ -2,19 +2,19 @@
 //!
 //! A `memo` is that of the buffer which holds the filters.
 
-mod output;
+mod bands;
 mod unfolded;
 mod winograd;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::Real;
-use crate::buffer::Memo;
-use crate::gemm::{Matrix, Multiply, Store, gemm, with_packed};
+use crate::buffer::{Memo, Result};
+use crate::epilogue::Output;
+use crate::gemm::{Matrix, Multiply, Store, finish_rows, gemm, gemm_into, with_packed};
 use crate::reduce::all_finite;
 use crate::window::{Slide, Window};
-use output::Result;
-pub use output::{Finish, Output};
+pub use bands::{Band, in_bands, suits_bands};
 use winograd::Tiling;
 
 enum Method {
@@ -60,22 +60,27 @@ pub fn conv2d<T: Real + Multiply>(
 ) -> Result {
     let (method, stops, features) = plan::<T>(window, filters.len());
     let matrix = Matrix::new(filters, window.patch_len(), features);
-    let finish = |first: usize, run: &mut [T]| _ = out.finish.inspect(|finish| finish(first, run));
     let unfolded = |out| {
         with_packed(matrix, memo, stops, |filters| {
             unfolded::conv2d(images, filters, window, features, out)
         })
     };
     match method {
-        Method::Zeros => zeros(out.values).map(|()| finish(0, out.values)),
+        Method::Zeros => {
+            let width = out.values.len() / (window.batch * window.stops()).max(1);
+            zeros(out.values).map(|()| finish_rows(out, width))
+        }
         Method::Pointwise => with_packed(matrix, memo, stops, |filters| {
-            unfolded::pointwise(Matrix::new(images, stops, window.channels), filters, features, out)
+            gemm_into(Matrix::new(images, stops, window.channels), filters, out, Store::Overwrite)
         }),
         Method::Winograd(tiling) => {
-            let finish = |first, run: &mut [f32]| finish(first, cast_slice_mut(run));
-            let tiles = Output { values: cast_slice_mut(out.values), finish: Some(&finish) };
+            let finish = |first: usize, run: &mut [f32]| {
+                let (values, first_row) = (cast_slice_mut(run), out.first_row + first / features);
+                finish_rows(Output { values, first_row, epilogue: out.epilogue }, features);
+            };
+            let (images, filters) = (cast_slice(images), cast_slice(filters));
             let is_finite =
-                tiling.convolve(cast_slice(images), cast_slice(filters), memo, tiles)?;
+                tiling.convolve(images, (filters, memo), cast_slice_mut(out.values), &finish)?;
             if is_finite { Ok(()) } else { unfolded(out) }
         }
         Method::Unfolded => unfolded(out),
@@ -103,8 +108,12 @@ pub fn input_gradient<T: Real + Multiply>(
         }),
         Method::Winograd(tiling) => {
             let (dy, filters) = (cast_slice(dy), cast_slice(filters));
-            let is_finite =
-                tiling.transposed().convolve(dy, filters, memo, cast_slice_mut(out).into())?;
+            let is_finite = tiling.transposed().convolve(
+                dy,
+                (filters, memo),
+                cast_slice_mut(out),
+                &|_, _| {},
+            )?;
             if is_finite { Ok(()) } else { unfolded(out) }
         }
         Method::Unfolded => unfolded(out),

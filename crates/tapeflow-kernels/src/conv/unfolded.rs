@@ -5,12 +5,15 @@
 
 use std::ops::Range;
 
-use super::output::{Output, Result};
 use crate::Real;
-use crate::buffer::Buffer;
-use crate::gemm::{Matrix, Multiply, Right, Store, gemm, sum_of_parts, tasks_for, threads_for};
-use crate::parallel::{for_rows, part, runs, try_in_tasks};
+use crate::buffer::{Buffer, Result};
+use crate::epilogue::Output;
+use crate::gemm::{
+    Matrix, Multiply, Right, Store, gemm, gemm_into, sum_of_parts, tasks_for, threads_for,
+};
+use crate::parallel::{for_rows, part, try_in_tasks};
 use crate::simd::vectorized_for;
+use crate::threads;
 use crate::window::{Grain, Patch, Window};
 
 /// The size to which a tile of patches is held, unless that leaves too few to repay packing.
@@ -143,43 +146,16 @@ pub(super) fn conv2d<T: Real + Multiply>(
     filters: Right<T>,
     window: &Window,
     features: usize,
-    Output { values, finish }: Output<T>,
+    Output { values, first_row, epilogue }: Output<T>,
 ) -> Result {
     try_in_tasks(values, window.batch * window.stops(), tasks(window, features), &|stops, out| {
         for_tiles(window, stops.clone(), |tile, patches| {
             unfold(images, window, tile.clone(), patches);
             let out = &mut out[(tile.start - stops.start) * features..][..tile.len() * features];
             let patches = Matrix::new(patches, tile.len(), window.patch_len());
-            gemm(patches, filters, out, Store::Overwrite)?;
-            finish.inspect(|finish| finish(tile.start * features, out));
-            Ok(())
+            let out = Output { values: out, first_row: first_row + tile.start, epilogue };
+            gemm_into(patches, filters, out, Store::Overwrite)
         })
-    })
-}
-
-/// For filters of one tap, whose patches are the `pixels` themselves.
-pub(super) fn pointwise<T: Real + Multiply>(
-    pixels: Matrix<T>,
-    filters: Right<T>,
-    features: usize,
-    Output { values, finish }: Output<T>,
-) -> Result {
-    let Some(finish) = finish else { return gemm(pixels, filters, values, Store::Overwrite) };
-    let (stops, channels) = (pixels.rows(), pixels.cols());
-    // Each tile reads all the filters, which should be less than it writes.
-    let tile_len = (TILE_BYTES / size_of::<T>() / features).max(2 * channels).next_multiple_of(24);
-    let threads = threads_for(values.len().saturating_mul(channels));
-    let tasks = (stops / tile_len / threads * threads).clamp(1, tasks_for(threads));
-    try_in_tasks(values, stops, tasks, &|stops, out| {
-        runs(stops.len(), if tasks < threads { stops.len() } else { tile_len }).try_for_each(
-            |tile| {
-                let out = &mut out[tile.start * features..tile.end * features];
-                let tile = stops.start + tile.start..stops.start + tile.end;
-                gemm(pixels.block(tile.clone(), 0..channels), filters, out, Store::Overwrite)?;
-                finish(tile.start * features, out);
-                Ok(())
-            },
-        )
     })
 }
 
@@ -191,19 +167,56 @@ pub(super) fn input_gradient<T: Real + Multiply>(
     features: usize,
     out: &mut [T],
 ) -> Result {
-    // Patches overlap, so threads take whole images.
-    try_in_tasks(out, window.batch, tasks(window, features), &|images, out| {
-        let dy = &dy[images.start * window.stops() * features..];
-        let mut cleared = 0;
-        for_tiles(window, 0..images.len() * window.stops(), |tile, patches| {
-            let dy = Matrix::new(&dy[tile.start * features..], tile.len(), features);
-            gemm(dy, filters, patches, Store::Overwrite)?;
-            let reached = tile.end.div_ceil(window.stops()) * window.image_len();
-            out[cleared..reached].fill(T::ZERO);
-            cleared = reached;
-            fold(patches, window, tile, out);
-            Ok(())
-        })
+    let (Window { down, across, .. }, tasks) = (*window, tasks(window, features));
+    let (line_len, stops_len) = (across.input * window.channels, across.output * features);
+    // Patches overlap, so threads take whole images if there are enough.
+    if window.batch >= tasks || down.input == 0 {
+        return try_in_tasks(out, window.batch, tasks, &|images, out| {
+            let dy = &dy[images.start * down.output * stops_len..];
+            spread(dy, filters, &Window { batch: images.len(), ..*window }, features, out)
+        });
+    }
+    // Otherwise they take bands of lines, and both compute the patches that reach into two.
+    for (index, image) in out.chunks_exact_mut(window.image_len()).enumerate() {
+        try_in_tasks(image, down.input, tasks.min(threads::count()), &|lines, out| {
+            let stops = down.stops_over(lines.clone());
+            let first = (stops.start * down.stride)
+                .saturating_sub(down.padding)
+                .clamp(lines.start, lines.end);
+            let (unread, out) = out.split_at_mut((first - lines.start) * line_len);
+            unread.fill(T::ZERO);
+            let dy = &dy[(index * down.output + stops.start) * stops_len..];
+            match down.part(stops, first..lines.end).filter(|down| down.output > 0) {
+                Some(down) => {
+                    spread(dy, filters, &Window { batch: 1, down, ..*window }, features, out)
+                }
+                None => {
+                    out.fill(T::ZERO);
+                    Ok(())
+                }
+            }
+        })?;
+    }
+    Ok(())
+}
+
+/// [`input_gradient`] as one task.
+fn spread<T: Real + Multiply>(
+    dy: &[T],
+    filters: Right<T>,
+    window: &Window,
+    features: usize,
+    out: &mut [T],
+) -> Result {
+    let mut cleared = 0;
+    for_tiles(window, 0..window.batch * window.stops(), |tile, patches| {
+        let dy = Matrix::new(&dy[tile.start * features..], tile.len(), features);
+        gemm(dy, filters, patches, Store::Overwrite)?;
+        let reached = tile.end.div_ceil(window.stops()) * window.image_len();
+        out[cleared..reached].fill(T::ZERO);
+        cleared = reached;
+        fold(patches, window, tile, out);
+        Ok(())
     })
 }
 

@@ -1,6 +1,6 @@
 //! The error function and the normal distribution.
 
-use super::exponential::Exponential;
+use super::exponential::{Exponential, Reduced};
 use super::format::{Format, at_most};
 use super::series::polynomial;
 
@@ -76,5 +76,5 @@ pub(super) fn normal<T: Tails>(x: T) -> (T, T) {
 #[inline(always)]
 fn gaussian<T: Format>(x: T, s: T) -> T {
     let high = x.upper_half();
-    Exponential::of_sum(-s * high * high, s * (high - x) * (high + x)).value()
+    Reduced::of_sum(-s * high * high, s * (high - x) * (high + x)).raised_by(T::SERIES.exp).value()
 }

@@ -91,7 +91,13 @@ impl Format for f64 {
 /// Clamps, and keeps a NaN.
 #[inline(always)]
 pub(super) fn limit<T: Format>(x: T, (low, high): (T, T)) -> T {
-    at_most(if x < low { low } else { x }, high)
+    at_most(at_least(x, low), high)
+}
+
+/// Clamps from below, and keeps a NaN.
+#[inline(always)]
+pub(super) fn at_least<T: Format>(x: T, low: T) -> T {
+    if x < low { low } else { x }
 }
 
 /// Clamps from above, and keeps a NaN.

@@ -1,6 +1,6 @@
 //! The hyperbolic functions and their inverses.
 
-use super::exponential::Exponential;
+use super::exponential::{Exponential, Reduced, Staged};
 use super::format::{Format, at_most};
 use super::logarithm::log1p;
 use super::series::odd_polynomial;
@@ -20,11 +20,24 @@ pub(super) fn cosh<T: Format>(x: T) -> T {
 
 #[inline(always)]
 pub(super) fn tanh<T: Format>(x: T) -> T {
-    let size = at_most(x.abs(), T::of(20.0));
-    let Exponential { shifted, growth } = Exponential::of(size + size);
-    let scale = shifted.power_of_two();
-    let expm1 = scale * growth + (scale - T::ONE);
-    (expm1 / (expm1 + T::of(2.0))).copysign(x)
+    Tanh::at(x)
+}
+
+pub(super) struct Tanh;
+
+impl<T: Format> Staged<T> for Tanh {
+    #[inline(always)]
+    fn exponent(x: T) -> Reduced<T> {
+        let size = at_most(x.abs(), T::of(20.0));
+        Reduced::of(size + size)
+    }
+
+    #[inline(always)]
+    fn finish(x: T, Exponential { shifted, growth }: Exponential<T>) -> T {
+        let scale = shifted.power_of_two();
+        let expm1 = scale * growth + (scale - T::ONE);
+        (expm1 / (expm1 + T::of(2.0))).copysign(x)
+    }
 }
 
 #[inline(always)]

@@ -15,6 +15,7 @@ mod logarithm;
 mod loops;
 mod power;
 mod series;
+mod staged;
 mod traits;
 
 pub use circular::{COS, SIN, TAN};
@@ -22,6 +23,13 @@ pub use gamma::{DIGAMMA, LGAMMA};
 pub use loops::RealKernels;
 pub use power::POW;
 pub use traits::{Elementary, ErrorFunction, Trigonometry};
+
+/// The kernels of `1 / (1 + e^-x)`.
+pub const SIGMOID: RealKernels = RealKernels::in_stages::<exponential::Sigmoid>();
+/// Those of `x` times its sigmoid.
+pub const SILU: RealKernels = RealKernels::in_stages::<exponential::Silu>();
+/// Those of the hyperbolic tangent.
+pub const TANH: RealKernels = RealKernels::in_stages::<hyperbolic::Tanh>();
 
 macro_rules! methods {
     ($($file:ident: $($function:ident)+;)+) => {$($(

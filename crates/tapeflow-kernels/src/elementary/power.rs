@@ -5,7 +5,7 @@
 
 use std::marker::PhantomData;
 
-use super::exponential::{Exponential, doublings, scaled};
+use super::exponential::{Exponential, Reduced, doublings, scaled};
 use super::format::{Format, exact_sum, limit};
 use super::logarithm::{long_log, ordinary_log, with_limits};
 use super::loops::{RealKernels, elements, revise};
@@ -93,7 +93,7 @@ impl Base for f32 {
         let x = f64::from(self);
         let log = with_limits(x, ordinary_log(series::SHORT_LOG, x));
         let exponent = limit(f64::from(y) * log, (-200.0, 200.0));
-        let Exponential { shifted, growth } = Exponential::by(series::SHORT_EXP, exponent);
+        let Exponential { shifted, growth } = Reduced::of(exponent).raised_by(series::SHORT_EXP);
         ((1.0 + growth) * shifted.power_of_two()) as f32
     }
 }

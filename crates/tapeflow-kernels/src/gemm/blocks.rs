@@ -3,17 +3,19 @@
 //! A block of the right operand is packed into narrow panels that stay in the L2 cache. A few rows
 //! of the left operand, read where they lie, then meet each panel in turn.
 
+use std::ops::Range;
+
+use super::ahead::Ahead;
 use super::plain::multiply_plainly;
 use super::tiles::{self, Panels, TILE_ROWS};
-use super::{Matrix, MatrixMut, Packed, Right, Store, pack, small};
+use super::{Matrix, MatrixMut, Packed, Right, Store, pack, small, thin};
 use crate::buffer::with_scratch;
-use crate::parallel::runs;
+use crate::parallel::{even_part, runs};
 use crate::simd::{Isa, Lanes, Vector, on_widest};
 
-/// The most terms that a tile sums before it is stored.
-const BLOCK_DEPTH: usize = 320;
-/// The size of a packed block of the right operand.
-const BLOCK_BYTES: usize = 200 << 10;
+/// The size of a packed block of the right operand, for each of the processor's registers. Those
+/// with 32 have the larger L2 caches too.
+const BLOCK_BYTES_PER_REGISTER: usize = 8 << 10;
 /// Rows of a column-major left operand that are packed at once: whole tiles and whole cache lines.
 const STRIP_ROWS: usize = 48;
 /// An operand that spans no more than this is read in place, whatever its strides.
@@ -34,6 +36,10 @@ pub(super) fn pack_whole<T: Lanes>(b: Matrix<T>, out: &mut [T]) {
     on_widest!(isa => pack::panels(isa, b, width_on::<_, T>(isa, b.cols()), out));
 }
 
+pub(super) fn take_steps<T: Lanes>(c: MatrixMut<T>) {
+    on_widest!(isa => tiles::take_steps(isa, c));
+}
+
 pub(super) fn multiply_in_blocks<T: Lanes>(
     a: Matrix<T>,
     b: Right<T>,
@@ -41,12 +47,6 @@ pub(super) fn multiply_in_blocks<T: Lanes>(
     store: Store,
 ) {
     on_widest!(isa => multiply(isa, a, b, c, store));
-}
-
-/// The size of the fewest equal parts of `len` that are no longer than `most`.
-#[inline(always)]
-fn even_part(len: usize, most: usize) -> usize {
-    if len <= most { len } else { len.div_ceil(len.div_ceil(most)) }
 }
 
 fn multiply<I: Isa, T: Lanes>(
@@ -58,16 +58,34 @@ fn multiply<I: Isa, T: Lanes>(
 ) {
     let (m, (depth, n)) = (a.rows(), b.shape());
     assert!(a.cols() == depth && c.shape() == (m, n));
-    if m == 0 || n == 0 || depth == 0 {
-        return multiply_plainly(a, b, c, store);
+    let untiled = c.block(0..m, 0..n);
+    match b {
+        _ if m == 0 || n == 0 || depth == 0 => multiply_plainly(a, b, untiled, store),
+        Right::Plain(b) if small::is_small::<I, T>(a, b) => {
+            small::multiply(isa, a, b, untiled, store)
+        }
+        Right::Plain(b) if T::IS_HOT && thin::suits(m, b) => {
+            thin::multiply(isa, (a, b), untiled, store)
+        }
+        _ => return multiply_by_tiles(isa, a, b, c, store),
     }
-    if let Right::Plain(b) = b
-        && small::is_small::<I, T>(a, b)
-    {
-        return small::multiply(isa, a, b, c, store);
+    if !c.steps.is_empty() {
+        tiles::take_steps(isa, c);
     }
+}
+
+#[inline(always)]
+fn multiply_by_tiles<I: Isa, T: Lanes>(
+    isa: I,
+    a: Matrix<T>,
+    b: Right<T>,
+    mut c: MatrixMut<T>,
+    store: Store,
+) {
+    let (m, (depth, n), steps) = (a.rows(), b.shape(), c.steps);
     let width = if let Right::Packed(b) = b { b.width } else { width_on::<I, T>(isa, n) };
-    let (block_len, block_depth) = (BLOCK_BYTES / size_of::<T>(), even_part(depth, BLOCK_DEPTH));
+    let block_len = I::REGISTERS * BLOCK_BYTES_PER_REGISTER / size_of::<T>();
+    let block_depth = tiles::block_depth(depth);
     let block_cols = match n * block_depth <= block_len {
         true => n,
         false => {
@@ -87,24 +105,32 @@ fn multiply<I: Isa, T: Lanes>(
         let (packed_a, packed_b) = scratch.split_at_mut(block_depth * STRIP_ROWS);
         for terms in runs(depth, block_depth) {
             let store = if terms.start == 0 { store } else { Store::Accumulate };
+            c.steps = if terms.end == depth { steps } else { &[] };
             for cols in runs(n, block_cols) {
+                let next = |run: &Range<usize>, len: usize| run.end..len.min(run.end + run.len());
+                let ahead = &mut match (cols.end < n, terms.end < depth) {
+                    (true, _) => b.block(terms.clone(), next(&cols, n)).ahead(),
+                    (false, true) => b.block(next(&terms, depth), 0..block_cols.min(n)).ahead(),
+                    (false, false) => Ahead::nothing(),
+                };
                 let panels = match b.block(terms.clone(), cols.clone()) {
+                    Right::Packed(packed) => packed.panels(),
                     Right::Plain(b) if is_in_place(b) => Panels::in_place(b, width),
                     Right::Plain(b) => {
                         pack::panels(isa, b, width, packed_b);
                         Packed::of_width(packed_b, b.rows(), b.cols(), width).panels()
                     }
-                    Right::Packed(packed) => packed.panels(),
                 };
                 for rows in runs(m, if pack_a || n % width != 0 { STRIP_ROWS } else { m }) {
-                    let mut a = a.block(rows.clone(), terms.clone());
-                    if pack_a {
-                        // The columns of `a` lie far apart, so they are copied next to each other.
-                        pack::panels(isa, a.transposed(), STRIP_ROWS, packed_a);
-                        let packed = Matrix::new(packed_a, a.cols(), STRIP_ROWS).transposed();
-                        a = packed.block(0..a.rows(), 0..a.cols());
+                    let (a, mut c) =
+                        (a.block(rows.clone(), terms.clone()), c.block(rows, cols.clone()));
+                    if !pack_a {
+                        tiles::strip(isa, a, panels, c, store, ahead);
+                        continue;
                     }
-                    tiles::strip(isa, a, panels, c.block(rows, cols.clone()), store);
+                    for (rows, a) in pack::bands(isa, a, packed_a) {
+                        tiles::strip(isa, a, panels, c.block(rows, 0..cols.len()), store, ahead);
+                    }
                 }
             }
         }

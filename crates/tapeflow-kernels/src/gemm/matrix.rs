@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use crate::epilogue::Step;
 use crate::threads;
 
 /// What becomes of the values that the output held.
@@ -41,6 +42,13 @@ impl<'a, T: Copy> Matrix<'a, T> {
             row_stride: self.col_stride,
             col_stride: self.row_stride,
         }
+    }
+
+    /// The same layout, over as many elements of another type.
+    pub(super) fn with_data<U>(self, data: &'a [U]) -> Matrix<'a, U> {
+        assert_eq!(data.len(), self.data.len());
+        let Self { rows, cols, row_stride, col_stride, .. } = self;
+        Matrix { data, rows, cols, row_stride, col_stride }
     }
 
     /// The number of rows.
@@ -84,6 +92,10 @@ pub struct MatrixMut<'a, T> {
     rows: usize,
     cols: usize,
     row_stride: usize,
+    /// What a product does to each element once it is complete.
+    pub(super) steps: &'a [Step<'a, T>],
+    /// The row and the column of the first element, as the steps count them.
+    pub(super) corner: [usize; 2],
     _borrow: PhantomData<&'a mut [T]>,
 }
 
@@ -92,15 +104,21 @@ type Cut<'a> = (usize, &'a (dyn Fn(usize) -> Range<usize> + Sync));
 type BlockTask<'a, T> = dyn Fn(Range<usize>, Range<usize>, MatrixMut<T>) + Sync + 'a;
 
 // SAFETY: like `&mut [T]`, a block is the only way to its elements, and sharing it gives no access.
-unsafe impl<T: Send> Sync for MatrixMut<'_, T> {}
+unsafe impl<T: Send + Sync> Sync for MatrixMut<'_, T> {}
 
-impl<'a, T: Send> MatrixMut<'a, T> {
+impl<'a, T: Send + Sync> MatrixMut<'a, T> {
     pub(crate) fn new(data: &'a mut [T], rows: usize, cols: usize) -> Self {
         assert_eq!(rows.checked_mul(cols), Some(data.len()));
-        Self { start: data.as_mut_ptr(), rows, cols, row_stride: cols, _borrow: PhantomData }
+        let (start, row_stride) = (data.as_mut_ptr(), cols);
+        Self { start, rows, cols, row_stride, steps: &[], corner: [0, 0], _borrow: PhantomData }
     }
 
-    pub(super) fn shape(&self) -> (usize, usize) {
+    /// This matrix, as the rows from `first_row` on of a result that goes through `steps`.
+    pub(super) fn with_steps(self, steps: &'a [Step<'a, T>], first_row: usize) -> Self {
+        Self { steps, corner: [first_row, 0], ..self }
+    }
+
+    pub(crate) fn shape(&self) -> (usize, usize) {
         (self.rows, self.cols)
     }
 
@@ -132,12 +150,14 @@ impl<'a, T: Send> MatrixMut<'a, T> {
             rows: rows.len(),
             cols: cols.len(),
             row_stride: self.row_stride,
+            steps: self.steps,
+            corner: [self.corner[0] + rows.start, self.corner[1] + cols.start],
             _borrow: PhantomData,
         }
     }
 
     /// Calls `task` in parallel on each block of a grid.
-    pub(super) fn for_blocks(self, down: Cut, across: Cut, task: &BlockTask<T>) {
+    pub(crate) fn for_blocks(self, down: Cut, across: Cut, task: &BlockTask<T>) {
         let ranges = |(parts, range): Cut| {
             let ranges: smallvec::SmallVec<[_; 4]> = (0..parts).map(range).collect();
             assert!(ranges.windows(2).all(|pair| pair[0].end <= pair[1].start));

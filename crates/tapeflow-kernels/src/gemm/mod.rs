@@ -1,20 +1,25 @@
 //! Matrix products.
 
+mod ahead;
 mod blocks;
+mod half;
 mod matrix;
 mod multiply;
 mod pack;
 mod plain;
 mod right;
 mod small;
+mod thin;
 mod tiles;
 
+pub use half::{Half, gemm_by_halves};
 pub use matrix::{Matrix, MatrixMut, Store};
 pub use multiply::{Multiply, with_packed};
 pub use right::{Packed, Right};
 
 use crate::buffer::{Buffer, OutOfMemory};
-use crate::parallel::{TASKS_PER_THREAD, for_rows, part, try_in_tasks};
+use crate::epilogue::Output;
+use crate::parallel::{TASKS_PER_THREAD, even_part, for_rows, part, runs, try_in_tasks};
 use crate::{Number, threads};
 
 /// The fewest multiply-adds that repay another thread.
@@ -45,28 +50,72 @@ pub fn gemm<'b, T: Multiply>(
     c: &mut [T],
     store: Store,
 ) -> Result<(), OutOfMemory> {
-    share(a, b.into(), c, store)
+    share(a, b.into(), c.into(), store)
 }
 
+/// As [`gemm`], into a result that has an epilogue.
+pub fn gemm_into<T: Multiply>(
+    a: Matrix<T>,
+    b: Right<T>,
+    out: Output<T>,
+    store: Store,
+) -> Result<(), OutOfMemory> {
+    /// So many bytes of the result are still in the cache when they are finished.
+    const BAND_BYTES: usize = 128 << 10;
+    let Output { values, first_row, epilogue } = out;
+    let Some(finish) = epilogue.finish.filter(|_| !values.is_empty()) else {
+        return share(a, b, Output { values, first_row, epilogue }, store);
+    };
+    let (m, (depth, n)) = (a.rows(), b.shape());
+    // Each band reads all of `b`, and must be tall enough to repay that.
+    let height = (BAND_BYTES / size_of::<T>() / n).max(depth.min(MIN_BLOCK.0)).next_multiple_of(24);
+    let threads = threads_for(values.len().saturating_mul(depth));
+    let tasks = (m / height / threads * threads).clamp(1, tasks_for(threads));
+    try_in_tasks(values, m, tasks, &|rows, values| {
+        let height =
+            if tasks < threads { m } else { even_part(rows.len(), height).next_multiple_of(6) };
+        runs(rows.len(), height).try_for_each(|band| {
+            let values = &mut values[band.start * n..band.end * n];
+            let band = rows.start + band.start..rows.start + band.end;
+            let first_row = first_row + band.start;
+            share(a.block(band, 0..depth), b, Output { values, first_row, epilogue }, store)?;
+            finish(first_row * n, values);
+            Ok(())
+        })
+    })
+}
+
+/// Takes `out`, whose rows have `width` elements and were not made by a product, through its epilogue.
+pub(crate) fn finish_rows<T: Multiply>(out: Output<T>, width: usize) {
+    let Output { values, first_row, epilogue } = out;
+    if !epilogue.steps.is_empty() && width > 0 {
+        let rows = values.len() / width;
+        T::take_steps(MatrixMut::new(values, rows, width).with_steps(epilogue.steps, first_row));
+    }
+    epilogue.finish.inspect(|finish| finish(first_row * width, values));
+}
+
+/// Leaves out the epilogue's `finish`.
 fn share<T: Multiply>(
     a: Matrix<T>,
     b: Right<T>,
-    c: &mut [T],
+    out: Output<T>,
     store: Store,
 ) -> Result<(), OutOfMemory> {
     let (m, (depth, n)) = (a.rows(), b.shape());
+    let (c, steps) = (out.values, out.epilogue.steps);
     if let Right::Plain(b) = b
-        && (n == 1 && m > 1 && a.col_stride != 1)
+        && (n == 1 && m > 1 && a.col_stride != 1 && steps.is_empty())
     {
         // An output of one column would use one lane of each vector. The transposed product gives a
         // row, which has the same layout in memory.
-        return share(b.transposed(), a.transposed().into(), c, store);
+        return share(b.transposed(), a.transposed().into(), c.into(), store);
     }
     // Narrow operands cost as much as a whole vector of columns.
-    let threads = threads_for((m * n.max(8)).saturating_mul(depth));
+    let threads = threads_for((m.max(thin::ROWS_PER_READ) * n.max(8)).saturating_mul(depth));
     if threads == 1 {
-        T::multiply(a, b, MatrixMut::new(c, m, n), store);
-    } else if depth >= 2 * m.max(n) && m * n <= MAX_COPIED_ELEMENTS {
+        T::multiply(a, b, MatrixMut::new(c, m, n).with_steps(steps, out.first_row), store);
+    } else if depth >= 2 * m.max(n) && m * n <= MAX_COPIED_ELEMENTS && steps.is_empty() {
         // This is the shape of a weight's gradient, whose depth is the batch. Each thread sums over
         // the rows of the batch that are already in its cache.
         sum_of_parts(c, threads, store, &|index, partial| {
@@ -83,7 +132,8 @@ fn share<T: Multiply>(
         let across = across * (n / across / MIN_BLOCK.1).clamp(1, TASKS_PER_THREAD);
         let rows = |index| part(m, 2, index, down);
         let cols = |index| part(n, b.column_unit(), index, across);
-        MatrixMut::new(c, m, n).for_blocks((down, &rows), (across, &cols), &|rows, cols, c| {
+        let c = MatrixMut::new(c, m, n).with_steps(steps, out.first_row);
+        c.for_blocks((down, &rows), (across, &cols), &|rows, cols, c| {
             T::multiply(a.block(rows, 0..depth), b.block(0..depth, cols), c, store);
         });
     }

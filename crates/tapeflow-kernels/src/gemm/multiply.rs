@@ -3,15 +3,23 @@
 use num_complex::Complex;
 
 use super::tiles::TILE_ROWS;
-use super::{Matrix, MatrixMut, Packed, Right, Store, blocks, plain};
+use super::{Matrix, MatrixMut, Packed, Right, Store, blocks, plain, thin};
 use crate::Number;
 use crate::buffer::{Memo, OutOfMemory};
+
+const ONLY_REAL: &str = "only real numbers take steps";
 
 /// A number whose matrices can be multiplied. Every [`Number`] is one.
 pub trait Multiply: Number {
     /// The fastest matrix product for this type, on the calling thread alone.
     fn multiply(a: Matrix<Self>, b: Right<Self>, c: MatrixMut<Self>, store: Store) {
+        assert!(c.steps.is_empty(), "{ONLY_REAL}");
         plain::multiply_plainly(a, b, c, store);
+    }
+
+    /// Applies the steps of `c` to what it holds.
+    fn take_steps(c: MatrixMut<Self>) {
+        assert!(c.steps.is_empty(), "{ONLY_REAL}");
     }
 
     /// How many of its `cols` columns a product reads of its right operand at a time.
@@ -37,6 +45,11 @@ macro_rules! in_blocks {
             #[inline(never)]
             fn multiply(a: Matrix<Self>, b: Right<Self>, c: MatrixMut<Self>, store: Store) {
                 blocks::multiply_in_blocks(a, b, c, store);
+            }
+
+            #[inline(never)]
+            fn take_steps(c: MatrixMut<Self>) {
+                blocks::take_steps(c);
             }
 
             fn panel_width(cols: usize) -> usize {
@@ -74,10 +87,16 @@ pub fn with_packed<T: Multiply>(
 ) -> Result<(), OutOfMemory> {
     /// A matrix of fewer elements is packed in less time than it is looked up.
     const MIN_LEN: usize = 2048;
+    /// Beside a product of more rows, packing takes no time.
+    const MAX_ROWS: usize = 512;
     let (depth, cols) = (b.rows(), b.cols());
-    let is_read_once = b.col_stride == 1 && rows <= TILE_ROWS;
+    let is_read_once = b.col_stride == 1 && rows <= TILE_ROWS || thin::suits(rows, b);
     let is_mostly_padding = Packed::<T>::len(depth, cols) > 2 * depth * cols;
-    let pays = T::IS_HOT && depth * cols >= MIN_LEN && !is_read_once && !is_mostly_padding;
+    let pays = T::IS_HOT
+        && depth * cols >= MIN_LEN
+        && rows <= MAX_ROWS
+        && !is_read_once
+        && !is_mostly_padding;
     let Some(memo) = memo.filter(|_| pays) else { return body(b.into()) };
     let key = ("panels", [b.data.as_ptr().addr(), depth, cols, b.row_stride, b.col_stride]);
     let packed = memo.recall(key, Packed::<T>::len(depth, cols) * size_of::<T>(), &|out| {

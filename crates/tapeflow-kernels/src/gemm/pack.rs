@@ -1,12 +1,15 @@
 //! Copying operands into the order in which the tiles read them.
 
+use std::ops::Range;
+
 use fearless_simd::{Simd, SimdBase};
 
 use super::Matrix;
+use super::tiles::most_vectors;
 use crate::parallel::runs;
 use crate::simd::{Isa, Lanes, prefetch};
 
-const ROWS_AHEAD: usize = 6;
+const ROWS_AHEAD: usize = 8;
 
 /// Lays `source` out as panels of `width` columns, each row-major. `width` is whole vectors, and
 /// the last vector that holds anything is padded with zeros.
@@ -30,6 +33,39 @@ pub(super) fn panels<I: Isa, T: Lanes>(isa: I, source: Matrix<T>, width: usize, 
     );
 }
 
+/// Copies a left operand whose columns lie far apart, as bands of rows whose columns are next to
+/// each other. Gives each band with its rows. A band stays in the L1 cache for all the panels.
+#[inline(always)]
+pub(super) fn bands<'a, I: Isa, T: Lanes>(
+    isa: I,
+    source: Matrix<T>,
+    out: &'a mut [T],
+) -> impl Iterator<Item = (Range<usize>, Matrix<'a, T>)> + use<'a, I, T> {
+    const HEIGHT: usize = 12;
+    let (rows, depth, columns) = (source.rows(), source.cols(), source.transposed());
+    let bands = out.as_chunks_mut::<HEIGHT>().0;
+    isa.enable(
+        #[inline(always)]
+        || {
+            for k in 0..depth {
+                let column = columns.row(k);
+                prefetch(column.as_ptr().wrapping_add(ROWS_AHEAD * columns.row_stride), rows);
+                let (whole, rest) = column.as_chunks::<HEIGHT>();
+                for (band, &values) in whole.iter().enumerate() {
+                    bands[band * depth + k] = values;
+                }
+                if !rest.is_empty() {
+                    let last = &mut bands[whole.len() * depth + k];
+                    (0..HEIGHT).for_each(|i| last[i] = rest.get(i).copied().unwrap_or(T::ZERO));
+                }
+            }
+        },
+    );
+    runs(rows, HEIGHT).zip(out.chunks_exact(HEIGHT * depth)).map(move |(rows, band)| {
+        (rows.clone(), Matrix::new(band, depth, HEIGHT).transposed().block(0..rows.len(), 0..depth))
+    })
+}
+
 #[inline(always)]
 fn copy_rows<I: Isa, T: Lanes, V: crate::simd::Vector<I, T>>(
     isa: I,
@@ -38,21 +74,52 @@ fn copy_rows<I: Isa, T: Lanes, V: crate::simd::Vector<I, T>>(
     out: &mut [T],
 ) {
     let (rows, cols) = (source.rows(), source.cols());
-    let (whole, vectors) = (cols / width, width / V::LEN);
-    for row in 0..rows {
-        let values = source.row(row);
-        for panel in 0..whole {
-            let from = &values[panel * width..][..vectors * V::LEN];
-            let to = &mut out[(panel * rows + row) * width..][..vectors * V::LEN];
-            for (from, to) in from.chunks_exact(V::LEN).zip(to.chunks_exact_mut(V::LEN)) {
-                // Rows that lie far apart are more than the processor's own prefetcher follows.
-                prefetch(from.as_ptr().wrapping_add(ROWS_AHEAD * source.row_stride), 1);
-                V::load(isa, from).store(to);
+    let whole = cols / width;
+    match width / V::LEN {
+        1 => copy_panels::<I, T, V, 1>(isa, source, whole, out),
+        3 if const { most_vectors::<I>() > 2 } => {
+            copy_panels::<I, T, V, 3>(isa, source, whole, out)
+        }
+        4 if const { most_vectors::<I>() > 2 } => {
+            copy_panels::<I, T, V, 4>(isa, source, whole, out)
+        }
+        _ => copy_panels::<I, T, V, 2>(isa, source, whole, out),
+    }
+    if whole * width < cols {
+        for (row, to) in (0..rows).zip(out[whole * rows * width..].chunks_exact_mut(width)) {
+            let from = source.row(row)[whole * width..].chunks(V::LEN);
+            for (from, to) in from.zip(to.chunks_exact_mut(V::LEN)) {
+                V::load_some(isa, from).store(to);
             }
         }
-        let to = out.get_mut((whole * rows + row) * width..).unwrap_or_default();
-        for (from, to) in values[whole * width..].chunks(V::LEN).zip(to.chunks_exact_mut(V::LEN)) {
-            V::load_first(isa, from).store(to);
+    }
+}
+
+/// Copies the first `count` panels of `N` vectors.
+#[inline(always)]
+fn copy_panels<I: Isa, T: Lanes, V: crate::simd::Vector<I, T>, const N: usize>(
+    isa: I,
+    source: Matrix<T>,
+    count: usize,
+    out: &mut [T],
+) {
+    let (rows, stride, width) = (source.rows(), source.row_stride, N * V::LEN);
+    assert!(count * width <= source.cols() && count * rows * width <= out.len());
+    // A few rows go through all the panels together, so that reads and writes are both in order.
+    for group in runs(rows, ROWS_AHEAD) {
+        for panel in 0..count {
+            for row in group.clone() {
+                let (from, to) = (row * stride + panel * width, (panel * rows + row) * width);
+                // Rows that lie far apart are more than the processor's own prefetcher follows.
+                prefetch(source.data.as_ptr().wrapping_add(from + ROWS_AHEAD * stride), width);
+                for at in (0..N).map(|vector| vector * V::LEN) {
+                    // SAFETY: by the assertion, this vector is in the row and in the panel.
+                    unsafe {
+                        V::load(isa, source.data.get_unchecked(from + at..from + at + V::LEN))
+                            .store(out.get_unchecked_mut(to + at..to + at + V::LEN));
+                    }
+                }
+            }
         }
     }
 }

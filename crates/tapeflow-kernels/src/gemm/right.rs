@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Matrix;
+use super::ahead::Ahead;
 use super::tiles::Panels;
 use crate::Number;
 
@@ -49,6 +50,16 @@ impl<'a, T: Number> Right<'a, T> {
             Self::Plain(matrix) => matrix.at(row, col),
             Self::Packed(Packed { data, width, panel_len, .. }) => {
                 data[col / width * panel_len + row * width + col % width]
+            }
+        }
+    }
+
+    /// Its memory, to be fetched before it is needed.
+    pub(super) fn ahead(self) -> Ahead {
+        match self {
+            Self::Plain(matrix) => Ahead::of(matrix),
+            Self::Packed(Packed { data, rows, cols, width, panel_len }) => {
+                Ahead::runs(data, cols.div_ceil(width), rows * width, panel_len)
             }
         }
     }

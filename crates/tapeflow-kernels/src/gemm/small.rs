@@ -30,24 +30,17 @@ pub(super) fn multiply<I: Isa, T: Lanes>(
                     let mut sum = T::Vector::<I>::splat(isa, T::ZERO);
                     for k in 0..a.cols() {
                         let factor = T::Vector::<I>::splat(isa, a.at(i, k));
-                        sum = factor
-                            .mul_add(load(isa, &b.data[k * b.row_stride + col..][..len]), sum);
+                        sum = factor.mul_add(
+                            Vector::load_some(isa, &b.data[k * b.row_stride + col..][..len]),
+                            sum,
+                        );
                     }
                     if store == Store::Accumulate {
-                        sum = sum + load(isa, out);
+                        sum = sum + Vector::load_some(isa, out);
                     }
-                    if len == lanes { sum.store(out) } else { sum.store_first(out) }
+                    sum.store_some(out);
                 }
             }
         },
     );
-}
-
-/// A vector of `values`, which may not fill it.
-#[inline(always)]
-fn load<I: Isa, T: Lanes>(isa: I, values: &[T]) -> T::Vector<I> {
-    match values.len() == T::Vector::<I>::LEN {
-        true => Vector::load(isa, values),
-        false => Vector::load_first(isa, values),
-    }
 }

@@ -2,11 +2,20 @@
 
 use std::hint::black_box;
 
+use super::ahead::Ahead;
 use super::{Matrix, MatrixMut, Store};
+use crate::epilogue::{step_run, step_tile};
+use crate::parallel::even_part;
 use crate::simd::{Isa, Lanes, Vector};
 
 /// The height of the widest tile.
 pub(super) const TILE_ROWS: usize = 6;
+
+/// How many of `depth` terms a tile sums before it is stored.
+#[inline(always)]
+pub(super) fn block_depth(depth: usize) -> usize {
+    even_part(depth, 320)
+}
 
 /// The width of the widest tile, in vectors.
 pub(super) const fn most_vectors<I: Isa>() -> usize {
@@ -38,6 +47,7 @@ pub(super) fn strip<I: Isa, T: Lanes>(
     panels: Panels<T>,
     mut c: MatrixMut<T>,
     store: Store,
+    ahead: &mut Ahead,
 ) {
     let ((m, n), lanes) = (c.shape(), T::Vector::<I>::LEN);
     let (mut wide, mut data) = (0, panels.data);
@@ -50,14 +60,14 @@ pub(super) fn strip<I: Isa, T: Lanes>(
         let c = c.block(0..m, cols);
         match vectors {
             0 => {}
-            1 => tile_rows::<I, T, 1>(isa, a, panels, c, store),
+            1 => tile_rows::<I, T, 1>(isa, a, panels, c, store, ahead),
             3 if const { most_vectors::<I>() > 2 } => {
-                tile_rows::<I, T, 3>(isa, a, panels, c, store)
+                tile_rows::<I, T, 3>(isa, a, panels, c, store, ahead)
             }
             4 if const { most_vectors::<I>() > 2 } => {
-                tile_rows::<I, T, 4>(isa, a, panels, c, store)
+                tile_rows::<I, T, 4>(isa, a, panels, c, store, ahead)
             }
-            _ => tile_rows::<I, T, 2>(isa, a, panels, c, store),
+            _ => tile_rows::<I, T, 2>(isa, a, panels, c, store, ahead),
         }
     }
 }
@@ -70,6 +80,7 @@ fn tile_rows<I: Isa, T: Lanes, const N: usize>(
     panels: Panels<T>,
     mut c: MatrixMut<T>,
     store: Store,
+    ahead: &mut Ahead,
 ) {
     let ((m, n), mut first) = (c.shape(), 0);
     while first < m {
@@ -79,7 +90,7 @@ fn tile_rows<I: Isa, T: Lanes, const N: usize>(
                 let rows = first..first + $height * $count;
                 first = rows.end;
                 let (a, c) = (a.block(rows.clone(), 0..a.cols()), c.block(rows, 0..n));
-                of_height::<I, T, T::Vector<I>, $height, N>(isa, a, panels, c, store);
+                of_height::<I, T, T::Vector<I>, $height, N>(isa, a, panels, c, store, ahead);
             }};
         }
         // A tile of one or two rows has too few accumulators to hide the latency of an addition. So
@@ -105,6 +116,7 @@ fn of_height<I: Isa, T: Lanes, V: Vector<I, T>, const M: usize, const N: usize>(
     panels: Panels<T>,
     mut c: MatrixMut<T>,
     store: Store,
+    ahead: &mut Ahead,
 ) {
     isa.enable(
         #[inline(always)]
@@ -112,30 +124,30 @@ fn of_height<I: Isa, T: Lanes, V: Vector<I, T>, const M: usize, const N: usize>(
             let ((m, n), depth, width) = (c.shape(), a.cols(), N * V::LEN);
             assert!(a.rows() == m && depth > 0 && (a.col_stride == 1 || a.row_stride == 1));
             for first in (0..m / M).map(|tile| tile * M) {
+                let mut rows = [a.data.as_ptr(); M];
+                for (i, row) in rows.iter_mut().enumerate() {
+                    // Without `black_box`, the compiler works out each row's address from the one
+                    // before, again for every term.
+                    *row = black_box(row.wrapping_add((first + i) * a.row_stride));
+                }
                 for index in 0..n.div_ceil(width) {
                     let panel = (&panels.data[index * panels.panel_stride..], panels.row_stride);
                     // With one stride known to be 1, the addresses in `a` take no arithmetic.
                     let sums = if a.col_stride == 1 {
-                        let mut rows = [a.data.as_ptr(); M];
-                        for (i, row) in rows.iter_mut().enumerate() {
-                            // Without `black_box`, the compiler works out each row's address from
-                            // the one before, again for every term.
-                            *row = black_box(row.wrapping_add((first + i) * a.row_stride));
-                        }
                         // SAFETY: by the assertion, `a` has a row `first + i` with a column `k`.
                         let factor = |i: usize, k| unsafe { *rows[i].add(k) };
-                        sum_terms::<I, T, V, M, N>(isa, panel, depth, factor)
+                        sum_terms::<I, T, V, M, N>(isa, panel, depth, factor, ahead)
                     } else {
                         // SAFETY: likewise.
                         let factor =
                             |i, k| unsafe { *a.data.get_unchecked(first + i + k * a.col_stride) };
-                        sum_terms::<I, T, V, M, N>(isa, panel, depth, factor)
+                        sum_terms::<I, T, V, M, N>(isa, panel, depth, factor, ahead)
                     };
                     let (rows, col) = (first..first + M, index * width);
                     if col + width <= n {
                         store_tile(isa, sums, c.block(rows, col..col + width), store);
                     } else {
-                        store_tile(isa, sums, c.block(rows, col..n), store);
+                        store_edge(isa, sums, c.block(rows, col..n), store);
                     }
                 }
             }
@@ -143,28 +155,86 @@ fn of_height<I: Isa, T: Lanes, V: Vector<I, T>, const M: usize, const N: usize>(
     );
 }
 
-/// Only the last vector of each row may reach past `c`.
 #[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "counted loops are sure to be unrolled")]
 fn store_tile<I: Isa, T: Lanes, V: Vector<I, T>, const M: usize, const N: usize>(
+    isa: I,
+    mut sums: [[V; N]; M],
+    mut c: MatrixMut<T>,
+    store: Store,
+) {
+    if store == Store::Accumulate {
+        for i in 0..M {
+            for j in 0..N {
+                sums[i][j] = sums[i][j] + V::load(isa, &c.row(i)[j * V::LEN..][..V::LEN]);
+            }
+        }
+    }
+    if T::IS_HOT {
+        step_tile(isa, c.steps, c.corner, &mut sums);
+    }
+    for i in 0..M {
+        for j in 0..N {
+            sums[i][j].store(&mut c.row(i)[j * V::LEN..][..V::LEN]);
+        }
+    }
+    if !T::IS_HOT && !c.steps.is_empty() {
+        take_steps(isa, c);
+    }
+}
+
+/// For a tile in which the last vector of each row reaches past `c`.
+#[inline(always)]
+fn store_edge<I: Isa, T: Lanes, V: Vector<I, T>, const M: usize, const N: usize>(
     isa: I,
     sums: [[V; N]; M],
     mut c: MatrixMut<T>,
     store: Store,
 ) {
-    let is_whole = c.shape().1 == N * V::LEN;
     for (i, sums) in sums.into_iter().enumerate() {
         let (whole, last) = c.row(i).split_at_mut((N - 1) * V::LEN);
         for (sum, out) in sums.into_iter().zip(whole.chunks_exact_mut(V::LEN)) {
             if store == Store::Overwrite { sum } else { sum + V::load(isa, out) }.store(out);
         }
         let sum = sums[N - 1];
-        match (store, is_whole) {
-            (Store::Overwrite, true) => sum.store(last),
-            (Store::Overwrite, false) => sum.store_first(last),
-            (Store::Accumulate, true) => (sum + V::load(isa, last)).store(last),
-            (Store::Accumulate, false) => (sum + V::load_first(isa, last)).store_first(last),
-        }
+        if store == Store::Overwrite { sum } else { sum + V::load_first(isa, last) }
+            .store_first(last);
     }
+    if !c.steps.is_empty() {
+        take_steps(isa, c);
+    }
+}
+
+/// Applies the steps of `c` to what it holds, where a product could not do so in its registers.
+#[inline(never)]
+#[allow(clippy::needless_range_loop, reason = "counted loops are sure to be unrolled")]
+pub(super) fn take_steps<I: Isa, T: Lanes>(isa: I, mut c: MatrixMut<T>) {
+    const N: usize = 2;
+    let ((m, n), lanes, [row, col]) = (c.shape(), T::Vector::<I>::LEN, c.corner);
+    let (tiled_rows, tiled_cols) = (m - m % TILE_ROWS, n - n % (N * lanes));
+    isa.enable(
+        #[inline(always)]
+        move || {
+            for top in (0..tiled_rows).step_by(TILE_ROWS).filter(|_| T::IS_HOT) {
+                for left in (0..tiled_cols).step_by(N * lanes) {
+                    let mut c = c.block(top..top + TILE_ROWS, left..left + N * lanes);
+                    let mut tile = [[T::Vector::<I>::splat(isa, T::ZERO); N]; TILE_ROWS];
+                    for i in 0..TILE_ROWS {
+                        for j in 0..N {
+                            tile[i][j] = Vector::load(isa, &c.row(i)[j * lanes..][..lanes]);
+                        }
+                    }
+                    store_tile(isa, tile, c, Store::Overwrite);
+                }
+            }
+            for i in 0..m {
+                let done = if T::IS_HOT && i < tiled_rows { tiled_cols } else { 0 };
+                if done < n {
+                    step_run(c.steps, [row + i, col + done], &mut c.row(i)[done..]);
+                }
+            }
+        },
+    );
 }
 
 /// The sum over `k` below `depth` of `factor(i, k)` times row `k` of the panel, for each `i` below
@@ -175,6 +245,7 @@ fn sum_terms<I: Isa, T: Lanes, V: Vector<I, T>, const M: usize, const N: usize>(
     (panel, row_stride): (&[T], usize),
     depth: usize,
     factor: impl Fn(usize, usize) -> T,
+    ahead: &mut Ahead,
 ) -> [[V; N]; M] {
     const UNROLL: usize = 2;
     assert!(depth > 0 && (depth - 1) * row_stride + N * V::LEN <= panel.len());
@@ -197,6 +268,9 @@ fn sum_terms<I: Isa, T: Lanes, V: Vector<I, T>, const M: usize, const N: usize>(
     }
     let rounds = depth / UNROLL;
     for round in 0..rounds {
+        if round % (Ahead::PERIOD / UNROLL) == 0 {
+            ahead.burst();
+        }
         for step in 0..UNROLL {
             add_term!(round * UNROLL + step);
         }

@@ -20,7 +20,9 @@ impl Avx512 {
                 && is_x86_feature_detected!("avx512bw")
                 && is_x86_feature_detected!("avx512dq")
                 && is_x86_feature_detected!("avx512vl");
-            Level::new().as_avx2().filter(|_| is_there).map(Avx512)
+            // This is read once, since packed weights are as wide as the vectors.
+            let is_allowed = std::env::var_os("TAPEFLOW_NO_AVX512").is_none_or(|x| x.is_empty());
+            Level::new().as_avx2().filter(|_| is_there && is_allowed).map(Avx512)
         });
         *FOUND
     }
@@ -52,6 +54,7 @@ impl Isa for Avx512 {
 macro_rules! vectors {
     ($($name:ident($register:ty) of [$element:ty; $len:literal], mask $mask:ty {
         $splat:ident, $load_first:ident, $store_first:ident, $mul_add:ident, $root:ident,
+        $max:ident, $min:ident,
         $($operator:ident::$method:ident = $intrinsic:ident),*
     })*) => {$(
         /// Only an [`Avx512`] makes one, so it too proves that the processor has the set.
@@ -106,6 +109,19 @@ macro_rules! vectors {
                 // SAFETY: `self` proves the features.
                 Self(unsafe { $root(self.0) })
             }
+
+            // These instructions give their second operand for a NaN, and for two zeros.
+            #[inline(always)]
+            fn at_least(self, bound: Self) -> Self {
+                // SAFETY: `self` proves the features.
+                Self(unsafe { $max(bound.0, self.0) })
+            }
+
+            #[inline(always)]
+            fn at_most(self, bound: Self) -> Self {
+                // SAFETY: `self` proves the features.
+                Self(unsafe { $min(bound.0, self.0) })
+            }
         }
 
         $(impl $operator for $name {
@@ -123,12 +139,12 @@ macro_rules! vectors {
 vectors! {
     F32x16(__m512) of [f32; 16], mask u16 {
         _mm512_set1_ps, _mm512_maskz_loadu_ps, _mm512_mask_storeu_ps, _mm512_fmadd_ps,
-        _mm512_sqrt_ps, Div::div = _mm512_div_ps,
+        _mm512_sqrt_ps, _mm512_max_ps, _mm512_min_ps, Div::div = _mm512_div_ps,
         Add::add = _mm512_add_ps, Sub::sub = _mm512_sub_ps, Mul::mul = _mm512_mul_ps
     }
     F64x8(__m512d) of [f64; 8], mask u8 {
         _mm512_set1_pd, _mm512_maskz_loadu_pd, _mm512_mask_storeu_pd, _mm512_fmadd_pd,
-        _mm512_sqrt_pd, Div::div = _mm512_div_pd,
+        _mm512_sqrt_pd, _mm512_max_pd, _mm512_min_pd, Div::div = _mm512_div_pd,
         Add::add = _mm512_add_pd, Sub::sub = _mm512_sub_pd, Mul::mul = _mm512_mul_pd
     }
 }

@@ -62,6 +62,19 @@ pub(crate) fn prefetch<T>(start: *const T, len: usize) {
     let _ = (start, len);
 }
 
+/// Asks for the line at `address` to come as near as the L2 cache. It need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch_far(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: a prefetch reads nothing and faults on no address, and every x86-64 has SSE.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// Calls `$body` with `$first` at each group of channels, and `$n` its constant size: the first of
 /// the `$size`s for as long as it fits, and then the next.
 macro_rules! for_groups {

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use fearless_simd::{Simd, SimdFloat, SimdFloatElement};
+use fearless_simd::{Select, Simd, SimdFloat, SimdFloatElement};
 
 use crate::Real;
 
@@ -38,6 +38,25 @@ pub(crate) trait Vector<I, T>:
     fn mul_add(self, factor: Self, term: Self) -> Self;
     /// The square root.
     fn root(self) -> Self;
+    /// `bound` where `self` is below it, and otherwise `self`.
+    fn at_least(self, bound: Self) -> Self;
+    /// `bound` where `self` is above it, and otherwise `self`.
+    fn at_most(self, bound: Self) -> Self;
+
+    /// Takes at most [`LEN`](Self::LEN) values, and is quick if they are that many.
+    #[inline(always)]
+    fn load_some(isa: I, values: &[T]) -> Self {
+        if values.len() == Self::LEN {
+            Self::load(isa, values)
+        } else {
+            Self::load_first(isa, values)
+        }
+    }
+
+    #[inline(always)]
+    fn store_some(self, out: &mut [T]) {
+        if out.len() == Self::LEN { self.store(out) } else { self.store_first(out) }
+    }
 }
 
 /// A real type, and its widest vector.
@@ -120,5 +139,15 @@ impl<S: Simd, T: Real + SimdFloatElement, V: SimdFloat<S, Element = T>> Vector<P
     #[inline(always)]
     fn root(self) -> Self {
         SimdFloat::sqrt(self)
+    }
+
+    #[inline(always)]
+    fn at_least(self, bound: Self) -> Self {
+        self.simd_lt(bound).select(bound, self)
+    }
+
+    #[inline(always)]
+    fn at_most(self, bound: Self) -> Self {
+        self.simd_gt(bound).select(bound, self)
     }
 }

@@ -1,6 +1,9 @@
+use half::{bf16, f16};
 use num_complex::Complex;
 use tapeflow_kernels::buffer::Buffer;
-use tapeflow_kernels::gemm::{Matrix, Multiply, Store, batched, gemm, with_packed};
+use tapeflow_kernels::gemm::{
+    Half, Matrix, Multiply, Store, batched, gemm, gemm_by_halves, with_packed,
+};
 
 use crate::{Dice, stale, use_three_threads};
 
@@ -53,7 +56,14 @@ fn small_products_are_exact_for_every_layout_and_type() {
 fn products_that_span_blocks_and_threads_are_exact() {
     use_three_threads();
     let mut dice = Dice(2);
-    for size in [[101, 331, 203], [7, 700, 515], [33, 2049, 35], [1001, 67, 1], [1, 323, 2003]] {
+    for size in [
+        [101, 331, 203],
+        [7, 700, 515],
+        [33, 2049, 35],
+        [1001, 67, 1],
+        [1, 323, 2003],
+        [3, 3301, 1101],
+    ] {
         check(&mut dice, size, |x| x);
         check(&mut dice, size, f64::from);
     }
@@ -72,5 +82,44 @@ fn a_batch_is_its_products_one_by_one() {
         let element =
             |at: usize| (0..size).map(|l| a[at / size * size + l] * b[l * size + at % size]).sum();
         assert!(found == (0..a.len()).map(element).collect::<Vec<f32>>());
+    }
+}
+
+#[test]
+fn products_by_half_precision_are_exact_for_every_layout() {
+    use_three_threads();
+    let mut dice = Dice(4);
+    for [m, k, n] in
+        [[1, 1, 1], [1, 331, 2003], [3, 1030, 75], [4, 9, 5], [37, 401, 203], [2, 0, 3]]
+    {
+        let (a, b) = (dice.whole(m * k), dice.whole(k * n));
+        let formats = [
+            (Half::F16, b.iter().map(|&x| f16::from_f32(x).to_bits()).collect::<Vec<_>>()),
+            (Half::Bf16, b.iter().map(|&x| bf16::from_f32(x).to_bits()).collect()),
+        ];
+        for ((format, bits), flip) in formats.iter().flat_map(|x| [(x, false), (x, true)]) {
+            let right = |l: usize, j: usize| if flip { b[j * k + l] } else { b[l * n + j] };
+            let element = |at: usize| (0..k).map(|l| a[at / n * k + l] * right(l, at % n)).sum();
+            let b =
+                if flip { Matrix::new(bits, n, k).transposed() } else { Matrix::new(bits, k, n) };
+            let mut found = stale(m * n);
+            gemm_by_halves(Matrix::new(&a, m, k), (b, *format), &mut found);
+            assert!(found == (0..m * n).map(element).collect::<Vec<f32>>(), "{m} x {k} x {n}");
+        }
+    }
+}
+
+#[test]
+fn a_product_reads_every_f16_as_its_value() {
+    let bits: Vec<u16> = (0..=u16::MAX).collect();
+    let mut found = stale(bits.len());
+    gemm_by_halves(
+        Matrix::new(&[1.0], 1, 1),
+        (Matrix::new(&bits, 1, bits.len()), Half::F16),
+        &mut found,
+    );
+    for (bits, found) in bits.into_iter().zip(found) {
+        let expected = f16::from_bits(bits).to_f32();
+        assert!(found == expected || found.is_nan() && expected.is_nan(), "{bits:#x}");
     }
 }

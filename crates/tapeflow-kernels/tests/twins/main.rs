@@ -1,6 +1,7 @@
 //! Holds each fast kernel against a naive twin, on sizes that fit no vector, tile or block.
 
 mod alignments;
+mod epilogues;
 mod gemm;
 mod images;
 mod layout;

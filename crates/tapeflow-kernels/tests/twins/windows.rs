@@ -1,8 +1,11 @@
 use tapeflow_kernels::buffer::Buffer;
-use tapeflow_kernels::conv::Output;
+use tapeflow_kernels::conv::Band;
+use tapeflow_kernels::depthwise::Depthwise;
+use tapeflow_kernels::epilogue::Output;
 use tapeflow_kernels::window::{Slide, Window};
-use tapeflow_kernels::{conv, depthwise, pooling};
+use tapeflow_kernels::{conv, pooling};
 
+use crate::epilogues::Everything;
 use crate::{Dice, assert_close, stale, use_three_threads};
 
 fn windows(dice: &mut Dice) -> Vec<Window> {
@@ -45,11 +48,6 @@ fn patches(window: &Window) -> Vec<Vec<(usize, usize)>> {
     (0..batch * down.output * across.output).map(patch).collect()
 }
 
-/// Shows whether each element is finished once, and knows its place.
-fn add_positions(first: usize, run: &mut [f32]) {
-    run.iter_mut().zip(first..).for_each(|(value, position)| *value += position as f32);
-}
-
 fn input_len(window: &Window) -> usize {
     window.batch * window.down.input * window.across.input * window.channels
 }
@@ -69,13 +67,32 @@ fn common_windows(dice: &mut Dice) -> Vec<Window> {
     (0..24).map(window).collect()
 }
 
+/// A slide with Keras's `same` padding.
+fn same(input: usize, taps: usize, stride: usize) -> Slide {
+    let output = input.div_ceil(stride);
+    let padding = ((output - 1) * stride + taps).saturating_sub(input) / 2;
+    Slide { input, output, taps, stride, dilation: 1, padding }
+}
+
+/// One of the windows that networks use for depthwise filters.
+fn square_window(dice: &mut Dice) -> Window {
+    let (taps, stride) = (dice.pick(&[3, 5, 7]), dice.pick(&[1, 1, 2]));
+    let [down, across] = [0; 2].map(|_| same(dice.pick(&[3, 5, 10, 21]), taps, stride));
+    Window { batch: dice.pick(&[1, 3]), down, across, channels: dice.pick(&[8, 24, 37, 96]) }
+}
+
 #[test]
 fn convolution_and_both_its_gradients_are_exact() {
     use_three_threads();
     let mut dice = Dice(10);
     let any = windows(&mut dice).into_iter().map(|window| (window, [1, 7, 35]));
     let common = common_windows(&mut dice).into_iter().map(|window| (window, [16, 35, 67]));
-    for (window, features) in any.chain(common) {
+    // So many pairs of channels are transformed a block at a time.
+    let wide = [(130, 150), (270, 70)].map(|(channels, features)| {
+        let side = same(7, 3, 1);
+        (Window { batch: 2, down: side, across: side, channels }, [features; 3])
+    });
+    for (window, features) in any.chain(common).chain(wide) {
         let (patches, channels, features) =
             (patches(&window), window.channels, dice.pick(&features));
         let images = dice.whole(input_len(&window));
@@ -97,15 +114,17 @@ fn convolution_and_both_its_gradients_are_exact() {
             }
         }
 
-        add_positions(0, &mut expected[0]);
+        let epilogue = Everything::new(&mut dice, patches.len(), features);
+        epilogue.apply_naively(&mut expected[0]);
 
         // The first round leaves a note in the memo, the second fills it, and the third reads it.
         let owner = Buffer::new(0).unwrap();
         for _ in 0..3 {
             let mut found = [dy.len(), images.len(), filters.len()].map(stale);
             let filters = (&filters[..], Some(owner.memo()));
-            let out = Output { values: &mut found[0], finish: Some(&add_positions) };
-            conv::conv2d(&images, filters, &window, out).unwrap();
+            epilogue.with(|steps| {
+                conv::conv2d(&images, filters, &window, Output::new(&mut found[0], steps)).unwrap();
+            });
             conv::input_gradient(&dy, filters, &window, &mut found[1]).unwrap();
             conv::filter_gradient(&images, &dy, &window, &mut found[2]).unwrap();
             assert!(found == expected, "{window:?}");
@@ -158,7 +177,9 @@ fn pooling_ignores_padding_and_favours_the_first_maximum() {
 fn depthwise_convolution_and_both_its_gradients_are_exact() {
     use_three_threads();
     let mut dice = Dice(12);
-    for window in windows(&mut dice) {
+    let mut all = windows(&mut dice);
+    all.extend((0..40).map(|_| square_window(&mut dice)));
+    for window in all {
         let (patches, channels) = (patches(&window), window.channels);
         let images = dice.whole(input_len(&window));
         let filters = dice.whole(window.down.taps * window.across.taps * channels);
@@ -175,11 +196,48 @@ fn depthwise_convolution_and_both_its_gradients_are_exact() {
             }
         }
         let mut found = [dy.len(), images.len(), filters.len()].map(stale);
-        add_positions(0, &mut expected[0]);
-        let out = Output { values: &mut found[0], finish: Some(&add_positions) };
-        depthwise::conv2d(&images, &filters, &window, out).unwrap();
-        depthwise::input_gradient(&dy, &filters, &window, &mut found[1]).unwrap();
-        depthwise::filter_gradient(&images, &dy, &window, &mut found[2]).unwrap();
+        let epilogue = Everything::new(&mut dice, patches.len(), channels);
+        epilogue.apply_naively(&mut expected[0]);
+        epilogue.with(|steps| {
+            f32::conv2d(&images, &filters, &window, Output::new(&mut found[0], steps))
+        });
+        f32::input_gradient(&dy, &filters, &window, &mut found[1]);
+        f32::filter_gradient(&images, &dy, &window, &mut found[2]).unwrap();
         assert_eq!(found, expected, "{window:?}");
+    }
+}
+
+#[test]
+fn convolutions_in_bands_give_what_they_do_in_turn() {
+    use_three_threads();
+    let mut dice = Dice(13);
+    for _ in 0..12 {
+        // Lines this long make bands of a few lines.
+        let (batch, mut sides, channels) = (dice.pick(&[1, 2, 7]), [dice.pick(&[9, 23]), 50], 300);
+        let windows = [0; 3].map(|_| {
+            let (taps, stride) = (dice.pick(&[1, 3, 5]), dice.pick(&[1, 1, 2, 3]));
+            let [down, across] = [same(sides[0], taps, stride), same(sides[1], taps.min(3), 1)];
+            sides = [down.output, across.output];
+            Window { batch, down, across, channels }
+        });
+        let filters =
+            windows.map(|window| dice.whole(window.down.taps * window.across.taps * channels));
+        let images = dice.whole(input_len(&windows[0]));
+        let convolve = |Band { stage, window, input, out, first_pixel }: Band<f32>| {
+            f32::conv2d(input, &filters[stage], &window, (&mut *out).into());
+            let pixels = out.chunks_exact_mut(channels).zip(first_pixel..);
+            pixels.for_each(|(pixel, number)| pixel[0] += (number % 7) as f32);
+            Ok::<_, ()>(())
+        };
+        let expected =
+            windows.iter().enumerate().fold(images.clone(), |input, (stage, &window)| {
+                let mut out = stale(batch * window.down.output * window.across.output * channels);
+                convolve(Band { stage, window, input: &input, out: &mut out, first_pixel: 0 })
+                    .unwrap();
+                out
+            });
+        let mut found = stale(expected.len());
+        conv::in_bands(&images, &windows, &convolve, &mut found).unwrap().unwrap();
+        assert!(found == expected, "{windows:?}");
     }
 }

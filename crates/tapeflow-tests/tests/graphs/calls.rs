@@ -143,7 +143,8 @@ fn a_weights_gradient_is_one_product_after_a_loop() -> Result<()> {
         Ok(d(|w| repeated(5, [start.clone()], |[h]| [layer(layer(h, w), w)])[0].clone(), &w))
     };
     let (found, seen) = profile(|| tf::function(slope).call(&w));
-    let products = seen.ops().iter().filter(|op| matches!(&*op.name, "MatMul" | "AddProduct"));
+    let products =
+        seen.ops().iter().filter(|op| op.name.starts_with("MatMul") || op.name == "AddProduct");
     assert!(products.map(|op| op.calls).sum::<usize>() < 30, "{seen}");
     tf::debugging::assert_near(found?, slope(w)?, 1e-12, "the gradient")
 }

@@ -45,7 +45,7 @@ fn lbfgs_says_when_it_has_not_converged() -> Result<()> {
     let nowhere = Lbfgs::default().minimize(|x: Tensor| Ok(tf::sqrt(x)), c(-1))?;
     assert!(!nowhere.has_converged.scalar::<bool>()?);
     assert_is(nowhere.position, -1);
-    let level = Lbfgs::default().minimize(|x: Tensor| Ok(x * 0 + f32::NAN), c(1))?;
+    let level = Lbfgs::default().minimize(|x: Tensor| Ok(x * 0.0 + f32::NAN), c(1))?;
     assert!(!level.has_converged.scalar::<bool>()?);
     Ok(())
 }

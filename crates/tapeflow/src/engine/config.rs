@@ -19,7 +19,8 @@ pub fn set_num_threads(count: usize) {
     threads::set_count(count);
 }
 
-/// Gives back the memory that dropped tensors left for reuse, on every device.
+/// Gives back the memory that dropped tensors left for reuse, on every device, and the copies of
+/// weights that were packed for products.
 ///
 /// The host's cache is bounded even without this call: it holds at most 2 GiB, and at most twice
 /// the peak memory of all tensors.

@@ -5,27 +5,27 @@
 //! transformed into the tile. The transforms only add and halve, so they cost little accuracy; the
 //! larger tiles of the same family cost much more.
 
+mod filters;
+mod gradient;
 mod transform;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::output::{Output, Result};
-use crate::buffer::{Buffer, Memo};
-use crate::gemm::{
-    Matrix, Multiply, Packed, Right, Store, gemm, sum_of_parts, tasks_for, threads_for,
-};
-use crate::parallel::{Rows, part, runs, try_in_tasks};
+use crate::buffer::{Buffer, Memo, Result};
+use crate::epilogue::Finish;
+use crate::gemm::{tasks_for, threads_for};
+use crate::parallel::{Rows, runs, try_in_tasks};
 use crate::reduce::all_finite;
 use crate::simd::on_widest;
 use crate::window::{Slide, Window};
+use filters::Filters;
 use transform::{PLANES, Planes, Runs, Square, transform};
 
-const TAPS: usize = 9;
 /// The channels must fill the widest vector.
 const MIN_CHANNELS: usize = 16;
-/// Fewer tiles do not repay reading the transformed filters, which are larger.
-const MIN_TILES: usize = 32;
+/// Fewer tiles do not repay transforming the filters.
+const MIN_TILES: usize = 24;
 
 /// One side of a convolution: its images, or its output.
 #[derive(Debug, Clone, Copy)]
@@ -72,26 +72,12 @@ impl Tiling {
     pub(super) fn convolve(
         &self,
         images: &[f32],
-        filters: &[f32],
-        memo: Option<&Memo>,
-        Output { values: out, finish }: Output<f32>,
+        filters: (&[f32], Option<&Memo>),
+        out: &mut [f32],
+        finish: Finish<f32>,
     ) -> Result<bool> {
-        let (channels, features) = (self.input.channels, self.output.channels);
-        let plane_len = Packed::<f32>::len(channels, features);
-        let bytes = Planes::len(plane_len) * size_of::<f32>();
-        let fill = |planes: &mut Buffer| self.transform_filters(filters, planes.typed());
-        let key = [filters.as_ptr().addr(), channels, features, self.is_transposed.into(), 0];
-        let recalled = memo.map(|memo| memo.recall(("winograd", key), bytes, &fill));
-        let filters = match recalled.transpose()?.flatten() {
-            Some(planes) => planes,
-            None => {
-                let mut planes = Buffer::new(bytes)?;
-                fill(&mut planes)?;
-                planes.into()
-            }
-        };
-        let filters = bytemuck::cast_slice::<_, f32>(&filters);
-
+        let sides = [self.input.channels, self.output.channels];
+        let filters = Filters::new(filters, sides, self.is_transposed)?;
         let [down, across] = self.tiles();
         let (bands, is_finite) = (Bands { tiling: self, first: 0, out }, AtomicBool::new(true));
         try_in_tasks(bands, self.batch * down, self.tasks(), &|bands, Bands { out, .. }| {
@@ -99,47 +85,19 @@ impl Tiling {
             let (first, mut finished) = (self.band_start(bands.start), 0);
             self.for_groups(tiles, |tiles, mut pixels, mut products| {
                 self.read::<4>(images, self.input, self.padding, tiles.clone(), &mut pixels);
-                for (plane, filters) in filters.chunks(Planes::stride(plane_len)).enumerate() {
-                    let filters = Right::Packed(Packed::new(filters, channels, features));
-                    let pixels = Matrix::new(pixels.plane(plane), tiles.len(), channels);
-                    gemm(pixels, filters, products.plane(plane), Store::Overwrite)?;
-                }
+                filters.multiply(&pixels, &mut products);
                 let complete = self.band_start(tiles.end / across) - first;
                 self.write(&products, tiles, first, out);
                 let run = &mut out[finished..complete];
                 if !all_finite(run) {
                     is_finite.store(false, Relaxed);
                 }
-                finish.inspect(|finish| finish(first + finished, run));
+                finish(first + finished, run);
                 finished = complete;
                 Ok(())
             })
         })?;
         Ok(is_finite.into_inner())
-    }
-
-    pub(super) fn filter_gradient(&self, images: &[f32], dy: &[f32], out: &mut [f32]) -> Result {
-        let (channels, features) = (self.input.channels, self.output.channels);
-        let (count, tasks) = (self.count(), self.tasks());
-        sum_of_parts(out, tasks, Store::Overwrite, &|index, out| {
-            let mut buffer = Buffer::of::<f32>(Planes::len(channels * features))?;
-            let mut sums = Planes::new(buffer.typed(), channels * features);
-            let mut store = Store::Overwrite;
-            self.for_groups(part(count, 1, index, tasks), |tiles, mut pixels, mut slopes| {
-                self.read::<4>(images, self.input, self.padding, tiles.clone(), &mut pixels);
-                self.read::<2>(dy, self.output, [0, 0], tiles.clone(), &mut slopes);
-                for plane in 0..PLANES {
-                    let pixels = Matrix::new(pixels.plane(plane), tiles.len(), channels);
-                    let slopes = Matrix::new(slopes.plane(plane), tiles.len(), features);
-                    gemm(pixels.transposed(), slopes, sums.plane(plane), store)?;
-                }
-                store = Store::Accumulate;
-                Ok(())
-            })?;
-            let (sums, len) = (&sums.runs(0), sums.len);
-            on_widest!(isa => transform::<_, 4, 3>(isa, len, sums, &mut Runs::taps(out, len)));
-            Ok(())
-        })
     }
 
     /// The tiles down and across one output image.
@@ -162,7 +120,7 @@ impl Tiling {
     /// The most tiles that are transformed at once: so few that they stay in the cache beside the
     /// filters, or else enough to repay fetching those.
     fn group_len(&self) -> usize {
-        if self.input.channels * self.output.channels <= 64 * 64 { 48 } else { 144 }
+        if self.input.channels * self.output.channels <= 64 * 64 { 96 } else { 216 }
     }
 
     /// Calls `body` on runs of `tiles`, with planes for their input and output channels.
@@ -247,26 +205,6 @@ impl Tiling {
                 transform::<_, 4, 2>(isa, len, &planes.runs(row * len), &mut tile);
             },
         ));
-    }
-
-    /// Packs each tap and then transforms the taps. That order is valid because packing only moves
-    /// elements, and the transform combines those at the same place in each tap.
-    fn transform_filters(&self, filters: &[f32], planes: &mut [f32]) -> Result {
-        let (rows, cols) = (self.input.channels, self.output.channels);
-        let len = Packed::<f32>::len(rows, cols);
-        let mut buffer = Buffer::of::<f32>(TAPS * len)?;
-        for (tap, packed) in buffer.typed().chunks_exact_mut(len).enumerate() {
-            let matrix = match self.is_transposed {
-                false => Matrix::new(&filters[tap * rows * cols..], rows, cols),
-                true => {
-                    Matrix::new(&filters[(TAPS - 1 - tap) * rows * cols..], cols, rows).transposed()
-                }
-            };
-            f32::pack(matrix, packed);
-        }
-        let (taps, mut planes) = (Runs::taps(&*buffer.typed(), len), Planes::new(planes, len));
-        on_widest!(isa => transform::<_, 3, 4>(isa, len, &taps, &mut planes.runs_mut(0)));
-        Ok(())
     }
 
     /// Where a row of tiles starts in the output.

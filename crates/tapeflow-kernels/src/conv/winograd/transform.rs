@@ -75,7 +75,11 @@ impl<'a> Planes<'a> {
         Self { data, len }
     }
 
-    pub(super) fn plane(&mut self, index: usize) -> &mut [f32] {
+    pub(super) fn plane(&self, index: usize) -> &[f32] {
+        &self.data[index * Self::stride(self.len)..][..self.len]
+    }
+
+    pub(super) fn plane_mut(&mut self, index: usize) -> &mut [f32] {
         &mut self.data[index * Self::stride(self.len)..][..self.len]
     }
 

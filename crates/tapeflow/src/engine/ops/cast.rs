@@ -102,10 +102,35 @@ pub(crate) fn cast_kernel(from: DType, to: DType) -> Result<&'static dyn Kernel>
     Ok(match (from, to) {
         (DType::F16, DType::F32) => &FromF16,
         (DType::F32, DType::F16) => &ToF16,
+        (DType::BF16, DType::F32) => {
+            const {
+                &Map::<u16, 1, true, _>::new(
+                    #[inline(always)]
+                    |[bits]| u32::from(bits) << 16,
+                )
+            }
+        }
+        (DType::F32, DType::BF16) => {
+            const {
+                &Map::<f32, 1, true, _>::new(
+                    #[inline(always)]
+                    |[x]| nearest_bf16(x),
+                )
+            }
+        }
         _ => dispatch!(stored, from, A => dispatch!(stored, to, B => const {
             &Map::<_, 1, false, _>::new(|[stored]| B::narrow(A::load(stored).widen()))
         })),
     })
+}
+
+/// The bits of the nearest `bf16`, or of two the even one. It has no branch, so that it vectorises.
+#[inline(always)]
+fn nearest_bf16(x: f32) -> u16 {
+    const QUIET: u32 = 1 << 22;
+    let bits = x.to_bits();
+    let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    (if x.is_nan() { bits | QUIET } else { rounded } >> 16) as u16
 }
 
 /// The `half` crate converts whole slices with the processor's own instructions.
@@ -125,7 +150,7 @@ impl Kernel for ToF16 {
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Cast(DType);
+pub(crate) struct Cast(pub(crate) DType);
 
 impl Op for Cast {
     fn name(&self) -> &'static str {
@@ -175,6 +200,21 @@ impl Primitive for Cast {
             to if to == from => Ok(crate::identity(x).into()),
             DType::Bool => Ok(crate::not_equal(x, 0).into()),
             to => Raw::new("Cast", inputs).attr("SrcT", from).attr("DstT", to).gives(outputs),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bf16_is_rounded_as_the_half_crate_does() {
+        for upper in 0..=u32::from(u16::MAX) {
+            for lower in [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff] {
+                let x = f32::from_bits(upper << 16 | lower);
+                assert_eq!(nearest_bf16(x), half::bf16::from_f32(x).to_bits(), "{x:e}");
+            }
         }
     }
 }

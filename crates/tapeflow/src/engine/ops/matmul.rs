@@ -1,13 +1,13 @@
 //! Matrix products.
 
-use tapeflow_kernels::Number;
-use tapeflow_kernels::gemm::{self, Matrix, Multiply, Store};
+use tapeflow_kernels::epilogue::Output;
+use tapeflow_kernels::gemm::{self, Half, Matrix, Multiply, Store};
 use tapeflow_kernels::strided::View;
 
 use super::dims::product;
 use super::elementwise::conjugate;
 use super::reshape::matrix_transpose;
-use super::specs;
+use super::{convert, specs};
 use crate::engine::error::{ensure, out_of_memory};
 use crate::engine::graph::Raw;
 use crate::engine::op::{
@@ -68,7 +68,7 @@ fn product_of(mut operands: [Tensor; 2], transpose: [bool; 2]) -> Tensor {
 const THIN: i64 = 16;
 
 /// The matrix product. The flags say whether each operand is transposed.
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct MatMul(pub(crate) [bool; 2]);
 
 impl MatMul {
@@ -79,33 +79,51 @@ impl MatMul {
         b == 2 && (a == 2 || !self.0[0])
     }
 
-    /// Only a single product can accumulate.
-    fn multiply<T: Multiply>(
+    /// The kernel of a [single](Self::is_single) product.
+    pub(crate) fn single<T: Multiply>(
         &self,
-        a: &Tensor,
-        b: &Tensor,
-        (out_dims, out): (&[usize], &mut [T]),
+        [a, b]: [&Tensor; 2],
+        out: Output<T>,
         store: Store,
     ) -> Result<()> {
-        fn matrix<'a, T: Number>(
-            values: &'a [T],
-            dims: &[usize],
-            transpose: bool,
-        ) -> Matrix<'a, T> {
-            let (&cols, rows) = dims.split_last().expect("a matrix has axes");
-            let matrix = Matrix::new(values, rows.iter().product(), cols);
-            if transpose { matrix.transposed() } else { matrix }
-        }
+        // When `a` is transposed, `b` is usually a batch's gradient, which is used only once. So
+        // its packed form is not worth keeping.
+        let memo = b.memo().filter(|_| !self.0[0]);
+        let a = matrix(a.values()?, a.dims()?, self.0[0]);
+        let b = matrix(b.values()?, b.dims()?, self.0[1]);
+        gemm::with_packed(b, memo, a.rows(), |b| gemm::gemm_into(a, b, out, store))
+            .map_err(out_of_memory)
+    }
 
-        let (values, dims) = ([a.values::<T>()?, b.values()?], [a.dims()?, b.dims()?]);
+    /// Whether it pays to read `b`, which is in half precision, as it lies. Widening a weight that
+    /// outweighs its input would take longer than the product.
+    pub(crate) fn reads_halves(&self, a: &Tensor, b: &Tensor) -> bool {
+        let [a_len, b_len] = [a, b].map(|operand| operand.spec_unchecked().shape.len());
+        self.is_single(a, b) && a_len <= b_len
+    }
+
+    /// The product of `f32` by half precision, as `f32`.
+    fn by_halves(&self, [a, b]: [&Tensor; 2], dims: &[usize]) -> Result<Tensor> {
+        Tensor::build_as::<f32>(&TensorSpec::new(DType::F32, dims), |out| {
+            if !self.reads_halves(a, b) {
+                return self.multiply([a, &convert(b, DType::F32)?], (dims, out));
+            }
+            let format = if b.dtype() == DType::F16 { Half::F16 } else { Half::Bf16 };
+            let a = matrix(a.values()?, a.dims()?, self.0[0]);
+            gemm::gemm_by_halves(a, (matrix(b.values()?, b.dims()?, self.0[1]), format), out);
+            Ok(())
+        })
+    }
+
+    fn multiply<T: Multiply>(
+        &self,
+        [a, b]: [&Tensor; 2],
+        (out_dims, out): (&[usize], &mut [T]),
+    ) -> Result<()> {
         if self.is_single(a, b) {
-            // When `a` is transposed, `b` is usually a batch's gradient, which is used only once.
-            // So its packed form is not worth keeping.
-            let memo = b.memo().filter(|_| !self.0[0]);
-            let [a, b] = [0, 1].map(|i| matrix(values[i], dims[i], self.0[i]));
-            let done = gemm::with_packed(b, memo, a.rows(), |b| gemm::gemm(a, b, out, store));
-            return done.map_err(out_of_memory);
+            return self.single([a, b], out.into(), Store::Overwrite);
         }
+        let (values, dims) = ([a.values::<T>()?, b.values()?], [a.dims()?, b.dims()?]);
         let batch = &out_dims[..out_dims.len() - 2];
         let count = batch.iter().product();
         let parts = dims.map(|dims| {
@@ -119,6 +137,13 @@ impl MatMul {
         gemm::batched(count, &|index| (operand(0, index), operand(1, index)), out)
             .map_err(out_of_memory)
     }
+}
+
+/// All the rows of an array of shape `dims`, as one matrix.
+fn matrix<'a, T: Copy>(values: &'a [T], dims: &[usize], transpose: bool) -> Matrix<'a, T> {
+    let (&cols, rows) = dims.split_last().expect("a matrix has axes");
+    let matrix = Matrix::new(values, rows.iter().product(), cols);
+    if transpose { matrix.transposed() } else { matrix }
 }
 
 impl Op for MatMul {
@@ -146,14 +171,15 @@ impl Op for MatMul {
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
         let (spec, dims) = (&outputs[0], outputs[0].shape.dims()?);
+        let operands = [&inputs[0], &inputs[1]];
+        if spec.dtype.is_half() {
+            let product = self.by_halves([&convert(&inputs[0], DType::F32)?, &inputs[1]], dims)?;
+            return Ok(convert(&product, spec.dtype)?.into());
+        }
         let out = dispatch!(number, spec.dtype, T => Tensor::build_as::<T>(spec, |out| {
-            self.multiply(&inputs[0], &inputs[1], (dims, out), Store::Overwrite)
+            self.multiply(operands, (dims, out))
         })?);
         Ok(out.into())
-    }
-
-    fn computes_halves_in_f32(&self) -> bool {
-        true
     }
 
     fn keeps(&self, input: usize) -> Keep {
@@ -250,17 +276,40 @@ impl Op for AddProduct {
         self.0.infer(inputs)
     }
 
-    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+    fn run(&self, inputs: &mut [Tensor], _: &[TensorSpec]) -> Result<Several<Tensor>> {
         let [a, b, sum] = inputs else { unreachable!("two operands and a sum") };
         dispatch!(number, sum.dtype(), T => {
-            let out = (outputs[0].shape.dims()?, sum.values_mut::<T>()?);
-            self.0.multiply(a, b, out, Store::Accumulate)?;
+            self.0.single([a, b], sum.values_mut::<T>()?.into(), Store::Accumulate)?;
         });
         Ok(sum.clone().into())
     }
 }
 
 impl Primitive for AddProduct {}
+
+/// A product of `f32` by half precision, which stands for one whose right operand was widened.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ProductByHalves(pub(crate) MatMul);
+
+impl Op for ProductByHalves {
+    fn name(&self) -> &'static str {
+        "MatMul"
+    }
+
+    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
+        let [_, b] = specs(inputs)?;
+        self.0.infer(&[
+            inputs[0].clone(),
+            Tensor::unknown(TensorSpec::of(DType::F32, b.shape.clone())),
+        ])
+    }
+
+    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
+        Ok(self.0.by_halves([&inputs[0], &inputs[1]], outputs[0].shape.dims()?)?.into())
+    }
+}
+
+impl Primitive for ProductByHalves {}
 
 /// Flattens a batch of matrices into one matrix of all their rows.
 pub(crate) fn rows_of(x: Tensor) -> Tensor {

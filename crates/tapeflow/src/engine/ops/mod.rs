@@ -12,6 +12,7 @@ pub(crate) mod dims;
 pub(crate) mod einsum;
 pub(crate) mod elementwise;
 pub(crate) mod factor;
+pub(crate) mod finished;
 pub(crate) mod fold;
 pub(crate) mod formulas;
 pub(crate) mod fourier;

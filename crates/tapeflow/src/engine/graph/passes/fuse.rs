@@ -5,12 +5,13 @@
 
 use std::sync::Arc;
 
-use tapeflow_kernels::map::{Link, Source};
+use tapeflow_kernels::map::{Kernel, Link, Source};
 
 use crate::engine::device::backend;
 use crate::engine::graph::{Body, Node};
 use crate::engine::op::{OpRef, Purity, Several};
 use crate::engine::ops::broadcast::BroadcastTo;
+use crate::engine::ops::cast::{Cast, cast_kernel};
 use crate::engine::ops::elementwise::chain::Chain;
 use crate::engine::tensor::IdMap;
 use crate::{DType, Device, Tensor};
@@ -36,6 +37,31 @@ fn computed_in(node: &Node) -> DType {
     node.inputs.last().map_or(DType::Bool, Tensor::dtype)
 }
 
+/// The kernel of `node` and its cost, if it can be a link.
+fn link_of(node: &Node) -> Option<(&'static dyn Kernel, usize)> {
+    let input = node.inputs.first().filter(|_| node.is_checked)?;
+    match node.op.downcast() {
+        Some(&Cast(to)) if to.is_half() || input.dtype().is_half() => {
+            Some((cast_kernel(input.dtype(), to).ok()?, 1))
+        }
+        _ => node.is_plain().then(|| Chain::kernel_of(&*node.op, input.dtype()))?,
+    }
+}
+
+/// `node` as a chain, if it is one or could be a link of one.
+pub(super) fn as_chain(node: &Node) -> Option<Chain> {
+    node.op.downcast().cloned().or_else(|| {
+        let ((kernel, cost), output) = (link_of(node)?, node.outputs[0].spec_unchecked());
+        let inputs = (0..node.inputs.len()).map(Source::Operand).collect();
+        Some(Chain {
+            links: vec![Link { kernel, inputs, width: output.dtype.width(), slot: 0 }],
+            ops: vec![(node.op.clone(), computed_in(node))],
+            cost,
+            outputs: output.clone().into(),
+        })
+    })
+}
+
 fn fuse_where(body: Body, may_fuse: &dyn Fn(&Node) -> bool) -> Body {
     let mut fuser = Fuser { uses: body.uses(), ..Fuser::default() };
     body.nodes.iter().for_each(|node| fuser.add(node, may_fuse(node)));
@@ -57,12 +83,7 @@ struct Fuser<'a> {
 
 impl<'a> Fuser<'a> {
     fn add(&mut self, node: &'a Node, may_fuse: bool) {
-        let is_link = may_fuse
-            && node.is_plain()
-            && node
-                .inputs
-                .first()
-                .is_some_and(|x| Chain::kernel_of(&*node.op, x.dtype()).is_some());
+        let is_link = may_fuse && link_of(node).is_some();
         let mut members = Vec::new();
         for input in &*node.inputs {
             let Some(&group) = self.group_of.get(&input.id()) else { continue };
@@ -133,8 +154,7 @@ impl<'a> Fuser<'a> {
             let result = &node.outputs[0];
             let slot = outputs.iter().position(|output| output.id() == result.id());
             let slot = slot.or_else(|| (outputs.len()..).find(|&slot| !is_taken(slot)));
-            let (kernel, cost) =
-                Chain::kernel_of(&*node.op, node.inputs[0].dtype()).expect("a member is a link");
+            let (kernel, cost) = link_of(node).expect("a member is a link");
             links.push(Link {
                 kernel,
                 inputs: node.inputs.iter().map(&mut source).collect(),

@@ -3,8 +3,11 @@
 //! They run once the arguments' shapes are known, and need not preserve gradients: a gradient is
 //! taken of the body as it was traced.
 
+mod bands;
 mod convolutions;
+mod epilogues;
 mod fuse;
+mod halves;
 mod products;
 mod shard;
 mod simplify;
@@ -68,7 +71,8 @@ pub(super) fn optimize(body: Body, level: OptLevel) -> Body {
     match level {
         OptLevel::None | OptLevel::Specialize => body,
         OptLevel::Cpu { threads } => {
-            combine(shard::shard(products::stack_thin_terms(lighten(body)), threads))
+            let body = halves::skip_widening(products::stack_thin_terms(lighten(body)));
+            combine(shard::shard(products::stack_rows(body), threads))
         }
         OptLevel::Gpu { scope } => fuse::fuse_for_devices(lighten(body), scope),
     }
@@ -77,7 +81,8 @@ pub(super) fn optimize(body: Body, level: OptLevel) -> Body {
 /// The passes that come last, since the ops that they make cannot be cut. They also run on the body
 /// inside each shard.
 fn combine(body: Body) -> Body {
-    convolutions::absorb_chains(fuse::fuse(products::accumulate(body)))
+    let body = epilogues::absorb_steps(products::accumulate(body));
+    bands::join_in_bands(epilogues::absorb_chains(fuse::fuse(halves::widen_rows(body))))
 }
 
 /// Calls `simplify` on each node in order, with the node's inputs already rewritten. `simplify` may
@@ -188,6 +193,10 @@ impl Node {
 /// The sizes of a tensor of a checked node.
 fn dims(tensor: &Tensor) -> &[usize] {
     tensor.spec_unchecked().shape.known().unwrap_or_default()
+}
+
+fn bytes(tensor: &Tensor) -> usize {
+    dims(tensor).iter().product::<usize>() * tensor.dtype().width()
 }
 
 #[cfg(test)]

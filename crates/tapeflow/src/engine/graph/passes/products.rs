@@ -1,16 +1,18 @@
 //! Passes that make matrix products fewer, larger, or narrower.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::sums::adds_alike;
 use super::{dims, simplify};
 use crate::engine::graph::{Body, Node};
 use crate::engine::op::OpRef;
+use crate::engine::ops::gather::{Along, Gather};
 use crate::engine::ops::join::Split;
 use crate::engine::ops::matmul::{AddProduct, MatMul};
 use crate::engine::tensor::{IdMap, IdSet};
 use crate::linalg::{MatMulOptions, matmul_with};
-use crate::{Tensor, concat, reshape};
+use crate::{Tensor, TensorSpec, concat, reshape};
 
 /// A product whose inner dimension is this large spends little of its time on reading and writing
 /// its result.
@@ -140,6 +142,51 @@ impl Sum {
     }
 }
 
+/// Where each row of a stack is multiplied by the same matrix, multiplies the whole stack at once.
+/// The pattern arises where an unrolled loop projects each step of its input.
+pub(super) fn stack_rows(body: Body) -> Body {
+    let producers = body.producers();
+    // The node that takes the row, and the stack and the matrix that identify the larger product.
+    let of_row = |node: &Node| {
+        let (MatMul([false, _]), [row, matrix]) = (node.op.downcast()?, &*node.inputs) else {
+            return None;
+        };
+        let pick = *producers.get(&row.id())?;
+        let takes_row = pick.op.downcast() == Some(&Gather(Along::ROWS));
+        let is_thin = matches!(dims(row), &[rows, _] if rows <= ENOUGH_TERMS / 4);
+        (takes_row
+            && is_thin
+            && node.is_plain()
+            && pick.is_plain()
+            && dims(matrix).len() == 2
+            && dims(&pick.inputs[0]).len() == 3)
+            .then(|| (pick, (pick.inputs[0].id(), matrix.id(), node.op.clone())))
+    };
+    let mut counts = HashMap::<_, usize>::new();
+    body.nodes.iter().filter_map(of_row).for_each(|(_, key)| *counts.entry(key).or_default() += 1);
+
+    let (mut stacked, mut nodes) = (HashMap::new(), Vec::new());
+    for node in &body.nodes {
+        let Some((pick, key)) =
+            of_row(node).filter(|(pick, key)| counts[key] >= dims(&pick.inputs[0])[0].max(2))
+        else {
+            nodes.push(node.clone());
+            continue;
+        };
+        let (stack, product) = (&pick.inputs[0], &node.outputs[0]);
+        let all = stacked.entry(key).or_insert_with(|| {
+            let shape = product.spec_unchecked().shape.stacked(Some(dims(stack)[0]));
+            let all = Tensor::unknown(TensorSpec::of(product.dtype(), shape));
+            let inputs = [stack.clone(), node.inputs[1].clone()].into();
+            nodes.push(Node { inputs, outputs: all.clone().into(), ..node.clone() });
+            all
+        });
+        let inputs = [all.clone(), pick.inputs[1].clone()].into();
+        nodes.push(Node { inputs, outputs: node.outputs.clone(), ..pick.clone() });
+    }
+    body.with_nodes(nodes)
+}
+
 /// Fuses a product with the addition that is its only use, so that it accumulates into the other
 /// term.
 pub(super) fn accumulate(body: Body) -> Body {
@@ -200,6 +247,17 @@ mod tests {
             vec![&partial + term(2, 2) + term(0, 0), partial]
         });
         assert_eq!(names(&nodes).matches("MatMul").count(), 3);
+    }
+
+    #[test]
+    fn the_rows_of_a_stack_are_multiplied_at_once_if_all_are_wanted() {
+        let products = |rows: i32| {
+            let nodes = after(stack_rows, [&[4, 2, 3], &[3, 5]], |x| {
+                (0..rows).rev().map(|row| tf::matmul(tf::gather(&x[0], row, 0), &x[1])).collect()
+            });
+            names(&nodes).matches("MatMul").count()
+        };
+        assert_eq!([products(4), products(3)], [1, 3]);
     }
 
     #[test]

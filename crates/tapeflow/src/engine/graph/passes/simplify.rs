@@ -7,6 +7,7 @@ use crate::engine::debugging;
 use crate::engine::graph::{Body, Node};
 use crate::engine::op::{Purity, Several, evaluate};
 use crate::engine::ops::dims::SizesOf;
+use crate::engine::ops::elementwise::{Row, arithmetic};
 use crate::engine::ops::outline::Outline;
 use crate::engine::ops::reshape::Transpose;
 use crate::engine::tensor::{Id, IdMap, IdSet};
@@ -20,7 +21,10 @@ pub(in crate::engine::graph) fn specialize(body: &Body, specs: &[TensorSpec]) ->
     let parameters = specs.iter().cloned().map(Tensor::unknown).collect();
     let body = rewrite(body, parameters, |node| {
         refine_shapes(node);
-        fold_sizes(node).or_else(|| fold_constants(node)).or_else(|| skip_copies(node))
+        fold_sizes(node)
+            .or_else(|| fold_constants(node))
+            .or_else(|| skip_copies(node))
+            .or_else(|| skip_unit_factors(node))
     });
     narrow_controls(deduplicate(&cancel_transposes(&body)))
 }
@@ -73,6 +77,15 @@ fn skip_copies(node: &Node) -> Option<Several<Tensor>> {
         && node.op.may_be_identity()
         && node.inputs.iter().zip(&*node.outputs).all(is_same);
     is_copy.then(|| node.inputs[..node.outputs.len()].iter().cloned().collect())
+}
+
+/// Skips a product with a real 1, such as TensorFlow's `swish` has.
+fn skip_unit_factors(node: &Node) -> Option<Several<Tensor>> {
+    node.op.downcast::<Row>().filter(|&row| *row == arithmetic::Mul && node.is_plain())?;
+    let is_one =
+        |x: &Tensor| x.as_scalar::<f32>() == Some(1.0) || x.as_scalar::<f64>() == Some(1.0);
+    let side = node.inputs.iter().position(is_one)?;
+    Some(node.inputs[1 - side].clone().into())
 }
 
 /// Eliminates common subexpressions, and reads a variable only once between effects.

@@ -19,13 +19,15 @@ use crate::engine::random::stateless_uniform;
 use crate::{DType, GradientTape, Result, Tensor, TensorSpec, complex, or_zeros};
 
 /// Primitives that no function of tensors reaches, and why.
-const EXEMPT: [(&str, &str); 28] = [
+const EXEMPT: [(&str, &str); 30] = [
     ("Outline", "is added to a body after it has been traced"),
     ("AllReduce", "needs several ranks"),
     ("Aggregate", "needs several ranks"),
     ("AllGather", "needs several ranks"),
     ("WeightedMean", "needs several ranks"),
-    ("ConvAndChain", "is made only by the compiler"),
+    ("Finished", "is made only by the compiler"),
+    ("Banded", "is made only by the compiler"),
+    ("ProductByHalves", "is made only by the compiler"),
     ("AddProduct", "is made only by the compiler"),
     ("Chain", "is made only by the compiler"),
     ("Sharded", "is made only by the compiler"),

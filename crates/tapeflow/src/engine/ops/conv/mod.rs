@@ -1,8 +1,10 @@
 //! Convolution.
 
+mod banded;
 mod op;
 
-pub(crate) use op::{Conv2d, ConvAndChain};
+pub(crate) use banded::{Banded, Stage};
+pub(crate) use op::Conv2d;
 
 use super::dims::apply_shaped;
 use super::window::{Padding, Sliding};

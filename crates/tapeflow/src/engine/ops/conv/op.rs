@@ -1,8 +1,10 @@
 //! The primitive of convolution.
 
-use bytemuck::cast_slice_mut;
-use tapeflow_kernels::conv::{self, Finish, Output};
-use tapeflow_kernels::depthwise;
+use tapeflow_kernels::depthwise::Depthwise;
+use tapeflow_kernels::epilogue::Output;
+use tapeflow_kernels::gemm::Multiply;
+use tapeflow_kernels::window::Window;
+use tapeflow_kernels::{Real, conv};
 
 use crate::engine::autodiff::transposed;
 use crate::engine::error::{bail, ensure, out_of_memory};
@@ -11,7 +13,6 @@ use crate::engine::op::{
     Backward, Batch, Cut, Gradients, Keep, Op, Primitive, Several, Upstream, apply_built_in,
 };
 use crate::engine::ops::dims::{Sizes, apply_shaped};
-use crate::engine::ops::elementwise::chain::Chain;
 use crate::engine::ops::specs;
 use crate::engine::ops::window::{IMAGES, Padding, Sliding};
 use crate::engine::tensor::{dispatch, sizes_agree};
@@ -54,35 +55,45 @@ impl Conv2d {
         parts
     }
 
-    fn convolve(
+    /// The window of the convolution itself.
+    pub(crate) fn window(&self, [images, filters]: [&Tensor; 2]) -> Result<Window> {
+        self.sliding.window(images.dims()?, filters.dims()?)
+    }
+
+    /// Its kernel.
+    pub(crate) fn forward<T: Real + Multiply + Depthwise>(
         &self,
-        inputs: &[Tensor],
-        spec: &TensorSpec,
-        finish: Option<Finish<u8>>,
-    ) -> Result<Tensor> {
-        let (first, second, mut out) = (&inputs[0], &inputs[1], Tensor::uninit(spec)?);
-        let [images, filters, _] = self.arrange([first.dims()?, second.dims()?], out.dims()?);
-        let (window, memos) =
-            (self.sliding.window(images, filters)?, [first.memo(), second.memo()]);
-        let done = dispatch!(real, out.dtype(), T => {
-            let typed =
-                finish.map(|finish| move |at, run: &mut [T]| finish(at, cast_slice_mut(run)));
-            let (a, b, values) = (first.values::<T>()?, second.values()?, out.values_mut()?);
-            let out = Output { values, finish: typed.as_ref().map(|typed| typed as Finish<T>) };
-            match (&self.unknown, self.is_depthwise) {
-                (Unknown::Images(_), false) => {
-                    conv::input_gradient(b, (a, memos[0]), &window, out.values)
-                }
-                (Unknown::Filters(_), false) => conv::filter_gradient(a, b, &window, out.values),
-                (Unknown::Output, false) => conv::conv2d(a, (b, memos[1]), &window, out),
-                (Unknown::Images(_), true) => depthwise::input_gradient(b, a, &window, out.values),
-                (Unknown::Filters(_), true) => {
-                    depthwise::filter_gradient(a, b, &window, out.values)
-                }
-                (Unknown::Output, true) => depthwise::conv2d(a, b, &window, out),
+        (images, window): (&[T], Window),
+        filters: &Tensor,
+        out: Output<T>,
+    ) -> Result<()> {
+        let (memo, filters) = (filters.memo(), filters.values()?);
+        if self.is_depthwise {
+            T::conv2d(images, filters, &window, out);
+            return Ok(());
+        }
+        conv::conv2d(images, (filters, memo), &window, out).map_err(out_of_memory)
+    }
+
+    /// The kernels of the two gradients. `known` is the images or the filters.
+    fn backward<T: Real + Multiply + Depthwise>(
+        &self,
+        [known, dy]: [&Tensor; 2],
+        (dims, out): (&[usize], &mut [T]),
+    ) -> Result<()> {
+        let [images, filters, _] = self.arrange([known.dims()?, dy.dims()?], dims);
+        let window = self.sliding.window(images, filters)?;
+        let (memo, known, dy) = (known.memo(), known.values()?, dy.values()?);
+        match (&self.unknown, self.is_depthwise) {
+            (Unknown::Images(_), false) => conv::input_gradient(dy, (known, memo), &window, out),
+            (Unknown::Images(_), true) => {
+                T::input_gradient(dy, known, &window, out);
+                Ok(())
             }
-        });
-        done.map(|()| out).map_err(out_of_memory)
+            (_, false) => conv::filter_gradient(known, dy, &window, out),
+            (_, true) => T::filter_gradient(known, dy, &window, out),
+        }
+        .map_err(out_of_memory)
     }
 
     pub(crate) fn is_forward(&self) -> bool {
@@ -148,7 +159,14 @@ impl Op for Conv2d {
     }
 
     fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
-        Ok(self.convolve(inputs, &outputs[0], None)?.into())
+        let (spec, inputs) = (&outputs[0], [&inputs[0], &inputs[1]]);
+        let out = dispatch!(real, spec.dtype, T => Tensor::build_as::<T>(spec, |out| {
+            match self.unknown {
+                Unknown::Output => self.forward((inputs[0].values()?, self.window(inputs)?), inputs[1], out.into()),
+                _ => self.backward(inputs, (spec.shape.dims()?, out)),
+            }
+        })?);
+        Ok(out.into())
     }
 
     fn computes_halves_in_f32(&self) -> bool {
@@ -230,31 +248,3 @@ impl Primitive for Conv2d {
         }))
     }
 }
-
-/// A forward convolution fused with a chain. The chain takes each piece of the convolution's result
-/// as its input number `slot`, while that piece is in the cache. The inputs are the convolution's,
-/// and then the chain's others.
-#[derive(Debug)]
-pub(crate) struct ConvAndChain {
-    pub(crate) conv: Conv2d,
-    pub(crate) chain: Chain,
-    pub(crate) slot: usize,
-}
-
-impl Op for ConvAndChain {
-    fn name(&self) -> &'static str {
-        "ConvAndChain"
-    }
-
-    fn infer(&self, inputs: &[Tensor]) -> Result<Several<TensorSpec>> {
-        self.chain.infer(inputs)
-    }
-
-    fn run(&self, inputs: &mut [Tensor], outputs: &[TensorSpec]) -> Result<Several<Tensor>> {
-        self.chain.finishing(self.slot, &inputs[2..], outputs[0].shape.dims()?, |finish| {
-            Ok(self.conv.convolve(inputs, &outputs[0], Some(finish))?.into())
-        })
-    }
-}
-
-impl Primitive for ConvAndChain {}

@@ -2,7 +2,7 @@
 
 use std::f64::consts::{FRAC_2_SQRT_PI, SQRT_2, TAU};
 
-use tapeflow_kernels::math::{Elementary, ErrorFunction};
+use tapeflow_kernels::math::{Elementary, ErrorFunction, SIGMOID, SILU, TANH};
 use tapeflow_kernels::{Number, Ordered, Real};
 
 use super::arithmetic::{abs, clip_by_value, maximum, minimum, square};
@@ -25,8 +25,9 @@ const CUBIC: f64 = 0.044_715 * LINEAR;
 
 rows! {
     /// The hyperbolic tangent.
-    pub fn tanh(x) -> y as Tanh, cost 5 {
-        real | complex => Elementary::tanh(x),
+    pub fn tanh(x) -> y as Tanh, cost 5, kernels TANH {
+        #[gpu] real => Elementary::tanh(x),
+        complex => Elementary::tanh(x),
     } gradient {
         |dy, y| tanh_gradient(dy, y),
     }
@@ -41,8 +42,9 @@ rows! {
     }
 
     /// `1 / (1 + exp(-x))`.
-    pub fn sigmoid(x) -> y as Sigmoid, cost 5 {
-        real | complex => Elementary::sigmoid(x),
+    pub fn sigmoid(x) -> y as Sigmoid, cost 5, kernels SIGMOID {
+        #[gpu] real => Elementary::sigmoid(x),
+        complex => Elementary::sigmoid(x),
     } gradient {
         |dy, y| sigmoid_gradient(dy, y),
     }
@@ -77,7 +79,16 @@ rows! {
         #[cpu] signed | unsigned => x.clamp(0, 6),
         real => x.larger(0.0).smaller(6.0),
     } gradient {
-        |dy, y| select(logical_and(greater(y, 0), less(y, 6)), dy, 0),
+        |dy, y| relu6_gradient(dy, y),
+    }
+
+    pub(crate) fn relu6_gradient(dy, y) -> dx as Relu6Grad, cost 1 {
+        real => (y.gt(&0.0) & y.lt(&6.0)).pick(dy, 0.0),
+    } export {
+        |dy, y| select(logical_and(greater(y, 0), less(y, 6)), dy, 0)
+    } gradient {
+        |g, y| relu6_gradient(g, y),
+        |g| zeros_like(g),
     }
 
     /// `x` where it is positive, and `alpha * x` elsewhere. TensorFlow's default `alpha` is 0.2.
@@ -152,8 +163,8 @@ rows! {
     }
 
     /// `x * sigmoid(x)`, also called swish.
-    pub fn silu(x) -> y as Silu, cost 6 {
-        real => x.larger(T::of(-SIGMOID_REACH)) * Elementary::sigmoid(x),
+    pub fn silu(x) -> y as Silu, cost 6, kernels SILU {
+        #[gpu] real => x.larger(T::of(-SIGMOID_REACH)) * Elementary::sigmoid(x),
         complex => x * Elementary::sigmoid(x),
     } export {
         |x| sigmoid(x) * if x.dtype().is_complex() { x.clone() } else { maximum(-SIGMOID_REACH, x) }

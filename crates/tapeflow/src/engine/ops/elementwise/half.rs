@@ -17,7 +17,7 @@ impl Row {
 
 /// A row, for inputs in half precision.
 #[derive(Debug, PartialEq, Eq, Hash)]
-struct InHalfPrecision(&'static Row);
+pub(crate) struct InHalfPrecision(pub(crate) &'static Row);
 
 impl InHalfPrecision {
     /// Whether the gradient of `input` reads the result. If so, the result is computed again in

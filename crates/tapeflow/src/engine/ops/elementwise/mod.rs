@@ -22,6 +22,7 @@ use tapeflow_kernels::Real;
 use tapeflow_kernels::map::{self, Kernel, Operand};
 
 use self::expression::Expression;
+pub(crate) use self::half::InHalfPrecision;
 use self::table::rows;
 use super::specs;
 use crate::engine::graph::Raw;

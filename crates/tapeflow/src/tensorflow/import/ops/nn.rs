@@ -8,7 +8,9 @@ use crate::engine::error::{ensure, error};
 use crate::engine::ops::cast::{cast_if_needed, widen};
 use crate::engine::ops::create::iota;
 use crate::engine::ops::dims::product;
-use crate::engine::ops::elementwise::activations::{relu_gradient, softsign_gradient};
+use crate::engine::ops::elementwise::activations::{
+    relu_gradient, relu6_gradient, softsign_gradient,
+};
 use crate::engine::ops::elementwise::arithmetic::gap;
 use crate::engine::ops::normalize::{per_channel, raw_fused_batch_norm};
 use crate::engine::ops::window::Sliding;
@@ -27,9 +29,7 @@ table! {
     Softsign -> activations: |c| c.unary(softsign);
     LeakyRelu -> activations: |c| leaky_relu(c.input(0), c.attr_or::<f64>("alpha", 0.2f32)?);
     ReluGrad -> backprops: |c| c.binary(relu_gradient);
-    Relu6Grad -> backprops: |c| {
-        c.binary(|dy, x| select(logical_and(greater(&x, 0), less(x, 6)), dy, 0))
-    };
+    Relu6Grad -> backprops: |c| c.binary(relu6_gradient);
     SoftplusGrad -> backprops: |c| c.binary(|dy, x| dy * sigmoid(x));
     SoftsignGrad -> backprops: |c| c.binary(|dy, x| softsign_gradient(dy, &x));
     EluGrad -> backprops: |c| c.binary(|dy, y| select(less(&y, 0), (y + 1) * &dy, dy));

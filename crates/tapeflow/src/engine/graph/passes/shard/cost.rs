@@ -3,7 +3,7 @@
 //! Costs are in bytes that come from beyond a core's own cache. Smaller chunks keep more of the
 //! batch's values in that cache, but each chunk reads the weights again.
 
-use super::region::bytes;
+use super::super::bytes;
 use super::{Port, Shard};
 
 /// Values up to the first size stay in a core's own cache. Values from the second size on go to
@@ -22,8 +22,14 @@ const LAUNCH: f64 = (128 << 10) as f64;
 /// The most that the busiest thread may do, relative to an even share.
 const MAX_IMBALANCE: f64 = 1.08;
 
+pub(super) struct Choice {
+    pub(super) chunks: usize,
+    /// What they save.
+    pub(super) gain: f64,
+}
+
 /// The best number of chunks, unless the ops are better run one after another.
-pub(super) fn chunks(shard: &Shard, threads: usize) -> Option<usize> {
+pub(super) fn chunks(shard: &Shard, threads: usize) -> Option<Choice> {
     if (shard.units.div_ceil(threads) * threads) as f64 > shard.units as f64 * MAX_IMBALANCE {
         return None;
     }
@@ -55,5 +61,5 @@ pub(super) fn chunks(shard: &Shard, threads: usize) -> Option<usize> {
     let counts = counts.take_while(|&chunks| chunks <= shard.units);
     let costs = counts.map(|chunks| (chunks, in_parts(chunks, chunks) + copied + LAUNCH));
     let (chunks, cost) = costs.min_by(|a, b| a.1.total_cmp(&b.1))?;
-    (cost < as_it_is).then_some(chunks)
+    (cost < as_it_is).then_some(Choice { chunks, gain: as_it_is - cost })
 }

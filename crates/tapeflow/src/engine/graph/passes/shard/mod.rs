@@ -12,7 +12,7 @@ mod region;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
-use super::{combine, dims};
+use super::{bytes, combine, dims};
 use crate::Tensor;
 use crate::engine::graph::program::Program;
 use crate::engine::graph::{Body, Node};
@@ -22,14 +22,15 @@ use crate::engine::ops::conv::Conv2d;
 use crate::engine::ops::elementwise::arithmetic;
 use crate::engine::ops::matmul::MatMul;
 use crate::engine::tensor::{IdMap, IdSet};
+use cost::Choice;
 use op::{Sharded, chunk_spec};
-use region::{Place, Region, bytes};
+use region::{Place, Region};
 
 pub(super) fn shard(body: Body, threads: usize) -> Body {
     shard_by(body, threads, |shard| cost::chunks(shard, threads))
 }
 
-fn shard_by(mut body: Body, threads: usize, chunks: impl Fn(&Shard) -> Option<usize>) -> Body {
+fn shard_by(mut body: Body, threads: usize, chunks: impl Fn(&Shard) -> Option<Choice>) -> Body {
     /// Each attempt to grow a region visits all the nodes up to the next effect. This budget keeps
     /// the pass linear.
     const LOOKS_PER_NODE: usize = 16;
@@ -46,11 +47,19 @@ fn shard_by(mut body: Body, threads: usize, chunks: impl Fn(&Shard) -> Option<us
             body.nodes.extend(rest.pop_front());
             continue;
         };
-        let region = Region::grow(rest.iter(), cut);
-        looks_left = looks_left.saturating_sub(region.places.len());
-        tried.extend(region.values.keys());
-        let shard = Shard::new(&region, rest.iter(), &broadcasts, &uses);
-        if let Some(chunks) = chunks(&shard) {
+        let whole = Region::grow(rest.iter(), cut.clone());
+        looks_left = looks_left.saturating_sub(whole.places.len());
+        // The layers at the end of a network may be better off in larger chunks than the first.
+        let light =
+            whole.light_part(rest.iter()).map(|len| Region::grow(rest.iter().take(len), cut));
+        let plan = |region: &Region| {
+            let shard = Shard::new(region, rest.iter(), &broadcasts, &uses);
+            chunks(&shard).map(|choice| (choice, shard))
+        };
+        let plans = light.iter().chain([&whole]).filter_map(|region| Some((region, plan(region)?)));
+        let best = plans.max_by(|(_, (a, _)), (_, (b, _))| a.gain.total_cmp(&b.gain));
+        tried.extend(best.as_ref().map_or(&whole, |(region, _)| region).values.keys());
+        if let Some((region, (Choice { chunks, .. }, shard))) = best {
             region.values.keys().for_each(|id| _ = broadcasts.remove(id));
             shard.inputs.iter().for_each(|port| *uses.entry(port.whole.id()).or_default() += 1);
             let (mut before, mut after) = (Vec::new(), Vec::new());
@@ -203,7 +212,11 @@ mod tests {
     use crate::{self as tf, GradientTape};
 
     fn in_chunks(chunks: usize) -> impl FnOnce(Body) -> Body {
-        move |body| shard_by(add_dense_terms(body), 2, |shard| Some(chunks.min(shard.units)))
+        move |body| {
+            shard_by(add_dense_terms(body), 2, |shard| {
+                Some(Choice { chunks: chunks.min(shard.units), gain: shard.nodes.len() as f64 })
+            })
+        }
     }
 
     /// The loss of `network`, and its gradient for every input.

@@ -1,7 +1,7 @@
 //! Finding the ops that can follow a batch one chunk at a time.
 
-use super::super::dims;
 use super::super::sums::adds_alike;
+use super::super::{bytes, dims};
 use crate::Tensor;
 use crate::engine::graph::Node;
 use crate::engine::op::{Cut, Purity};
@@ -57,6 +57,21 @@ impl Region {
             }
         }
         region
+    }
+
+    /// How many of `nodes` come before the first inside that reads more of its weights than one unit
+    /// of the batch has values, if the region does not start so.
+    pub(super) fn light_part<'a>(&self, nodes: impl Iterator<Item = &'a Node>) -> Option<usize> {
+        let is_heavy = |(place, node): (&Place, &Node)| {
+            let Place::Inside(cut) = place else { return false };
+            let tensors = node.inputs.iter().chain(&*node.outputs);
+            let (mut weights, mut values) = (0, 0);
+            for (x, axis) in tensors.zip(cut.inputs.iter().chain(&*cut.outputs)) {
+                *(if axis.is_some() { &mut values } else { &mut weights }) += bytes(x);
+            }
+            weights > values / self.units.max(1)
+        };
+        self.places.iter().zip(nodes).position(is_heavy).filter(|&len| len > 0)
     }
 
     fn admit(&mut self, node: &Node, cut: Cut) {
@@ -140,10 +155,6 @@ fn is_large_sum(node: &Node, cut: &Cut) -> bool {
     let parts = node.inputs.iter().zip(&*cut.inputs).filter(|(_, axis)| axis.is_some());
     let read: usize = parts.map(|(input, _)| bytes(input)).sum();
     cut.outputs[0].is_none() && bytes(&node.outputs[0]) > ALWAYS_SMALL.max(read / 3)
-}
-
-pub(super) fn bytes(tensor: &Tensor) -> usize {
-    dims(tensor).iter().product::<usize>() * tensor.dtype().width()
 }
 
 fn gcd(a: usize, b: usize) -> usize {
