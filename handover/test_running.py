@@ -3,8 +3,10 @@
 import json
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 
 @pytest.mark.parametrize("cell", ["LSTM", "GRU"])
@@ -20,4 +22,27 @@ def test_a_recurrent_model_takes_many_rows_in_batches(tapeflow, k, cell):
     (found,) = np.load("y.npz").values()
     np.testing.assert_allclose(found, model(x), rtol=1e-3, atol=1e-6)
     events = json.loads(Path("trace.json").read_text())["traceEvents"]
-    assert sum(event["name"] == "While" for event in events) > 1
+    # Each call transposes its rows once, to put time first.
+    assert sum(event["name"] == "Transpose" for event in events) > 1
+
+
+@pytest.mark.parametrize(("steps", "is_rolled"), [(9, False), (5000, True)])
+def test_a_recurrent_layer_is_unrolled_as_far_as_that_pays(tapeflow, steps, is_rolled):
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.GRU(3, return_sequences=True), keras.layers.GlobalAveragePooling1D()]
+    model = keras.Sequential([keras.Input([steps, 2]), *layers])
+    model.export("model")
+    x = tf.constant(np.random.default_rng(0).normal(size=(2, steps, 2)), tf.float32)
+    np.savez("x.npz", x=x)
+    tapeflow("run model --inputs x.npz --output y.npz --profile trace.json")
+    tapeflow("grad model --inputs x.npz --output dx.npz")
+
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = tf.function(model)(x)
+    (found,) = np.load("y.npz").values()
+    np.testing.assert_allclose(found, y, rtol=1e-3, atol=1e-6)
+    (slopes,) = (array for array in np.load("dx.npz").values() if array.shape == x.shape)
+    np.testing.assert_allclose(slopes * steps, tape.gradient(y, x) * steps, rtol=0, atol=1e-4)
+    events = json.loads(Path("trace.json").read_text())["traceEvents"]
+    assert any(event["name"] == "While" for event in events) == is_rolled

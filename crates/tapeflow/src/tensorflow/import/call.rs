@@ -22,6 +22,10 @@ pub(super) trait Interpreter {
     /// For each result of a function, whether it is the argument of the same number, unchanged.
     fn passes_on(&self, function: &str) -> Result<&[bool]>;
 
+    /// Whether the loop of these functions is like that of a recurrent layer: its step multiplies
+    /// matrices, and its condition only counts.
+    fn is_recurrent(&self, condition: &str, step: &str) -> Result<bool>;
+
     fn resources(&self) -> &Resources;
 }
 

@@ -2,13 +2,14 @@
 //! Rust's own `if` and `while`. Otherwise they are added to the trace.
 
 use std::cell::{Cell, RefCell};
+use std::sync::Arc;
 
 use super::carry::Forms;
 use super::value::Value;
 use crate::engine::context::check_deadline;
 use crate::engine::control;
 use crate::engine::error::{ensure, error};
-use crate::engine::graph::trace::is_tracing;
+use crate::engine::graph::trace::{self, Trace};
 use crate::{DType, Result, Tensor, cond, not_equal, switch_case, while_loop};
 
 type Part<'a> = &'a dyn Fn(Vec<Value>) -> Result<Vec<Value>>;
@@ -50,7 +51,16 @@ pub(super) fn branch(
 }
 
 /// Replaces `state` with `body(state)` for as long as `test` holds of it.
-pub(super) fn repeat(mut state: Vec<Value>, test: Part, body: Part) -> Result<Vec<Value>> {
+///
+/// A trace unrolls the loop of a recurrent layer, while it knows the condition.
+/// Each thread can then take its own sequences through all the steps.
+pub(super) fn repeat(
+    mut state: Vec<Value>,
+    [test, body]: [Part; 2],
+    is_recurrent: bool,
+) -> Result<Vec<Value>> {
+    /// A trace of more nodes would take too long to compile, so the rest of the loop stays one.
+    const MAX_UNROLLED_NODES: usize = 1 << 16;
     let goes_on = |state| {
         truth(
             test(state)?
@@ -59,24 +69,29 @@ pub(super) fn repeat(mut state: Vec<Value>, test: Part, body: Part) -> Result<Ve
                 .tensor(),
         )
     };
-    if is_tracing() {
-        return settled(Some(&state), |seen| {
-            let start = seen.forms.borrow().pack(&state)?;
-            let unpacked = |tensors: Vec<Tensor>| seen.forms.borrow().unpack(tensors);
-            while_loop(
-                start,
-                |tensors| goes_on(unpacked(tensors.clone())),
-                |tensors| seen.pack(body(unpacked(tensors))?),
-            )
-        });
-    }
+    let has_room =
+        |trace: Arc<Trace>| is_recurrent && trace.contents().nodes.len() < MAX_UNROLLED_NODES;
     let mut iteration = 0;
-    while goes_on(state.clone())?.scalar()? {
+    while trace::current().is_none_or(has_room) {
+        let decision = goes_on(state.clone())?;
+        decision.check()?;
+        let Some(known) = decision.known_value() else { break };
+        if !known.scalar::<bool>()? {
+            return Ok(state);
+        }
         check_deadline()?;
         state = body(state).map_err(|error| error.in_iteration(iteration))?;
         iteration += 1;
     }
-    Ok(state)
+    settled(Some(&state), |seen| {
+        let start = seen.forms.borrow().pack(&state)?;
+        let unpacked = |tensors: Vec<Tensor>| seen.forms.borrow().unpack(tensors);
+        while_loop(
+            start,
+            |tensors| goes_on(unpacked(tensors.clone())),
+            |tensors| seen.pack(body(unpacked(tensors))?),
+        )
+    })
 }
 
 /// The forms of what a branch or a loop gives, as far as they have been seen.

@@ -27,9 +27,20 @@ impl Interpreter for Arc<Library> {
         Ok(&self.function(function)?.passes_on)
     }
 
+    fn is_recurrent(&self, condition: &str, step: &str) -> Result<bool> {
+        Ok(is_recurrent(&self.function(condition)?.plan, &self.function(step)?.plan))
+    }
+
     fn resources(&self) -> &Resources {
         &self.resources
     }
+}
+
+/// A condition that did more than count might have effects, and must not be traced twice.
+fn is_recurrent(condition: &Plan, step: &Plan) -> bool {
+    const COUNTING: [&str; 5] = ["Const", "Identity", "Less", "LogicalAnd", "LoopCond"];
+    condition.vertices().iter().all(|vertex| COUNTING.contains(&vertex.op()))
+        && step.vertices().iter().any(|vertex| vertex.op() == "MatMul")
 }
 
 pub(super) fn run(
@@ -117,7 +128,8 @@ pub(super) fn perform(
                 let inputs = &inputs;
                 move |state| run_region(&parts[index], library, state, inputs)
             };
-            part(2)(flow::repeat(inputs[..*carried].to_vec(), &part(0), &part(1))?)
+            let unrolls = is_recurrent(&parts[0].plan, &parts[1].plan);
+            part(2)(flow::repeat(inputs[..*carried].to_vec(), [&part(0), &part(1)], unrolls)?)
         }
     });
     let checked =

@@ -100,7 +100,8 @@ fn functional_loop(c: &Call) -> Result<Vec<Value>> {
             .collect()
     };
     let step = |state| Ok(carried(&mut c.interpreter.call(&body, whole(state))?));
-    Ok(whole(repeat(start, &|state| c.interpreter.call(&test, whole(state)), &step)?))
+    let goes_on = |state| c.interpreter.call(&test, whole(state));
+    Ok(whole(repeat(start, [&goes_on, &step], c.interpreter.is_recurrent(&test, &body)?)?))
 }
 
 /// The strings among an assertion's data are its message.
