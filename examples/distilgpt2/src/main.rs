@@ -13,7 +13,7 @@ use tapeflow::data::Batches;
 use tapeflow::io::NamedTensors;
 use tapeflow::layers::lora_adapters;
 use tapeflow::optimizers::{Adam, Optimizer};
-use tapeflow::{self as tf, GradientTape, Module, Tensor, Variable};
+use tapeflow::{self as tf, DType, GradientTape, Module, Tensor, Variable};
 use tokenizers::{DecodeOptions, EncodeOptions, Tokenizer};
 
 use model::{Config, Gpt2};
@@ -24,6 +24,9 @@ struct Options {
     /// A folder with config.json, tokenizer.json and model.safetensors [default: download them]
     #[arg(long, value_name = "DIR")]
     model: Option<PathBuf>,
+    /// Hold the weights in bf16, which halves the memory and speeds up generation
+    #[arg(long)]
+    bf16: bool,
     /// A UTF-8 text to fine-tune on [default: none]
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
@@ -87,7 +90,7 @@ impl Options {
     }
 }
 
-fn read_config(path: &Path) -> Result<Config> {
+fn read_config(path: &Path, dtype: DType) -> Result<Config> {
     let json: serde_json::Value = serde_json::from_slice(&fs::read(path)?)?;
     ensure!(
         json["model_type"] == "gpt2" && json["activation_function"] == "gelu_new",
@@ -102,6 +105,7 @@ fn read_config(path: &Path) -> Result<Config> {
         heads: number("n_head")? as usize,
         layers: number("n_layer")? as usize,
         epsilon: number("layer_norm_epsilon")?,
+        dtype,
     })
 }
 
@@ -181,7 +185,8 @@ fn main() -> Result<()> {
         |path: &PathBuf| fs::read_to_string(path).with_context(|| format!("reading {path:?}"));
     let text = options.text.as_ref().map(read).transpose()?;
 
-    let config = read_config(&options.file("config.json")?).context("reading config.json")?;
+    let dtype = if options.bf16 { DType::BF16 } else { DType::F32 };
+    let config = read_config(&options.file("config.json")?, dtype).context("reading config.json")?;
     let tokenizer =
         tokenizers::from_file(options.file("tokenizer.json")?).map_err(|error| anyhow!(error))?;
     let (prompt, most) = (encode(&tokenizer, &options.prompt)?, config.positions);
@@ -194,6 +199,8 @@ fn main() -> Result<()> {
 
     let mut model = Gpt2::new(config)?;
     model.load(tf::io::read(options.file("model.safetensors")?)?)?;
+    // The weights that the layers started with would otherwise stay in the cache of buffers.
+    tf::config::release_cached_memory();
     if let Some(rank) = options.lora {
         model.enable_lora(rank)?;
     }

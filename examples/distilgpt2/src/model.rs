@@ -14,6 +14,8 @@ pub(crate) struct Config {
     pub(crate) heads: usize,
     pub(crate) layers: usize,
     pub(crate) epsilon: f64,
+    /// That of the weights, and of what passes between the layers.
+    pub(crate) dtype: DType,
 }
 
 #[derive(Module)]
@@ -62,18 +64,18 @@ impl Attention {
 
 impl Gpt2 {
     pub(crate) fn new(config: Config) -> Result<Self> {
-        let Config { width, heads, .. } = config;
-        let norm = || LayerNorm::builder(width).epsilon(config.epsilon).build();
+        let Config { width, heads, dtype, .. } = config;
+        let norm = || LayerNorm::builder(width).epsilon(config.epsilon).dtype(dtype).build();
+        let dense = |inputs, units| Dense::builder(inputs, units).dtype(dtype).build();
         let block = |_| {
-            let (c_attn, c_proj) = (Dense::new(width, 3 * width)?, Dense::new(width, width)?);
+            let (c_attn, c_proj) = (dense(width, 3 * width)?, dense(width, width)?);
             let attn = Attention { c_attn, c_proj, heads, depth: width / heads.max(1) };
-            let mlp =
-                Mlp { c_fc: Dense::new(width, 4 * width)?, c_proj: Dense::new(4 * width, width)? };
+            let mlp = Mlp { c_fc: dense(width, 4 * width)?, c_proj: dense(4 * width, width)? };
             Ok(Block { ln_1: norm()?, attn, ln_2: norm()?, mlp })
         };
         Ok(Self {
-            wte: Embedding::new(config.vocabulary, width)?,
-            wpe: Embedding::new(config.positions, width)?,
+            wte: Embedding::builder(config.vocabulary, width).dtype(dtype).build()?,
+            wpe: Embedding::builder(config.positions, width).dtype(dtype).build()?,
             h: (0..config.layers).map(block).collect::<Result<_>>()?,
             ln_f: norm()?,
         })
@@ -88,7 +90,8 @@ impl Gpt2 {
         self.named_variables().iter().try_for_each(|(path, variable)| {
             let (layer, role) = path.rsplit_once('/').unwrap_or_default();
             let role = if matches!(role, "bias" | "beta") { "bias" } else { "weight" };
-            variable.assign(weights.get(&format!("{}.{role}", layer.replace('/', ".")))?)
+            let weight = weights.get(&format!("{}.{role}", layer.replace('/', ".")))?;
+            variable.assign(tf::cast(weight, variable.dtype()))
         })
     }
 
@@ -120,7 +123,10 @@ impl Gpt2 {
     }
 
     fn head(&self, hidden: Tensor) -> Tensor {
-        tf::matmul_with(hidden, self.wte.embeddings(), MatMulOptions::default().transpose_b(true))
+        // In `bf16`, logits near 100 would be rounded to halves.
+        let [hidden, table] =
+            [hidden, self.wte.embeddings().value()].map(|x| tf::cast(x, DType::F32));
+        tf::matmul_with(hidden, table, MatMulOptions::default().transpose_b(true))
     }
 
     /// From `[batch, length]` to the scores of each next token, `[batch, length, vocabulary]`.
@@ -144,7 +150,10 @@ impl Gpt2 {
         uses_cache: bool,
     ) -> Result<impl Iterator<Item = Result<u32>>> {
         let cache = |Block { attn, .. }: &Block| {
-            KeyValueCache::new([1, attn.heads, prompt.len() + count, attn.depth], DType::F32)
+            KeyValueCache::new(
+                [1, attn.heads, prompt.len() + count, attn.depth],
+                self.wte.embeddings().dtype(),
+            )
         };
         let caches = self.h.iter().filter(|_| uses_cache).map(cache).collect::<Result<Vec<_>>>()?;
         // With the cache this is compiled twice: for the prompt, and for a single token.

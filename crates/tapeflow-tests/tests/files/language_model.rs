@@ -11,7 +11,7 @@ use crate::prelude::*;
 use crate::scratch;
 use model::{Config, Gpt2};
 
-fn tiny() -> Result<Gpt2> {
+fn tiny(dtype: DType) -> Result<Gpt2> {
     tf::random::set_seed(0);
     Gpt2::new(Config {
         vocabulary: 5,
@@ -20,6 +20,7 @@ fn tiny() -> Result<Gpt2> {
         heads: 2,
         layers: 2,
         epsilon: 1e-5,
+        dtype,
     })
 }
 
@@ -38,7 +39,7 @@ fn train(gpt: &Gpt2, steps: usize) -> Result<()> {
 
 #[test]
 fn it_learns_a_cycle_and_is_exported_for_any_length() -> Result<()> {
-    let (gpt, text) = (tiny()?, cycles());
+    let (gpt, text) = (tiny(DType::F32)?, cycles());
     train(&gpt, 150)?;
     for uses_cache in [true, false] {
         let generate = |prompt: &[u32], temperature| {
@@ -63,7 +64,7 @@ fn it_learns_a_cycle_and_is_exported_for_any_length() -> Result<()> {
 
 #[test]
 fn it_learns_through_adapters_alone_and_keeps_that_when_they_are_merged() -> Result<()> {
-    let mut gpt = tiny()?;
+    let mut gpt = tiny(DType::F32)?;
     let loss = |gpt: &Gpt2| gpt.loss(&cycles()).scalar::<f32>();
     let (before, count) = (loss(&gpt)?, gpt.variables().len());
     gpt.enable_lora(2)?;
@@ -76,4 +77,18 @@ fn it_learns_through_adapters_alone_and_keeps_that_when_they_are_merged() -> Res
     assert_eq!(gpt.variables().len(), count);
     assert!((loss(&gpt)? - after).abs() < 1e-5);
     Ok(())
+}
+
+#[test]
+fn in_bf16_it_learns_the_cycle_too_and_is_exported() -> Result<()> {
+    let (gpt, text) = (tiny(DType::BF16)?, cycles());
+    train(&gpt, 150)?;
+    let generated = gpt.generate(&[0, 1], 8, 0.0, true)?.collect::<Result<Vec<_>>>()?;
+    assert_eq!(generated, [2, 1, 0, 1, 2, 1, 0, 1]);
+
+    let folder = scratch();
+    gpt.exporter()?.save(&folder)?;
+    let exported =
+        SavedModel::load(&folder)?.signature("serving_default")?.call([("input_ids", &text)])?;
+    tf::debugging::assert_near(&exported["logits"], gpt.logits(&text), 0.1, "")
 }
