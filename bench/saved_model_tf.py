@@ -48,19 +48,21 @@ def export(name: str, folder: Path) -> None:
         np.savez(folder / f"data{batch}.npz", x=images, labels=source.integers(CLASSES, batch))
 
 
-def step_of(mode: str, signature: Any, arrays: Path) -> w.Step:
+def step_of(mode: str, model: Any, arrays: Path) -> w.Step:
     data = {key: tf.constant(array) for key, array in np.load(arrays).items()}
 
     def logits() -> tf.Tensor:
-        return next(iter(signature(data["x"]).values()))
+        return next(iter(model.signatures["serving_default"](data["x"]).values()))
 
     def train() -> tf.Tensor:
         with tf.GradientTape() as tape:
             losses = tf.nn.sparse_softmax_cross_entropy_with_logits(data["labels"], logits())
             loss = tf.reduce_mean(losses)
-        weights = signature.trainable_variables
+        weights = model.signatures["serving_default"].trainable_variables
         for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
-            tf.raw_ops.ResourceApplyGradientDescent(var=weight.handle, alpha=1e-7, delta=gradient)
+            if gradient is not None:
+                delta = tf.convert_to_tensor(gradient)
+                tf.raw_ops.ResourceApplyGradientDescent(var=weight.handle, alpha=1e-7, delta=delta)
         return loss
 
     if mode == "train":
@@ -80,7 +82,7 @@ def main() -> None:
     if args.mode == "export":
         return export(args.argument, args.folder)
     model = tf.saved_model.load(str(args.folder / "model"))
-    step = step_of(args.mode, model.signatures["serving_default"], Path(args.argument))
+    step = step_of(args.mode, model, Path(args.argument))
     if args.mode == "run":
         step()
     else:
