@@ -186,7 +186,8 @@ fn main() -> Result<()> {
     let text = options.text.as_ref().map(read).transpose()?;
 
     let dtype = if options.bf16 { DType::BF16 } else { DType::F32 };
-    let config = read_config(&options.file("config.json")?, dtype).context("reading config.json")?;
+    let config =
+        read_config(&options.file("config.json")?, dtype).context("reading config.json")?;
     let tokenizer =
         tokenizers::from_file(options.file("tokenizer.json")?).map_err(|error| anyhow!(error))?;
     let (prompt, most) = (encode(&tokenizer, &options.prompt)?, config.positions);
