@@ -75,7 +75,8 @@ fn loops_and_their_gradients_run_where_they_were_called() -> Result<()> {
     });
     let (found, profile) = profile(|| strictly(|| f.call(x.clone())));
     assert_near(&found?, &f.call(x)?, 1e-5);
-    assert_eq!([placed(&profile, "Tanh"), placed(&profile, "TanhGrad")], [(4, 0); 2]);
+    // Each of the four steps is one chain forwards, and one backwards.
+    assert_eq!(placed(&profile, "Chain"), (8, 0));
     Ok(())
 }
 
