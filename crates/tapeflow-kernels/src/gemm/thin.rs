@@ -6,7 +6,7 @@ use super::tiles::block_depth;
 use super::{Matrix, MatrixMut, Store};
 use crate::buffer::with_scratch;
 use crate::parallel::runs;
-use crate::simd::{Isa, Lanes, Vector, for_groups, group};
+use crate::simd::{Isa, Lanes, Vector, for_groups, group, prefetch};
 
 /// The most rows of such a product.
 pub(super) const MAX_ROWS: usize = 3;
@@ -14,6 +14,9 @@ pub(super) const MAX_ROWS: usize = 3;
 pub(super) const ROWS_PER_READ: usize = 4;
 /// The lines of the right operand that are read side by side.
 const LINES: usize = 4;
+/// The lines are asked for this far ahead of their use. A thread's part of each is too short for the
+/// processor's own prefetcher.
+const BYTES_AHEAD: usize = 4 << 10;
 /// The most elements in a vector.
 const MAX_LANES: usize = 16;
 
@@ -42,6 +45,22 @@ fn load<I: Isa, T: Lanes, S: Widen<T>>(isa: I, values: &[S]) -> T::Vector<I> {
         *wide = value.widen();
     }
     Vector::load(isa, &wide[..lanes])
+}
+
+/// How many elements lie between a row of `lines` and the one to ask for while it is read.
+#[inline(always)]
+fn lead<S: Copy>(lines: Matrix<S>) -> usize {
+    let bytes = LINES * lines.cols() * size_of::<S>();
+    BYTES_AHEAD.div_ceil(bytes.max(1)) * LINES * lines.row_stride
+}
+
+/// Asks for what lies `lead` elements past vector number `index` of each line, once for each line of
+/// the cache.
+#[inline(always)]
+fn ask_ahead<S, const N: usize>(lines: [&[S]; N], index: usize, lanes: usize, lead: usize) {
+    if (index * lanes * size_of::<S>()).is_multiple_of(64) {
+        lines.iter().for_each(|line| prefetch(line.as_ptr().wrapping_add(index * lanes + lead), 1));
+    }
 }
 
 /// Leaves out the steps of `c`.
@@ -89,12 +108,12 @@ pub(super) fn multiply<I: Isa, T: Lanes, S: Widen<T>>(
 /// Each row of `sums` becomes the sum of the rows of `b`, times a row of `factors`.
 #[inline(always)]
 fn add_rows<I: Isa, T: Lanes, S: Widen<T>>(isa: I, factors: &[T], b: Matrix<S>, sums: &mut [T]) {
-    let (depth, n) = (b.rows(), b.cols());
+    let (depth, n, lead) = (b.rows(), b.cols(), lead(b));
     sums.fill(T::ZERO);
     for_groups!(depth, [4, 1], |first, N| {
         let rows: [_; N] = std::array::from_fn(|k| b.row(first + k));
         for (sums, factors) in sums.chunks_exact_mut(n).zip(factors.chunks_exact(depth)) {
-            add_lines::<I, T, S, N>(isa, group(factors, first), rows, sums);
+            add_lines::<I, T, S, N>(isa, group(factors, first), (rows, lead), sums);
         }
     });
 }
@@ -103,7 +122,7 @@ fn add_rows<I: Isa, T: Lanes, S: Widen<T>>(isa: I, factors: &[T], b: Matrix<S>, 
 fn add_lines<I: Isa, T: Lanes, S: Widen<T>, const N: usize>(
     isa: I,
     factors: [T; N],
-    rows: [&[S]; N],
+    (rows, lead): ([&[S]; N], usize),
     sums: &mut [T],
 ) {
     let (lanes, len) = (T::Vector::<I>::LEN, sums.len());
@@ -115,6 +134,7 @@ fn add_lines<I: Isa, T: Lanes, S: Widen<T>, const N: usize>(
     let whole = len - len % lanes;
     let (vectors, rest) = sums.split_at_mut(whole);
     for (index, out) in vectors.chunks_exact_mut(lanes).enumerate() {
+        ask_ahead(rows, index, lanes, lead);
         let mut sum = Vector::load(isa, out);
         for k in 0..N {
             // SAFETY: by the assertion, each row is as long as `sums`.
@@ -149,13 +169,14 @@ fn dot_columns<I: Isa, T: Lanes, S: Widen<T>>(
     sums: &mut [T],
 ) {
     let (n, depth, lanes) = (columns.rows(), columns.cols(), T::Vector::<I>::LEN);
-    let whole = depth - depth % lanes;
+    let (whole, lead) = (depth - depth % lanes, lead(columns));
     for cols in runs(n, LINES) {
         // Past the end, the last column is taken again.
         let lines: [_; LINES] = std::array::from_fn(|j| columns.row((cols.start + j).min(n - 1)));
         for (sums, factors) in sums.chunks_exact_mut(n).zip(factors.chunks_exact(depth)) {
             let mut totals = [T::Vector::<I>::splat(isa, T::ZERO); LINES];
             for (index, factors) in factors[..whole].chunks_exact(lanes).enumerate() {
+                ask_ahead(lines, index, lanes, lead);
                 let factors: T::Vector<I> = Vector::load(isa, factors);
                 for j in 0..LINES {
                     // SAFETY: each line has `depth` elements, as a row of `factors` has.
