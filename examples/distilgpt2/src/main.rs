@@ -199,7 +199,7 @@ fn main() -> Result<()> {
     );
 
     let mut model = Gpt2::new(config)?;
-    model.load(tf::io::read(options.file("model.safetensors")?)?)?;
+    model.load(&options.file("model.safetensors")?)?;
     // The weights that the layers started with would otherwise stay in the cache of buffers.
     tf::config::release_cached_memory();
     if let Some(rank) = options.lora {

@@ -1,6 +1,8 @@
 //! GPT-2, with the fields named as Hugging Face names its weights.
 
-use tapeflow::io::NamedTensors;
+use std::path::Path;
+
+use tapeflow::io::{Format, NamedTensors};
 use tapeflow::layers::{Dense, Embedding, KeyValueCache, LayerNorm, Lora};
 use tapeflow::nn::{self, Mask};
 use tapeflow::saved_model::Exporter;
@@ -81,17 +83,17 @@ impl Gpt2 {
         })
     }
 
-    /// Takes on `weights`, where our `h/0/ln_1/gamma` is `transformer.h.0.ln_1.weight`.
-    pub(crate) fn load(&self, weights: NamedTensors) -> Result<()> {
-        let bare = |(name, weight): (String, _)| {
-            (name.trim_start_matches("transformer.").to_owned(), weight)
-        };
-        let weights: NamedTensors = weights.into_iter().map(bare).collect();
+    /// Takes on the weights in `file`, where our `h/0/ln_1/gamma` is `transformer.h.0.ln_1.weight`.
+    /// They are read one at a time, so the model is never held twice.
+    pub(crate) fn load(&self, file: &Path) -> Result<()> {
         self.named_variables().iter().try_for_each(|(path, variable)| {
             let (layer, role) = path.rsplit_once('/').unwrap_or_default();
             let role = if matches!(role, "bias" | "beta") { "bias" } else { "weight" };
-            let weight = weights.get(&format!("{}.{role}", layer.replace('/', ".")))?;
-            variable.assign(tf::cast(weight, variable.dtype()))
+            let name = format!("{}.{role}", layer.replace('/', "."));
+            let is_wanted = |key: &str| key.trim_start_matches("transformer.") == name;
+            let found = Format::of(file).read_some(file, is_wanted)?;
+            let found: NamedTensors = found.into_iter().map(|(_, x)| (name.clone(), x)).collect();
+            variable.assign(tf::cast(found.get(&name)?, variable.dtype()))
         })
     }
 

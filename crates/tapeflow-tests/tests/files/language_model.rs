@@ -54,11 +54,10 @@ fn it_learns_a_cycle_and_is_exported_for_any_length() -> Result<()> {
     let exported =
         SavedModel::load(&folder)?.signature("serving_default")?.call([("input_ids", &text)])?;
     tf::debugging::assert_near(&exported["logits"], gpt.logits(&text), 1e-4, "")?;
-    assert_fails(
-        gpt.load([("transformer.wte.weight", &gpt.variables()[0])].into()),
-        ErrorKind::NotFound,
-        "\"wpe.weight\"",
-    );
+
+    let file = folder.path().join("model.safetensors");
+    tf::io::write(&file, &[("transformer.wte.weight", &gpt.variables()[0])].into())?;
+    assert_fails(gpt.load(&file), ErrorKind::NotFound, "\"wpe.weight\"");
     Ok(())
 }
 
