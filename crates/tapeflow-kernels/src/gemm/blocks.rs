@@ -115,8 +115,10 @@ fn multiply_by_tiles<I: Isa, T: Lanes>(
                 };
                 let panels = match b.block(terms.clone(), cols.clone()) {
                     Right::Packed(packed) => packed.panels(),
-                    Right::Plain(b) if is_in_place(b) => Panels::in_place(b, width),
-                    Right::Plain(b) => {
+                    Right::Plain(b) | Right::Unpacked(b) if is_in_place(b) => {
+                        Panels::in_place(b, width)
+                    }
+                    Right::Plain(b) | Right::Unpacked(b) => {
                         pack::panels(isa, b, width, packed_b);
                         Packed::of_width(packed_b, b.rows(), b.cols(), width).panels()
                     }

@@ -105,6 +105,6 @@ pub fn with_packed<T: Multiply>(
     })?;
     body(match &packed {
         Some(data) => Right::Packed(Packed::new(bytemuck::cast_slice(data), depth, cols)),
-        None => b.into(),
+        None => Right::Unpacked(b),
     })
 }

@@ -12,6 +12,8 @@ use crate::Number;
 pub enum Right<'a, T> {
     /// Each product packs it anew, a block at a time.
     Plain(Matrix<'a, T>),
+    /// As `Plain`, where another call may have a packed copy. Its sums keep the order of those.
+    Unpacked(Matrix<'a, T>),
     /// It has been packed ahead.
     Packed(Packed<'a, T>),
 }
@@ -40,14 +42,14 @@ impl<'a, T: Number> Packed<'a, T> {
 impl<'a, T: Number> Right<'a, T> {
     pub(super) fn shape(&self) -> (usize, usize) {
         match self {
-            Self::Plain(matrix) => (matrix.rows(), matrix.cols()),
+            Self::Plain(matrix) | Self::Unpacked(matrix) => (matrix.rows(), matrix.cols()),
             Self::Packed(packed) => (packed.rows, packed.cols),
         }
     }
 
     pub(super) fn at(&self, row: usize, col: usize) -> T {
         match self {
-            Self::Plain(matrix) => matrix.at(row, col),
+            Self::Plain(matrix) | Self::Unpacked(matrix) => matrix.at(row, col),
             Self::Packed(Packed { data, width, panel_len, .. }) => {
                 data[col / width * panel_len + row * width + col % width]
             }
@@ -57,7 +59,7 @@ impl<'a, T: Number> Right<'a, T> {
     /// Its memory, to be fetched before it is needed.
     pub(super) fn ahead(self) -> Ahead {
         match self {
-            Self::Plain(matrix) => Ahead::of(matrix),
+            Self::Plain(matrix) | Self::Unpacked(matrix) => Ahead::of(matrix),
             Self::Packed(Packed { data, rows, cols, width, panel_len }) => {
                 Ahead::runs(data, cols.div_ceil(width), rows * width, panel_len)
             }
@@ -73,6 +75,7 @@ impl<'a, T: Number> Right<'a, T> {
     pub(super) fn block(self, rows: Range<usize>, cols: Range<usize>) -> Self {
         match self {
             Self::Plain(matrix) => Self::Plain(matrix.block(rows, cols)),
+            Self::Unpacked(matrix) => Self::Unpacked(matrix.block(rows, cols)),
             Self::Packed(Packed { data, width, panel_len, .. }) => {
                 let panels = if cols.start == 0 { 0 } else { cols.start / width };
                 assert!(cols.is_empty() || panels * width == cols.start);

@@ -2,7 +2,7 @@ use half::{bf16, f16};
 use num_complex::Complex;
 use tapeflow_kernels::buffer::Buffer;
 use tapeflow_kernels::gemm::{
-    Half, Matrix, Multiply, Store, batched, gemm, gemm_by_halves, with_packed,
+    Half, Matrix, Multiply, Right, Store, batched, gemm, gemm_by_halves, with_packed,
 };
 
 use crate::{Dice, stale, use_three_threads};
@@ -49,6 +49,30 @@ fn small_products_are_exact_for_every_layout_and_type() {
         check(&mut dice, size, f64::from);
         check(&mut dice, size, |x| x as i8);
         check(&mut dice, size, |x| Complex::new(x, 1.0 - x));
+    }
+}
+
+#[test]
+fn a_packed_copy_changes_no_bit_of_a_product_in_thin_blocks() {
+    use_three_threads();
+    let mut dice = Dice(7);
+    for [m, k, n] in [[4, 20_000, 16], [7, 9000, 16], [5, 3000, 100], [195, 64, 288]] {
+        let (a, b) = (dice.fractions(m * k), dice.fractions(k * n));
+        for b in [Matrix::new(&b, k, n), Matrix::new(&b, n, k).transposed()] {
+            let owner = Buffer::new(0).unwrap();
+            let [without, with] = [(); 2].map(|()| {
+                let mut found = stale(m * n);
+                let by_threes = |b: Right<f32>| {
+                    let mut parts = a.chunks(3 * k).zip(found.chunks_mut(3 * n));
+                    parts.try_for_each(|(a, out)| {
+                        gemm(Matrix::new(a, a.len() / k, k), b, out, Store::Overwrite)
+                    })
+                };
+                with_packed(b, Some(owner.memo()), m, by_threes).unwrap();
+                found
+            });
+            assert!(without == with, "{m} x {k} x {n}");
+        }
     }
 }
 
