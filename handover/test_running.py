@@ -46,3 +46,24 @@ def test_a_recurrent_layer_is_unrolled_as_far_as_that_pays(tapeflow, steps, is_r
     np.testing.assert_allclose(slopes * steps, tape.gradient(y, x) * steps, rtol=0, atol=1e-4)
     events = json.loads(Path("trace.json").read_text())["traceEvents"]
     assert any(event["name"] == "While" for event in events) == is_rolled
+
+
+def test_a_loop_whose_step_holds_a_branch_is_not_unrolled(tapeflow):
+    w = tf.constant([[0.5, -1.0], [1.0, 0.25]])
+
+    def step(h):
+        h = tf.tanh(h @ w)
+        return tf.cond(tf.reduce_sum(h) > 0, lambda: h - 0.25, lambda: h + 0.5)
+
+    @tf.function(input_signature=[tf.TensorSpec([1, 2])])
+    def steps(x):
+        return tf.while_loop(lambda i, _: i < 6, lambda i, h: (i + 1, step(h)), (0, x))[1]
+
+    tf.saved_model.save(tf.Module(), "model", steps)
+    x = np.array([[0.3, -0.8]], "float32")
+    np.savez("x.npz", x=x)
+    tapeflow("run model --inputs x.npz --output y.npz --profile trace.json")
+    (found,) = np.load("y.npz").values()
+    np.testing.assert_allclose(found, steps(x), rtol=1e-4)
+    events = json.loads(Path("trace.json").read_text())["traceEvents"]
+    assert any(event["name"] == "While" for event in events)

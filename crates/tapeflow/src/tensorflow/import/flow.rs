@@ -2,12 +2,11 @@
 //! Rust's own `if` and `while`. Otherwise they are added to the trace.
 
 use std::cell::{Cell, RefCell};
-use std::sync::Arc;
 
 use super::carry::Forms;
 use super::value::Value;
 use crate::engine::context::check_deadline;
-use crate::engine::control;
+use crate::engine::control::{self, Control};
 use crate::engine::error::{ensure, error};
 use crate::engine::graph::trace::{self, Trace};
 use crate::{DType, Result, Tensor, cond, not_equal, switch_case, while_loop};
@@ -59,8 +58,6 @@ pub(super) fn repeat(
     [test, body]: [Part; 2],
     is_recurrent: bool,
 ) -> Result<Vec<Value>> {
-    /// A trace of more nodes would take too long to compile, so the rest of the loop stays one.
-    const MAX_UNROLLED_NODES: usize = 1 << 16;
     let goes_on = |state| {
         truth(
             test(state)?
@@ -69,10 +66,9 @@ pub(super) fn repeat(
                 .tensor(),
         )
     };
-    let has_room =
-        |trace: Arc<Trace>| is_recurrent && trace.contents().nodes.len() < MAX_UNROLLED_NODES;
+    let mut seen_nodes = trace::current().map_or(0, |trace| trace.contents().nodes.len());
     let mut iteration = 0;
-    while trace::current().is_none_or(has_room) {
+    while trace::current().is_none_or(|trace| is_recurrent && may_unroll(&trace, &mut seen_nodes)) {
         let decision = goes_on(state.clone())?;
         decision.check()?;
         let Some(known) = decision.known_value() else { break };
@@ -92,6 +88,16 @@ pub(super) fn repeat(
             |tensors| seen.pack(body(unpacked(tensors))?),
         )
     })
+}
+
+/// Whether one more step should be added to `trace`, where the last began at node number `seen`.
+fn may_unroll(trace: &Trace, seen: &mut usize) -> bool {
+    /// A trace of more nodes would take too long to compile, so the rest of the loop stays one.
+    const MAX_NODES: usize = 1 << 16;
+    let nodes = &trace.contents().nodes;
+    let step = &nodes[std::mem::replace(seen, nodes.len())..];
+    // A branch or a loop holds any number of nodes, and no chunk could be taken through it.
+    nodes.len() < MAX_NODES && step.iter().all(|node| node.op.downcast::<Control>().is_none())
 }
 
 /// The forms of what a branch or a loop gives, as far as they have been seen.

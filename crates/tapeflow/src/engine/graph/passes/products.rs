@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::sums::adds_alike;
-use super::{dims, simplify};
+use super::{bytes, dims, simplify};
 use crate::engine::graph::{Body, Node};
 use crate::engine::op::OpRef;
 use crate::engine::ops::gather::{Along, Gather};
@@ -145,6 +145,8 @@ impl Sum {
 /// Where each row of a stack is multiplied by the same matrix, multiplies the whole stack at once.
 /// The pattern arises where an unrolled loop projects each step of its input.
 pub(super) fn stack_rows(body: Body) -> Body {
+    /// All the rows' products are held at once, where each might have been reduced and freed.
+    const MAX_BYTES: usize = 32 << 20;
     let producers = body.producers();
     // The node that takes the row, and the stack and the matrix that identify the larger product.
     let of_row = |node: &Node| {
@@ -154,13 +156,14 @@ pub(super) fn stack_rows(body: Body) -> Body {
         let pick = *producers.get(&row.id())?;
         let takes_row = pick.op.downcast() == Some(&Gather(Along::ROWS));
         let is_thin = matches!(dims(row), &[rows, _] if rows <= ENOUGH_TERMS / 4);
+        let fits = |steps: usize| steps.saturating_mul(bytes(&node.outputs[0])) <= MAX_BYTES;
         (takes_row
             && is_thin
             && node.is_plain()
             && pick.is_plain()
             && dims(matrix).len() == 2
-            && dims(&pick.inputs[0]).len() == 3)
-            .then(|| (pick, (pick.inputs[0].id(), matrix.id(), node.op.clone())))
+            && matches!(dims(&pick.inputs[0]), &[steps, _, _] if fits(steps)))
+        .then(|| (pick, (pick.inputs[0].id(), matrix.id(), node.op.clone())))
     };
     let mut counts = HashMap::<_, usize>::new();
     body.nodes.iter().filter_map(of_row).for_each(|(_, key)| *counts.entry(key).or_default() += 1);
@@ -258,6 +261,15 @@ mod tests {
             names(&nodes).matches("MatMul").count()
         };
         assert_eq!([products(4), products(3)], [1, 3]);
+    }
+
+    #[test]
+    fn the_rows_of_a_stack_stay_apart_if_their_products_are_large() {
+        let nodes = after(stack_rows, [&[20, 16, 1], &[1, 16_000]], |x| {
+            let product = |row| tf::matmul(tf::gather(&x[0], row, 0), &x[1]);
+            (0..20).map(|row| tf::reduce_max(product(row), 1)).collect()
+        });
+        assert_eq!(names(&nodes).matches("MatMul").count(), 20);
     }
 
     #[test]
