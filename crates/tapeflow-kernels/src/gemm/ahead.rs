@@ -6,7 +6,7 @@
 use super::Matrix;
 use crate::simd::prefetch_far;
 
-const LINE_BYTES: usize = 64;
+pub(super) const LINE_BYTES: usize = 64;
 /// So many lines are asked for at once.
 const BURST: usize = 4;
 

@@ -2,6 +2,7 @@
 //!
 //! That operand is read once, in the order in which it lies, and may be of a narrower type.
 
+use super::ahead::LINE_BYTES;
 use super::tiles::block_depth;
 use super::{Matrix, MatrixMut, Store};
 use crate::buffer::with_scratch;
@@ -58,7 +59,7 @@ fn lead<S: Copy>(lines: Matrix<S>) -> usize {
 /// the cache.
 #[inline(always)]
 fn ask_ahead<S, const N: usize>(lines: [&[S]; N], index: usize, lanes: usize, lead: usize) {
-    if (index * lanes * size_of::<S>()).is_multiple_of(64) {
+    if (index * lanes * size_of::<S>()).is_multiple_of(LINE_BYTES) {
         lines.iter().for_each(|line| prefetch(line.as_ptr().wrapping_add(index * lanes + lead), 1));
     }
 }
